@@ -1,0 +1,130 @@
+"""Compiling and loading. The options are those of the command line."""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from mpkc import _runtime
+from mpkc.codegen import folder, toolchain
+from mpkc.errors import ArtifactError, InputError
+from mpkc.model import Model, as_tensor
+from mpkc.target import choose_target
+
+if TYPE_CHECKING:
+    from mpkc.ir.graph import Graph
+
+log = logging.getLogger("mpkc")
+
+PathLike: TypeAlias = str | os.PathLike[str]
+MOST_CONTEXT = 1 << 20
+
+
+def compile(
+    model: PathLike,
+    output: PathLike,
+    *,
+    arch: str | None = None,
+    dtype: str | None = None,
+    max_batch: int = 16,
+    max_context: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    example_inputs: Mapping[str, Any] | None = None,
+    random_weights: bool = False,
+    build: bool = True,
+    dump_ir: PathLike | None = None,
+    name: str = "model",
+    workers: int | None = None,
+) -> Path:
+    """Compiles an .onnx or .pt2 file, or a Hugging Face folder or hub name, and returns the output folder."""
+    # Loading and running a compiled model needs none of these.
+    from mpkc.codegen.emit import emit
+    from mpkc.frontend import import_model
+    from mpkc.pipeline import make_plan
+
+    if dtype not in (None, "bf16", "fp16"):
+        raise InputError(f"--dtype {dtype} is not supported: the kernel stores bf16 or fp16, and accumulates in fp32")
+    _require_range("--max-batch", max_batch, 1, _runtime.MAX_ROWS)
+    if max_context is not None:
+        _require_range("--max-context", max_context, 1, MOST_CONTEXT)
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
+        raise InputError(f"--name may have letters, digits, '_', '.' and '-', and '{name}' has more")
+    target, library, output = choose_target(arch, workers), f"lib{name}.so", Path(output)
+    # What would fail at the end fails now.
+    folder.require_writable(output, ["graph.bin", "weights.safetensors", library])
+    if build:
+        toolchain.find_compiler(target.arch)
+
+    shapes = {key: tuple(value.shape) for key, value in (example_inputs or {}).items()}
+    imported = import_model(os.fspath(model), max_context, dims or {}, shapes, random_weights)
+    dtype = dtype or _own_dtype(imported.graph)
+    plan = make_plan(imported.graph, target, dtype, max_batch, Path(dump_ir) if dump_ir else None)
+    emit(
+        plan,
+        output,
+        library=library,
+        build=build,
+        random_weights=random_weights,
+        stop_tokens=imported.stop_tokens,
+        tokenizer_files=imported.tokenizer_files,
+    )
+    return output
+
+
+def build(output: PathLike) -> Path:
+    """Builds the library of a folder that was compiled with `build=False`, or on another kind of machine."""
+    output = Path(output)
+    manifest = folder.read_manifest(output)
+    folder.require_writable(output, [manifest["library"]])
+    toolchain.build_library(output, manifest["arch"], manifest["library"])
+    folder.write_manifest(output, manifest | {"files": sorted({*manifest["files"], manifest["library"]})})
+    return output
+
+
+def load(
+    output: PathLike,
+    *,
+    weights: Mapping[str, Any] | None = None,
+    device: int = 0,
+    deadline: float = 10.0,
+    jitter_seed: int = 0,
+    loads_in_flight: int | None = None,
+) -> Model:
+    """Puts a compiled model on its device.
+
+    `weights` are copied in place of the stored ones of the same names. `deadline` is in seconds, for each wait in the
+    kernel. A `jitter_seed` other than 0 injects random delays, which must change no result.
+    """
+    output = Path(output)
+    library = output / folder.read_manifest(output)["library"]
+    if not library.exists():
+        raise ArtifactError(f"{library} is missing; `mpkc build {output}` builds it")
+    if not 0.001 <= deadline <= 4e6:
+        raise InputError(f"the deadline must be from 0.001 to 4,000,000 seconds, not {deadline}")
+    _require_range("the device", device, 0, 2**31 - 1)
+    _require_range("the jitter seed", jitter_seed, 0, 2**32 - 1)
+    if loads_in_flight is not None:
+        _require_range("loads_in_flight", loads_in_flight, 1, 2**32 - 1)
+    bound = {name: as_tensor(name, value) for name, value in (weights or {}).items()}
+    milliseconds = round(deadline * 1000)
+    handle = _runtime.Model(str(library), str(output), bound, device, milliseconds, jitter_seed, loads_in_flight or 0)
+    return Model(output, handle)
+
+
+def _require_range(what: str, value: int, least: int, most: int) -> None:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise InputError(f"{what} must be a whole number from {least} to {most}, not {value}")
+
+
+def _own_dtype(graph: "Graph") -> str:
+    sizes: Counter[str] = Counter()
+    for weight in graph.weights():
+        sizes[weight.dtype] += 0 if weight.derived else prod(weight.shape)
+    stored = max(sizes, key=sizes.__getitem__, default="float32")
+    if stored not in ("bfloat16", "float16"):
+        log.warning("the model is %s, and is compiled as bf16; --dtype fp16 keeps more digits in less range", stored)
+    return "fp16" if stored == "float16" else "bf16"

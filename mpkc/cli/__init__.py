@@ -1,0 +1,45 @@
+"""The command line. Results go to stdout, and notices and errors to stderr."""
+
+import logging
+from typing import Any
+
+import click
+
+from mpkc.cli.bench import bench
+from mpkc.cli.compile import build, compile
+from mpkc.cli.generate import generate
+from mpkc.cli.inspect import inspect
+from mpkc.cli.run import run
+from mpkc.errors import MpkcError
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"mpkc: {record.getMessage()}", err=True)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        log, handler = logging.getLogger("mpkc"), _Notices()
+        log.addHandler(handler)
+        log.setLevel(logging.INFO if click.get_text_stream("stderr").isatty() else logging.WARNING)
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (MpkcError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+        except MemoryError as error:
+            raise click.ClickException(f"the host is out of memory: {error}") from error
+        finally:
+            log.removeHandler(handler)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[compile, build, inspect, run, generate, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="mpkc")
+def main() -> None:
+    """Compiles an exported PyTorch or ONNX model into one persistent CUDA kernel, and runs it."""

@@ -1,0 +1,32 @@
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mpkc import api
+from mpkc.cli.common import json_option, load_options
+from mpkc.timing import time_generation
+
+COUNT = click.IntRange(min=1)
+REPORT = (
+    "{ms_per_step:.3f} ms a step ({ms_fastest:.3f} to {ms_slowest:.3f}), {tokens_per_second:,.0f} tokens/s, "
+    "{gigabytes_per_second:,.0f} GB/s, at batch {batch} and context {context:.0f}; {device}"
+)
+
+
+@click.command()
+@click.option("--batch", default=1, help="Requests in a step.")
+@click.option("--context", type=int, help="Their length.  [default: 128, or the model's limit]")
+@click.option("--steps", default=64, type=COUNT, help="In each timed launch.")
+@click.option("--repeats", type=COUNT, help="Timed launches.  [default: 9; 1 on the emulator]")
+@json_option
+@load_options
+def bench(
+    folder: Path, batch: int, context: int | None, steps: int, repeats: int | None, as_json: bool, **options: Any
+) -> None:
+    """Time a decoder's generation by the wall clock, embedding and sampling included."""
+    with api.load(folder, **options) as model:
+        context = min(128, model.max_context) if context is None else context
+        result = time_generation(model, batch, context, steps, repeats or (1 if model.is_emulated else 9))
+    click.echo(json.dumps(result) if as_json else REPORT.format_map(result))

@@ -1,0 +1,45 @@
+"""Options and files that several commands share."""
+
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from mpkc.errors import InputError
+from mpkc.ir.values import Array
+
+PATH = click.Path(path_type=Path)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def load_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The folder, and the keyword arguments of `mpkc.load`."""
+    options: list[Any] = [
+        click.argument("folder", metavar="DIR", type=PATH),
+        click.option("--device", default=0, help="The GPU's index."),
+        click.option("--deadline", default=10.0, help="Seconds that a wait in the kernel may take."),
+        click.option("--jitter-seed", default=0, help="Inject random delays, which must change no result."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("write it with numpy.savez")
+            file.seek(0)
+            arrays = dict(np.load(file, allow_pickle=False))
+        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            raise ValueError("it holds other files")
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from error
+    return arrays

@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mpkc import api
+from mpkc.cli.common import PATH, read_arrays
+from mpkc.errors import InputError
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="DIR", type=PATH, help="The output folder.")
+@click.option(
+    "--arch",
+    help="sm_90a, sm_100a, host (the CPU emulator), or auto (this GPU, else host).  [default: this GPU, else sm_90a]",
+)
+@click.option("--dtype", metavar="bf16|fp16", help="Of weights and activations.  [default: the file's own, else bf16]")
+@click.option("--max-batch", default=16, help="Rows in a step; more than one is rounded up to a power of two.")
+@click.option("--max-context", type=int, help="Positions in a request.  [default: 4096, or the model's own limit]")
+@click.option("--dim", multiple=True, metavar="NAME=N", help="The size of a free dimension.")
+@click.option("--example-inputs", metavar="FILE.npz", type=PATH, help="Take free dimensions from these arrays.")
+@click.option("--random-weights", is_flag=True, help="Store no weights, and fill them at random when loading.")
+@click.option("--name", default="model", help="The library is libNAME.so.")
+@click.option("--workers", type=int, help="SMs to use.  [default: up to 128; 4 on the emulator]")
+@click.option("--no-build", is_flag=True, help="Leave the library to `mpkc build`.")
+@click.option("--dump-ir", metavar="DIR", type=PATH, help="Write the IR after each pass.")
+def compile(
+    model: str, output: Path, dim: tuple[str, ...], example_inputs: Path | None, no_build: bool, **options: Any
+) -> None:
+    """Compile MODEL: an .onnx or .pt2 file, or a Hugging Face folder or hub name."""
+    examples = read_arrays(example_inputs) if example_inputs else None
+    api.compile(model, output, dims=dict(map(_size, dim)), example_inputs=examples, build=not no_build, **options)
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise InputError(f"--dim takes NAME=N, not '{text}'")
+    return name, int(size)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+def build(folder: Path) -> None:
+    """Build the library of a compiled model from its sources."""
+    api.build(folder)

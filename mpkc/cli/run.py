@@ -1,0 +1,38 @@
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from mpkc import api
+from mpkc.cli.common import PATH, load_options, read_arrays
+from mpkc.errors import InputError
+from mpkc.ir.values import Array
+
+
+@click.command()
+@click.option("--inputs", required=True, metavar="IN.npz", type=PATH, help="Arrays named as the graph's inputs.")
+@click.option("--outputs", required=True, metavar="OUT.npz", type=PATH, help="Gets the results, in float32.")
+@load_options
+def run(folder: Path, inputs: Path, outputs: Path, **options: Any) -> None:
+    """Run a compiled model once. A decoder maps input_ids [batch, length] to logits."""
+    arrays = read_arrays(inputs)
+    with api.load(folder, **options) as model:
+        _write_arrays(outputs, model.run(arrays))
+
+
+def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:
+    """Whole or not at all. numpy.savez would take an array named "file" for its own argument."""
+    partial = path.with_name(f".mpkc-{os.getpid()}-{path.name}")
+    try:
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"can't write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Writes the output folder: weights, graph.bin, CUDA source and the library."""

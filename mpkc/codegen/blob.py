@@ -1,0 +1,153 @@
+"""Encodes a plan as graph.bin. The records are those of runtime_cpp/src/format.h."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpkc import _runtime
+from mpkc._runtime import NONE
+from mpkc.codegen.plan import Plan
+from mpkc.codegen.source import EMPTY_VARIANT, Variants
+from mpkc.codegen.weights import Placement
+from mpkc.ir.tgraph import TGraph
+from mpkc.ir.values import Activation, Array, Cache, Operand, Weight, round_up
+
+
+def encode_sections(
+    plan: Plan, variants: Variants, placements: Mapping[Weight, Placement], stop_tokens: Sequence[int]
+) -> dict[str, Array]:
+    encoder = _Encoder(plan, placements)
+    encoder.add_model(stop_tokens)
+    for tgraph in plan.tgraphs:
+        encoder.add_graph(tgraph, variants.of_operator[tgraph.rows])
+    sections = {"text": np.frombuffer(encoder.text, np.uint8)}
+    for name, records in encoder.records.items():
+        sections[name] = np.zeros(len(records), _runtime.SECTIONS[name])
+        for field in sections[name].dtype.names if records else ():
+            sections[name][field] = np.array([record[field] for record in records], sections[name].dtype[field].base)
+    return sections
+
+
+def assemble(sections: Mapping[str, Array], build_id: str) -> bytes:
+    header = np.zeros(1, _runtime.HEADER)
+    data = bytearray(header.nbytes)
+    for index, name in enumerate(_runtime.SECTIONS):
+        header["offsets"][0, index], header["counts"][0, index] = len(data), len(sections[name])
+        data += sections[name].tobytes().ljust(round_up(sections[name].nbytes, 8), b"\0")
+    header["magic"], header["version"] = _runtime.MAGIC, _runtime.FORMAT_VERSION
+    header["section_count"], header["bytes"], header["build_id"] = len(_runtime.SECTIONS), len(data), build_id
+    data[: header.nbytes] = header.tobytes()
+    header["checksum"] = _runtime.checksum(np.frombuffer(bytes(data), np.uint8)[_runtime.CHECKSUM_START :], 0)
+    return header.tobytes() + data[header.nbytes :]
+
+
+def _padded(values: Sequence[int], length: int, fill: int) -> list[int]:
+    return [*values, *[fill] * (length - len(values))]
+
+
+class _Encoder:
+    def __init__(self, plan: Plan, placements: Mapping[Weight, Placement]) -> None:
+        self.plan = plan
+        self.placements = placements
+        self.text = bytearray()
+        self.records: dict[str, list[dict[str, Any]]] = {name: [] for name in _runtime.SECTIONS if name != "text"}
+        self._known: dict[Hashable, int] = {}
+
+    def add_model(self, stop_tokens: Sequence[int]) -> None:
+        graph, target = self.plan.graph, self.plan.target
+        self._add(
+            "model",
+            is_decoder=graph.is_decoder,
+            element=_runtime.ELEMENTS[self.plan.dtype],
+            compute_capability=target.compute_capability,
+            workers=target.workers,
+            loads_in_flight=target.loads_in_flight,
+            max_context=graph.max_context,
+            vocabulary=graph.vocabulary,
+            stop_tokens=_padded(stop_tokens, _runtime.MAX_STOP_TOKENS, -1),
+        )
+        for port in graph.ports:
+            self._add(
+                "ports",
+                name=self._text(port.name),
+                is_output=port.is_output,
+                row_rank=len(port.row_shape),
+                row_shape=_padded(port.row_shape, _runtime.MAX_ROW_RANK, 0),
+            )
+
+    def add_graph(self, tgraph: TGraph, variants: Sequence[int]) -> None:
+        operators: dict[int | None, int] = {
+            index: self._operator(operator.name, operator.kind, variants[index], operator.operands())
+            for index, operator in enumerate(self.plan.graph.operators)
+        }
+        if empty_count := sum(task.operator is None for task in tgraph.tasks):
+            operators[None] = self._operator("empty", "empty", EMPTY_VARIANT, [])
+        waits = {task: index for index, event in enumerate(tgraph.events) for task in event.consumers}
+        triggers = {task: index for index, event in enumerate(tgraph.events) for task in event.producers}
+        for index in tgraph.order:
+            task = tgraph.tasks[index]
+            self._add(
+                "tasks",
+                operator_index=operators[task.operator],
+                tile=task.tile,
+                **task.region._asdict(),
+                wait_event=waits.get(index, NONE),
+                trigger_event=triggers[index],
+                worker=tgraph.workers[index],
+            )
+        places = {task: place for place, task in enumerate(tgraph.order)}
+        for event in tgraph.events:
+            own = [places[task] for task in event.consumers] or [NONE]
+            self._add("events", trigger_count=len(event.producers), first_task=min(own), last_task=max(own))
+        self._add(
+            "graphs",
+            rows=tgraph.rows,
+            task_count=len(tgraph.tasks),
+            event_count=len(tgraph.events),
+            empty_task_count=empty_count,
+            pairs=tgraph.pairs,
+            direct_pairs=tgraph.direct_pairs,
+        )
+
+    def _add(self, section: str, /, **fields: object) -> int:
+        self.records[section].append(fields)
+        return len(self.records[section]) - 1
+
+    def _text(self, text: str) -> int:
+        if text not in self._known:
+            self._known[text] = len(self.text)
+            self.text += text.encode() + b"\0"
+        return self._known[text]
+
+    def _operator(self, name: str, kind: str, variant: int, operands: Sequence[Operand | None]) -> int:
+        buffers = [self._buffer(operand) if operand else NONE for operand in operands]
+        padded = _padded(buffers, _runtime.MAX_OPERANDS, NONE)
+        return self._add("operators", name=self._text(name), kind=self._text(kind), variant=variant, operands=padded)
+
+    def _buffer(self, operand: Operand) -> int:
+        """The graphs share all buffers, because only one of them runs at a time."""
+        key = self.plan.memory.buffers[operand] if isinstance(operand, Activation) else operand
+        if key in self._known:
+            return self._known[key]
+        kinds = _runtime.BUFFER_KINDS
+        if isinstance(key, int):
+            size = self.plan.memory.row_bytes[key] * self.plan.tgraphs[-1].rows
+            index = self._add("buffers", kind=kinds["activation"], columns=0, bytes=size)
+        elif isinstance(key, Cache):
+            index = self._add("buffers", kind=kinds["cache"], columns=0, bytes=key.page_bytes)
+        else:
+            index = self._add("buffers", kind=kinds[key.kind], columns=key.columns, bytes=key.size_in_bytes)
+            for piece in key.pieces:
+                self._add("pieces", **vars(piece) | {"weight": self._weight(piece.weight), "buffer": index})
+        self._known[key] = index
+        return index
+
+    def _weight(self, weight: Weight) -> int:
+        if weight not in self._known:
+            placement = self.placements[weight]
+            rows, columns = weight.matrix_shape
+            name, element = self._text(weight.name), _runtime.ELEMENTS[placement.dtype]
+            record = vars(placement) | {"name": name, "element": element, "rows": rows, "columns": columns}
+            self._known[weight] = self._add("weights", **record)
+        return self._known[weight]

@@ -1,0 +1,60 @@
+"""Turns a plan into an output folder."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from mpkc import _runtime
+from mpkc.codegen import blob, folder, source, toolchain
+from mpkc.codegen.plan import Plan
+from mpkc.codegen.weights import write_weights
+
+log = logging.getLogger("mpkc")
+
+
+def emit(
+    plan: Plan,
+    output: Path,
+    *,
+    library: str,
+    build: bool = True,
+    random_weights: bool = False,
+    stop_tokens: Sequence[int] = (),
+    tokenizer_files: Sequence[Path] = (),
+) -> None:
+    arch = plan.target.arch
+    with folder.staging(output) as scratch:
+        placements = write_weights(scratch / "weights.safetensors", plan.graph, plan.dtype, random_weights)
+        variants = source.Variants(plan)
+        source.write_source(scratch, plan, variants, toolchain.one_command(arch, library))
+        sections = blob.encode_sections(plan, variants, placements, stop_tokens)
+
+        # The sections hold each weight's checksum, so this covers the weights too.
+        digest = hashlib.sha256(blob.assemble(sections, ""))
+        for name in folder.files_in(scratch / "src"):
+            digest.update((scratch / "src" / name).read_bytes())
+        build_id = digest.hexdigest()[:32]
+        (scratch / "graph.bin").write_bytes(blob.assemble(sections, build_id))
+        (scratch / "src/build_id.cu").write_text(source.render("build_id.cu", build_id=build_id))
+        _runtime.read_blob(str(scratch / "graph.bin"))
+
+        for path in tokenizer_files:
+            shutil.copyfile(path, scratch / path.name)
+        if build:
+            log.info("building %s for %s", library, arch)
+            toolchain.build_library(scratch, arch, library)
+        manifest = {
+            "generator": "mpkc",
+            "mpkc_version": version("mpkc"),
+            "format_version": _runtime.FORMAT_VERSION,
+            "build_id": build_id,
+            "library": library,
+            "arch": arch,
+            "dtype": plan.dtype,
+            "random_weights": random_weights,
+            "weights": {weight.name: weight.shape for weight in placements},
+        }
+        folder.publish(scratch, output, manifest)

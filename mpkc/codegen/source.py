@@ -1,0 +1,98 @@
+"""Renders the CUDA source: an instantiation of a task template for each distinct operator."""
+
+import math
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from mpkc.codegen.plan import Plan
+from mpkc.ir.formula import FUNCTIONS, Call, Formula, Product, tensors_of, vectors_of, walk
+from mpkc.ir.operator import FormulaOperator, Operator
+
+EMPTY_VARIANT = 0
+_PACKAGE = Path(__file__).parents[1]
+# An installed package holds the templates and the C++ runtime; in a checkout they are beside it.
+_ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+
+
+@dataclass(frozen=True)
+class Variant:
+    template: str
+    header: str
+    settings: tuple[tuple[str, str, str], ...]  # type, name, value
+    formula: tuple[str, ...]  # statements
+    example: str = field(compare=False)
+
+
+class Variants:
+    """Numbers the distinct instantiations, after the empty task."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.numbers: dict[Variant, int] = {}
+        self.of_operator = {
+            tgraph.rows: [self._number(op, tgraph.rows, plan.target.workers) for op in plan.graph.operators]
+            for tgraph in plan.tgraphs
+        }
+
+    def _number(self, operator: Operator, rows: int, workers: int) -> int:
+        settings = tuple(
+            (type(value).__name__, name, _literal(value)) for name, value in operator.settings(rows, workers).items()
+        )
+        formula = _statements(operator.formula) if isinstance(operator, FormulaOperator) else ()
+        # A model's names stay plain text inside a comment.
+        example = "".join(c if c.isascii() and (c.isalnum() or c in " ._'()/") else "_" for c in operator.name[:90])
+        variant = Variant(type(operator).__name__, operator.header, settings, formula, example)
+        return self.numbers.setdefault(variant, len(self.numbers) + 1)
+
+
+def _literal(value: float) -> str:
+    if isinstance(value, int):
+        return str(value).lower()
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    if math.isfinite(single):
+        return f"{single!s}f"
+    return "NAN" if math.isnan(single) else "INFINITY" if single > 0 else "-INFINITY"
+
+
+def _statements(formula: Formula) -> tuple[str, ...]:
+    names: dict[Formula, str] = {value: f"tensors[{i}]" for i, value in enumerate(tensors_of(formula))}
+    names |= {value: f"vectors[{i}]" for i, value in enumerate(vectors_of(formula))}
+    statements: list[str] = []
+    for part in walk(formula):
+        if isinstance(part, Call) and part not in names:
+            names[part] = f"t{len(statements)}"
+            code = FUNCTIONS[part.function].cuda.format(*(names[argument] for argument in part.arguments))
+            statements.append(f"const float {names[part]} = {code};")
+        elif isinstance(part, Product):
+            names[part] = f"products[{part.index}]"
+        elif isinstance(part, float):
+            names[part] = _literal(part)
+    return (*statements, f"return {names[formula]};")
+
+
+def render(template: str, **context: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS / "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template(f"{template}.j2").render(context)
+
+
+def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> None:
+    """Everything that the library is built from, but its build id."""
+    runtime = _ASSETS / "runtime_cpp"
+    for part in ("device", "emulator", "src"):
+        only_for_python = shutil.ignore_patterns("builder.*", "library.*")
+        shutil.copytree(runtime / part, folder / "src/runtime" / part, ignore=only_for_python)
+    shutil.copytree(runtime / "include", folder / "include")
+    headers = sorted({"elementwise", *(variant.header for variant in variants.numbers)})
+    model = render("model.cu", variants=variants.numbers, headers=headers, dtype=plan.dtype, command=command)
+    (folder / "src/model.cu").write_text(model)
+    (folder / "src/runtime.cu").write_text(render("runtime.cu"))

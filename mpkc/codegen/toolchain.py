@@ -1,0 +1,68 @@
+"""Finds the compiler, and builds an output folder's library with it."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+from mpkc import _runtime
+from mpkc.errors import BuildError
+
+INCLUDE_FOLDERS = ["src/runtime", "include"]
+HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+LINK_FLAGS = ["-shared", "-Xlinker", "--version-script=src/runtime/src/exports.map"]
+
+
+def find_compiler(arch: str) -> list[str]:
+    if arch == "host":
+        command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+        if not shutil.which(command[0]):
+            raise BuildError(f"the C++ compiler '{command[0]}' was not found; install g++, or name another in CXX")
+        return command
+    if nvcc := shutil.which("nvcc"):
+        return [nvcc]
+    homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
+    if wheels := importlib.util.find_spec("nvidia"):
+        homes += [Path(root, "cu13") for root in wheels.submodule_search_locations or []]
+    for found in homes:
+        if (found / "bin/nvcc").is_file():
+            # The wheels keep their libraries in lib/, where nvcc doesn't look.
+            return [str(found.absolute() / "bin/nvcc"), f"-L{found.absolute() / 'lib'}"]
+    raise BuildError(
+        "nvcc was not found on PATH or in CUDA_HOME; install mpkc with its [cuda] extra, "
+        "or pass --arch host or --no-build"
+    )
+
+
+def _compile_flags(arch: str) -> list[str]:
+    if arch == "host":
+        return ["-std=c++17", "-O2", *HOST_FLAGS, "-x", "c++"]
+    return ["-std=c++17", "-O2", f"-gencode=arch=compute_{arch[3:]},code={arch}", f"-Xcompiler={','.join(HOST_FLAGS)}"]
+
+
+def one_command(arch: str, library: str) -> str:
+    """What a user would type instead of calling `build_library`."""
+    includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
+    compiler = "c++" if arch == "host" else "nvcc"
+    return " ".join([compiler, *_compile_flags(arch), *includes, *LINK_FLAGS, "src/*.cu", "-o", library])
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("MPKC_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpkc")
+
+
+def build_library(folder: Path, arch: str, library: str) -> int:
+    """Returns how many sources were not in the cache."""
+    compiler = find_compiler(arch)
+    return _runtime.build_library(
+        folder=str(folder),
+        compile=[*compiler, *_compile_flags(arch)],
+        link=[*compiler, *LINK_FLAGS],
+        sources=sorted(f"src/{source.name}" for source in (folder / "src").glob("*.cu")),
+        include_folders=INCLUDE_FOLDERS,
+        output=library,
+        cache=str(cache_folder()),
+    )

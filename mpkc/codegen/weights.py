@@ -1,0 +1,62 @@
+"""Writes weights.safetensors, in the model's own names and shapes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mpkc import _runtime
+from mpkc.errors import UnsupportedError
+from mpkc.ir.graph import Graph
+from mpkc.ir.values import Weight
+from mpkc.tensor_file import DTYPES, make_header
+
+NUMPY_TYPES = {"bf16": DTYPES["BF16"], "fp16": DTYPES["F16"], "fp32": DTYPES["F32"]}
+CHUNK_ELEMENTS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a weight is in the file, or how it is filled at random."""
+
+    dtype: str
+    file_offset: int = 0
+    checksum: int = 0
+    mean: float = 0
+    deviation: float = 0
+
+
+def write_weights(path: Path, graph: Graph, dtype: str, random: bool) -> dict[Weight, Placement]:
+    gains = {gain for operator in graph.operators for gain in operator.gains()}
+    placements = {}
+    for constant in graph.constants():
+        own = "fp32" if constant.kind == "table" else dtype
+        deviation = constant.columns**-0.5 if constant.kind == "matrix" else 0.1
+        for piece in constant.pieces:
+            placements[piece.weight] = Placement(own, mean=float(constant in gains), deviation=deviation)
+    # The wider type first keeps every tensor aligned.
+    stored = [weight for weight in placements if weight.derived or not random]
+    stored.sort(key=lambda weight: placements[weight].dtype != "fp32")
+    with path.open("wb") as file:
+        file.write(make_header({w.name: (NUMPY_TYPES[placements[w].dtype], w.shape) for w in stored}))
+        for weight in stored:
+            own, offset = placements[weight].dtype, file.tell()
+            placements[weight] = Placement(own, offset, _copy(weight, NUMPY_TYPES[own], file))
+    return placements
+
+
+def _copy(weight: Weight, dtype: np.dtype[Any], file: BinaryIO) -> int:
+    """Returns the checksum."""
+    values = weight.read().reshape(-1)
+    checksum = 0
+    for first in range(0, len(values), CHUNK_ELEMENTS):
+        chunk = values[first : first + CHUNK_ELEMENTS]
+        with np.errstate(over="ignore"):
+            converted = np.ascontiguousarray(chunk, dtype)
+        if chunk.dtype != dtype and (np.isinf(converted) & np.isfinite(chunk)).any():
+            raise UnsupportedError(f"the weight '{weight.name}' overflows {dtype.name}; try --dtype bf16")
+        data = converted.view(np.uint8)
+        checksum += _runtime.checksum(data, first * dtype.itemsize)
+        file.write(data.data)
+    return checksum % 2**64

@@ -1,0 +1,148 @@
+"""Imports a Hugging Face decoder. It is exported without weights, which are then bound from its safetensors."""
+
+import json
+import logging
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from mpkc.errors import ModelFileError, UnsupportedError
+from mpkc.frontend.fx import dtype_of, import_exported
+from mpkc.frontend.program import Program
+from mpkc.ir.values import Weight
+from mpkc.tensor_file import read_weights
+
+log = logging.getLogger("mpkc")
+
+
+def download(name: str, with_weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.jinja", "tokenizer.model", *(["model*.safetensors"] if with_weights else [])]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # of the hub, the network or the disk
+        raise ModelFileError(
+            f"{name} is neither a file nor a folder, and the Hugging Face hub didn't give it: {_first_line(error)}"
+        ) from error
+
+
+def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int | None]:
+    """Also returns the context that the model was made for."""
+    if not (folder / "config.json").is_file():
+        raise ModelFileError(f"{folder} has no config.json; name a Hugging Face folder, or an .onnx or .pt2 file")
+    checkpoint = None if random_weights else _read_checkpoint(folder)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds
+        raise ModelFileError(f"transformers can't read {folder / 'config.json'}: {_first_line(error)}") from error
+    if getattr(config, "quantization_config", None):
+        raise UnsupportedError(f"{folder} is quantized; use the model's bf16 or fp16 weights")
+    try:
+        model = _without_weights(config)
+    except Exception as error:
+        raise UnsupportedError(f"transformers can't build {folder} as a decoder: {_first_line(error)}") from error
+    weights = _bind(model, checkpoint, folder)
+    log.info("exporting %s", type(model).__name__)
+    try:
+        exported = _export(model)
+    except Exception as error:
+        raise UnsupportedError(f"torch.export failed on {type(model).__name__}: {_first_line(error)}") from error
+    program = import_exported(exported, lambda name: weights.get(name.removeprefix("model.")))
+    return program, getattr(config, "max_position_embeddings", None)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _read_checkpoint(folder: Path) -> dict[str, Weight]:
+    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    if single.exists():
+        return read_weights(single)
+    if not index.exists():
+        raise ModelFileError(f"{single} is missing; save the model as safetensors, or pass --random-weights")
+    try:
+        shards = sorted({Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelFileError(f"{index} is damaged: {error}") from error
+    return {name: weight for shard in shards for name, weight in read_weights(folder / shard).items()}
+
+
+def _without_weights(config: Any) -> Any:
+    """Parameters are on the meta device. Buffers are real, because the graph computes rotary angles from them."""
+
+    def to_meta(module: Any, name: str, parameter: Any) -> Any:
+        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        dtype = config.dtype or torch.float32
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+
+
+def _bind(model: Any, checkpoint: dict[str, Weight] | None, folder: Path) -> dict[str, Weight]:
+    """The weight behind each name of the model."""
+    tensors = model.state_dict(keep_vars=True)
+    tied = defaultdict(list)
+    for name, tensor in tensors.items():
+        tied[id(tensor)].append(name)
+    weights = {}
+    for name, tensor in tensors.items():
+        names, shape = tied[id(tensor)], tuple(tensor.shape)
+        spellings = [s for own in (name, *names) for s in (own, own.removeprefix(f"{model.base_model_prefix}."))]
+        if found := next((checkpoint[s] for s in spellings if checkpoint and s in checkpoint), None):
+            if found.shape != shape:
+                raise ModelFileError(
+                    f"in {folder}, '{name}' is {list(found.shape)}, and config.json makes it {list(shape)}"
+                )
+            weights[name] = found
+        elif tensor.is_meta and checkpoint is None:
+            weights[name] = Weight(names[0], shape, dtype_of(tensor), None)
+        elif tensor.is_meta:
+            raise ModelFileError(f"the safetensors in {folder} have no floating-point tensor '{name}'")
+    if unused := sorted(set(checkpoint or ()) - {weight.name for weight in weights.values()}):
+        log.warning("the model has no use for %d stored tensors, such as '%s'", len(unused), unused[0])
+    return weights
+
+
+class _Step(torch.nn.Module):  # type: ignore[misc]
+    """One call of a decoder, with its cache as plain tensors."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Any, attention_mask: Any, position_ids: Any, past: list[Any]) -> list[Any]:
+        # Made without a config, the cache keeps every position, and only the mask says which are seen.
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        given = {"attention_mask": attention_mask, "position_ids": position_ids, "past_key_values": cache}
+        logits = self.model(input_ids=input_ids, use_cache=True, **given).logits
+        return [logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
+
+
+def _export(model: Any) -> Any:
+    # Each parameter becomes one zero seen through its shape. On the meta device the constants that the model makes
+    # while it runs would have no values either.
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(
+                module, name, torch.nn.Parameter(torch.zeros((), dtype=parameter.dtype).expand(parameter.shape), False)
+            )
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    # Sizes of 0 and 1 would be fixed.
+    batch, new, old = 2, 3, 5
+    past = [torch.zeros(batch, heads, old, dim, dtype=model.dtype) for _ in range(2 * config.num_hidden_layers)]
+    ids, mask = torch.zeros(batch, new, dtype=torch.int64), torch.ones(batch, old + new, dtype=torch.int64)
+    positions = torch.arange(old, old + new).repeat(batch, 1)
+    free = torch.export.Dim.DYNAMIC
+    shapes = [*[{0: free, 1: free}] * 3, [{0: free, 2: free}] * len(past)]
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        return torch.export.export(_Step(model), (ids, mask, positions, past), dynamic_shapes=tuple(shapes))

@@ -1,0 +1,91 @@
+"""Reads an .onnx file without its weights, which stay in their files."""
+
+import math
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from mpkc.errors import ModelFileError
+from mpkc.ir.values import Array
+from mpkc.tensor_file import map_array
+
+# Protocol buffers: field numbers, and the sizes of the wire types that have one.
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """Initializers that the file holds itself come back as external data that points into it."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            model = onnx.ModelProto()
+            for first, end in _merge_except(model.MergeFromString, data, 0, len(data), _GRAPH):
+                for span in _merge_except(model.graph.MergeFromString, data, first, end, _INITIALIZER):
+                    tensor = model.graph.initializer.add()
+                    for start, stop in _merge_except(tensor.MergeFromString, data, *span, _RAW_DATA):
+                        tensor.data_location = TensorProto.EXTERNAL
+                        for key, value in {"location": path.name, "offset": start, "length": stop - start}.items():
+                            tensor.external_data.add(key=key, value=str(value))
+    except OSError as error:
+        raise ModelFileError(f"can't read {path}: {error.strerror}") from error
+    except (DecodeError, ValueError, LookupError) as error:
+        raise ModelFileError(f"{path} is damaged, cut short or not an ONNX model; export or copy it again") from error
+    if not model.graph.output or not model.opset_import:
+        raise ModelFileError(f"{path} is cut short or not an ONNX model: it has no outputs or no opset")
+    return model
+
+
+def _merge_except(
+    merge: Callable[[bytes], object], data: mmap.mmap, at: int, end: int, wanted: int
+) -> Iterator[tuple[int, int]]:
+    """Parses the fields of a message, but only yields where the contents of those with one number lie."""
+    while at < end:
+        start = at
+        tag, at = _varint(data, at)
+        size, at = _varint(data, at) if tag & 7 in (_VARINT, _DELIMITED) else (_FIXED_BYTES[tag & 7], at)
+        contents, at = at, at if tag & 7 == _VARINT else at + size
+        if at > end:
+            raise ValueError("a field runs past its message")
+        if tag == wanted << 3 | _DELIMITED:
+            yield contents, at
+        else:
+            merge(data[start:at])
+
+
+def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
+    value = 0
+    for i in range(10):
+        value |= (data[at + i] & 0x7F) << 7 * i
+        if data[at + i] < 0x80:
+            return value, at + i + 1
+    raise ValueError("a number is too long")
+
+
+def source_of(tensor: TensorProto, model: Path) -> Callable[[], Array]:
+    """What reads the tensor, once it is known to be whole."""
+    try:
+        if tensor.data_location != TensorProto.EXTERNAL:
+            array = numpy_helper.to_array(tensor)
+            return lambda: array
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        dtype, offset = helper.tensor_dtype_to_np_dtype(tensor.data_type), int(entries.get("offset", 0))
+        size, location = math.prod(tensor.dims) * dtype.itemsize, Path(os.path.normpath(entries["location"]))
+        if min(offset, 0, *tensor.dims) < 0 or int(entries.get("length", size)) != size:
+            raise ValueError("its data doesn't fit its shape")
+    except (ValueError, LookupError, TypeError) as error:
+        raise ModelFileError(f"{model} is damaged at the tensor '{tensor.name}': {error}") from error
+    # Links are followed, because a Hugging Face cache is made of them.
+    if location.is_absolute() or ".." in location.parts:
+        raise ModelFileError(f"the data of '{tensor.name}' is in '{location}', outside the folder of {model}")
+    path = model.parent / location
+    if not path.is_file():
+        raise ModelFileError(f"{path} is missing; it holds the weights of {model}, and must stay beside it")
+    if offset + size > path.stat().st_size:
+        raise ModelFileError(f"{path} is cut short: '{tensor.name}' lies beyond its end; export or copy it again")
+    return partial(map_array, path, offset, dtype, tuple(tensor.dims))

@@ -1,0 +1,1 @@
+"""From traced primitives to operators over rows, by what they compute."""

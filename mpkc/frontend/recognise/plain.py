@@ -1,0 +1,64 @@
+"""Recognises a graph that treats each row of its floating-point inputs alone."""
+
+import math
+from collections.abc import Mapping
+
+from mpkc import _runtime
+from mpkc.errors import InputError, UnsupportedError
+from mpkc.frontend.program import Program
+from mpkc.frontend.recognise.rows import RowFinder
+from mpkc.frontend.tracer import Tracer
+from mpkc.ir.graph import Graph, Port
+
+
+def recognise_plain(program: Program, given: Mapping[str, int]) -> Graph:
+    names = [*(spec.name for spec in program.inputs), *program.output_names]
+    if (
+        not program.inputs
+        or not program.output_names
+        or len(set(names)) != len(names)
+        or len(names) > _runtime.MAX_PORTS
+    ):
+        raise UnsupportedError(f"a model needs inputs and outputs of different names, {_runtime.MAX_PORTS} at most")
+    sizes = dict(given)
+    for spec in program.inputs:
+        for axis, size in enumerate(spec.shape):
+            if isinstance(size, str) and axis == len(spec.shape) - 1 > 0 and size not in sizes:
+                raise InputError(f"the width of '{spec.name}' is free; fix it with --dim {size}=N or --example-inputs")
+            # With a single row, nothing would show whether rows are mixed.
+            if isinstance(size, str) and (axis == 0 or size not in sizes):
+                sizes[size] = 3
+    graph, leading = _recognise(program, sizes)
+    # The artifact takes any number of rows, so they must not matter.
+    free = {size for spec in program.inputs for size in spec.shape[:leading] if isinstance(size, str)}
+    if free and _recognise(program, sizes | {name: sizes[name] + 4 for name in free})[0] != graph:
+        raise UnsupportedError(f"what the model does to a row depends on its free dimensions {sorted(free)}")
+    return graph
+
+
+def _recognise(program: Program, sizes: Mapping[str, int]) -> tuple[Graph, int]:
+    """Also returns how many leading dimensions count rows."""
+    t = Tracer()
+    inputs = [
+        t.input(spec.name, tuple(sizes[size] if isinstance(size, str) else size for size in spec.shape), spec.kind)
+        for spec in program.inputs
+    ]
+    outputs = list(zip(program.output_names, program.trace(t, inputs), strict=True))
+    products = (node for node in t.nodes.values() if node.op == "matmul" and node.inputs[0].varies)
+    rows = math.prod(next(products, inputs[0]).shape[:-1])
+    operators = RowFinder(t, rows, inputs).operators(outputs)
+
+    tensors = [(node.detail, False, node.shape) for node in inputs] + [
+        (name, True, node.shape) for name, node in outputs
+    ]
+    first = inputs[0].shape
+    for leading in reversed(range(max(len(first), 1))):
+        fits = (
+            shape[:leading] == first[:leading] and len(shape) <= leading + _runtime.MAX_ROW_RANK
+            for *_, shape in tensors
+        )
+        if math.prod(first[:leading]) == rows and all(fits):
+            ports = tuple(Port(name, is_output, shape[leading:]) for name, is_output, shape in tensors)
+            return Graph(tuple(operators), ports), leading
+    shapes = ", ".join(f"{name} {list(shape)}" for name, _, shape in tensors)
+    raise UnsupportedError(f"inputs and outputs must start with the same dimensions, which count rows: {shapes}")

@@ -1,0 +1,37 @@
+"""The form in which importers keep a model between traces."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpkc.frontend.node import Node
+from mpkc.frontend.tracer import Tracer
+from mpkc.ir.values import Weight
+
+# Floats stay in their file; integers and booleans are read.
+StoredTensor = Weight | np.ndarray
+
+
+@dataclass(frozen=True)
+class Step:
+    operator: str
+    name: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    results: tuple[str, ...]
+
+
+def stored_node(t: Tracer, tensor: StoredTensor) -> Node:
+    return t.stored(tensor) if isinstance(tensor, Weight) else t.literal(tensor)
+
+
+def call(lowering: Callable[..., Any], t: Tracer, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """An argument that the lowering doesn't take is an error in the model's terms, not in Python's."""
+    try:
+        return lowering(t, *arguments, **keywords)
+    except TypeError:
+        inspect.signature(lowering).bind(t, *arguments, **keywords)
+        raise

@@ -1,0 +1,197 @@
+"""Builds nodes in one canonical spelling. Equal computations are one node, and precision casts vanish."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mpkc.errors import MpkcError, UnsupportedError
+from mpkc.frontend.constants import Constants
+from mpkc.frontend.node import KINDS, NUMPY_TYPES, Depends, Kind, Node, Shape, kind_of
+from mpkc.ir.values import Weight
+
+Value: TypeAlias = Node | float
+_TO_BOOL = {"less", "less_equal", "equal", "not", "and", "or"}
+_TO_FLOAT = {"div", "reciprocal", "sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"}
+
+
+def _promoted(nodes: Iterable[Node]) -> Kind:
+    return max((node.kind for node in nodes), key=KINDS.index)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -max(rank, 1) <= axis < max(rank, 1):
+        raise ValueError(f"a tensor of rank {rank} has no axis {axis}")
+    return axis % max(rank, 1)
+
+
+class Tracer(Constants):
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: dict[Hashable, Node] = {}
+        self._origin = "the model's input"
+
+    @contextmanager
+    def at(self, operator: str, node: str) -> Iterator[None]:
+        """Names what is built meanwhile, and what goes wrong."""
+        self._origin = origin = f"{operator} (node '{node}')"
+        try:
+            yield
+        except MpkcError:
+            raise
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            raise UnsupportedError(f"{origin} is not supported here: {error}") from error
+
+    def _node(self, op: str, inputs: Sequence[Node], detail: Any, shape: Iterable[int], kind: Kind) -> Node:
+        depends = max((node.depends for node in inputs), default=Depends.NOTHING)
+        return self._intern(op, tuple(inputs), detail, tuple(map(int, shape)), kind, depends)
+
+    def _intern(self, *key: Any) -> Node:
+        if key not in self.nodes:
+            op, inputs, detail, shape, kind, depends = key
+            self.nodes[key] = Node(op, inputs, detail, shape, kind, depends, len(self.nodes), self._origin)
+        return self.nodes[key]
+
+    def input(self, name: str, shape: Shape, kind: Kind) -> Node:
+        return self._intern("input", (), name, shape, kind, Depends.DATA)
+
+    def stored(self, weight: Weight) -> Node:
+        if math.prod(weight.shape) <= 1 and weight.source:
+            return self.literal(weight.read())
+        return self._node("stored", (), weight, weight.shape, "float")
+
+    def literal(self, value: Any, depends: Depends = Depends.NOTHING) -> Node:
+        kind = kind_of(np.asarray(value).dtype)
+        with np.errstate(over="ignore"):
+            array = np.asarray(value).astype(NUMPY_TYPES[kind])
+        node = self._intern("literal", (), array.tobytes(), array.shape, kind, depends)
+        self.known[node] = array
+        return node
+
+    def node_of(self, value: Value) -> Node:
+        return value if isinstance(value, Node) else self.literal(value)
+
+    def integers(self, node: Node) -> list[int]:
+        return [int(value) for value in self.dense(node).reshape(-1)]
+
+    def scalar(self, node: Node) -> float | None:
+        """The value, if it is one number that is the same at any position."""
+        small = node.size == 1 or node.op == "broadcast"
+        if node.depends is Depends.NOTHING and small and self.compact(node).size == 1:
+            return float(self.compact(node).item())
+        return None
+
+    def apply(self, function: str, *values: Value) -> Node:
+        nodes = [self.node_of(value) for value in values]
+        shape = np.broadcast_shapes(*(node.shape for node in nodes))
+        if simpler := self._simplify(function, *nodes):
+            return self.broadcast(self.cast(simpler, "float" if function == "div" else _promoted(nodes)), shape)
+        kind = _promoted(nodes[1:] if function == "where" else nodes)
+        kind = "bool" if function in _TO_BOOL else "float" if function in _TO_FLOAT else kind
+        return self._node(function, nodes, None, shape, kind)
+
+    def _simplify(self, function: str, *nodes: Node) -> Node | None:
+        if len(nodes) != 2 or not any(node.varies or node.op == "stored" for node in nodes):
+            return None
+        a, b = nodes
+        match function, self.scalar(a), self.scalar(b):
+            case ("mul" | "div" | "pow", _, 1) | ("add" | "sub", _, 0):
+                return a
+            case ("mul", 1, _) | ("add", 0, _):
+                return b
+            case "div", 1, _:
+                return self.apply("reciprocal", b)
+            case "pow", _, 2:
+                return self.apply("mul", a, a)
+            case "pow", _, 0.5:
+                return self.apply("sqrt", a)
+            case "pow", _, -0.5:
+                return self.apply("reciprocal", self.apply("sqrt", a))
+        return None
+
+    def cast(self, x: Node, kind: Kind) -> Node:
+        return x if x.kind == kind else self._node("cast", [x], None, x.shape, kind)
+
+    def reshape(self, x: Node, sizes: Iterable[int]) -> Node:
+        shape = list(sizes)
+        if shape.count(-1) == 1:
+            shape[shape.index(-1)] = x.size // -math.prod(shape)
+        if math.prod(shape) != x.size or min(shape, default=0) < 0:
+            raise ValueError(f"{list(x.shape)} can't be reshaped to {shape}")
+        x = x.inputs[0] if x.op == "reshape" else x
+        return x if x.shape == tuple(shape) else self._node("reshape", [x], None, shape, x.kind)
+
+    def transpose(self, x: Node, axes: Iterable[int]) -> Node:
+        order = [axis_of(axis, x.rank) for axis in axes]
+        if sorted(order) != list(range(x.rank)):
+            raise ValueError(f"{order} is not an order of {x.rank} axes")
+        if x.op == "transpose":
+            x, order = x.inputs[0], [x.detail[axis] for axis in order]
+        if order == sorted(order):
+            return x
+        return self._node("transpose", [x], tuple(order), [x.shape[axis] for axis in order], x.kind)
+
+    def broadcast(self, x: Node, shape: Sequence[int]) -> Node:
+        shape = np.broadcast_shapes(x.shape, tuple(shape))
+        if math.prod(shape) == x.size:
+            return self.reshape(x, shape)
+        return self._node("broadcast", [x], None, shape, x.kind)
+
+    def slice(self, x: Node, axis: int, start: int | None, stop: int | None, step: int = 1) -> Node:
+        axis = axis_of(axis, x.rank)
+        picked = range(x.shape[axis])[start:stop:step]
+        if picked == range(x.shape[axis]):
+            return x
+        return self._node("slice", [x], (axis, picked), _with(x.shape, axis, [len(picked)]), x.kind)
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        # An empty cache stays, so that the first step has the form of all others.
+        parts = [part for part in parts if part.size or part.varies] or parts[:1]
+        axis = axis_of(axis, parts[0].rank)
+        if len({_with(part.shape, axis, [0]) for part in parts}) > 1:
+            raise ValueError(f"the shapes {[list(part.shape) for part in parts]} can't be joined along axis {axis}")
+        shape = _with(parts[0].shape, axis, [sum(part.shape[axis] for part in parts)])
+        return parts[0] if len(parts) == 1 else self._node("concat", parts, axis, shape, _promoted(parts))
+
+    def take(self, x: Node, indices: Node, axis: int) -> Node:
+        axis = axis_of(axis, x.rank)
+        shape = _with(x.shape, axis, indices.shape)
+        if x.varies and indices.size == 1 and not indices.varies:
+            at = range(x.shape[axis])[self.integers(indices)[0]]
+            return self.reshape(self.slice(x, axis, at, at + 1), shape)
+        return self._node("take", [x, indices], axis, shape, x.kind)
+
+    def index(self, x: Node, indices: Sequence[Node]) -> Node:
+        if len(indices) > x.rank or any(index.kind != "int" for index in indices):
+            raise ValueError("only leading axes can be indexed, and only by integers")
+        if len(indices) == 1:
+            return self.take(x, indices[0], 0)
+        shape = np.broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :]
+        return self._node("index", [x, *indices], None, shape, x.kind)
+
+    def matmul(self, a: Node, b: Node) -> Node:
+        if b.rank == 1:
+            return self.reshape(self.matmul(a, self.reshape(b, [-1, 1])), a.shape[:-1])
+        if a.rank == 1:
+            return self.reshape(self.matmul(self.reshape(a, [1, -1]), b), b.shape[:-2] + b.shape[-1:])
+        if a.shape[-1] != b.shape[-2]:
+            raise ValueError(f"{list(a.shape)} can't be multiplied by {list(b.shape)}")
+        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        return self._node("matmul", [a, b], None, shape, _promoted([a, b]))
+
+    def reduce(self, function: str, x: Node, axes: Iterable[int], keep: bool = True) -> Node:
+        """Over all axes if none is named."""
+        chosen = tuple(sorted({axis_of(axis, x.rank) for axis in axes})) or tuple(range(x.rank))
+        kind: Kind = "bool" if function == "any" else "int" if (function, x.kind) == ("sum", "bool") else x.kind
+        node = self._node(function, [x], chosen, [1 if i in chosen else n for i, n in enumerate(x.shape)], kind)
+        return node if keep else self.reshape(node, [n for i, n in enumerate(x.shape) if i not in chosen])
+
+    def along(self, function: str, x: Node, axis: int) -> Node:
+        """A softmax or a cumsum."""
+        return self._node(function, [x], axis_of(axis, x.rank), x.shape, "int" if x.kind == "bool" else x.kind)
+
+
+def _with(shape: Shape, axis: int, sizes: Iterable[int]) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

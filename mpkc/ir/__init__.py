@@ -1,0 +1,1 @@
+"""The operator Graph and the TGraph of tasks and events."""

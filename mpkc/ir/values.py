@@ -1,0 +1,129 @@
+"""What operators read and write."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpkc.errors import UnsupportedError
+
+Array: TypeAlias = NDArray[Any]
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def row_stride(width: int) -> int:
+    """As in device/layout.h."""
+    return round_up(width, 8)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """One vector for each row of a step."""
+
+    name: str
+    width: int
+
+    def __str__(self) -> str:
+        return f"%{self.name}"
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The paged keys and values of one attention operator."""
+
+    name: str
+    page_bytes: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored tensor. `source` maps it anew on each call, so it takes memory only while it is in use."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    source: Callable[[], Array] | None = field(compare=False, repr=False)
+    derived: bool = False  # computed by the compiler, so stored even when the others are random
+
+    @staticmethod
+    def derive(role: str, values: Array) -> "Weight":
+        stored = np.ascontiguousarray(values, np.float32)
+        digest = hashlib.sha256(repr(stored.shape).encode() + stored.tobytes()).hexdigest()[:12]
+        return Weight(f"{role}.{digest}", stored.shape, "float32", lambda: stored, derived=True)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """A vector counts as one row."""
+        return (self.shape[0], self.shape[1]) if len(self.shape) == 2 else (1, math.prod(self.shape))
+
+    def read(self) -> Array:
+        if self.source is None:
+            raise UnsupportedError(
+                f"the graph computes on the values of '{self.name}'; compile with real weights, not --random-weights"
+            )
+        return self.source()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Row `start + i` of a weight (its column, if transposed) is row `destination + i * step` of a constant."""
+
+    weight: Weight
+    transposed: bool
+    start: int
+    count: int
+    destination: int = 0
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A buffer that is put together from weights at load. A vector has one column, and rows in no piece are zero."""
+
+    kind: Literal["matrix", "vector", "table"]
+    rows: int
+    columns: int
+    pieces: tuple[Piece, ...]
+
+    @staticmethod
+    def of(kind: Literal["matrix", "vector", "table"], weight: Weight, transposed: bool = False) -> "Constant":
+        if kind == "vector":
+            transposed = weight.matrix_shape[0] == 1
+        rows, columns = weight.matrix_shape[:: -1 if transposed else 1]
+        return Constant(kind, rows, columns, (Piece(weight, transposed, 0, rows),))
+
+    def moved(self, start: int, count: int, destination: int, step: int = 1) -> Iterable[Piece]:
+        """The pieces that put `count` of its rows somewhere else. It must be a whole weight."""
+        (piece,) = self.pieces
+        return [replace(piece, start=start, count=count, destination=destination, step=step)]
+
+    @property
+    def size_in_bytes(self) -> int:
+        if self.kind == "matrix":
+            return round_up(self.rows, 8) * round_up(self.columns, 32) * 2
+        return round_up(self.rows * self.columns, 8) * (4 if self.kind == "table" else 2)
+
+    def read(self) -> Array:
+        values = np.zeros((self.rows, self.columns))
+        for piece in self.pieces:
+            stored = piece.weight.read().reshape(piece.weight.matrix_shape)
+            rows = (stored.T if piece.transposed else stored)[piece.start : piece.start + piece.count]
+            values[piece.destination :: piece.step][: piece.count] = rows.astype(np.float64)
+        return values[:, 0] if self.kind == "vector" else values
+
+    def __str__(self) -> str:
+        return "@" + "+".join(dict.fromkeys(piece.weight.name for piece in self.pieces))
+
+
+Operand: TypeAlias = Activation | Constant | Cache

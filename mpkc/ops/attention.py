@@ -1,0 +1,127 @@
+"""Causal grouped-query attention over a paged cache, with Q/K norm and rotary embeddings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkc import _runtime
+from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.regions import Region
+from mpkc.ir.values import Activation, Array, Cache, Constant, Operand, ceil_div, round_up, row_stride
+from mpkc.ops.norm import RmsNorm
+
+MOST_HEAD_DIM = 256
+TYPICAL_CONTEXT = 128  # for the cost
+PARTIAL_FLOATS = 1088  # that fit a warp's scratch
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Which of a head's first `dims` dimensions rotate together: neighbours, or those half of `dims` apart."""
+
+    dims: int = 0
+    interleaved: bool = False
+
+    def partners(self) -> Array:
+        own = np.arange(self.dims)
+        return own ^ 1 if self.interleaved else np.roll(own, self.dims // 2)
+
+    def rotate(self, x: Array, table: Array) -> Array:
+        """`table` has the factors of a dimension itself, then those of its partner."""
+        rotated = x[..., : self.dims] * table[..., : self.dims] + x[..., self.partners()] * table[..., self.dims :]
+        return np.concatenate([rotated, x[..., self.dims :]], -1)
+
+    def __str__(self) -> str:
+        return f"{self.dims} {'interleaved' if self.interleaved else 'halves'}"
+
+
+@dataclass(frozen=True)
+class Attention(Operator):
+    header = "attention"
+
+    # Queries, keys and values; or, as its task needs them, one value with a segment of those for each KV head.
+    projections: tuple[Activation, ...]
+    kv_heads: int
+    head_dim: int
+    scale: float
+    pairing: Pairing
+    table: Constant | None = None  # a row for each position
+    norms: tuple[RmsNorm, ...] = ()  # of the queries and the keys
+
+    @property
+    def group(self) -> int:
+        return self.output.width // (self.kv_heads * self.head_dim)
+
+    @property
+    def segment(self) -> int:
+        return row_stride((self.group + 2) * self.head_dim)
+
+    @property
+    def _padded_dim(self) -> int:
+        return round_up(self.head_dim, 16)
+
+    @property
+    def _heads_a_task(self) -> int:
+        # Heads that share a task share its loads of the cache.
+        return ceil_div(self.group, ceil_div(self.group, min(8, PARTIAL_FLOATS // (self._padded_dim + 8))))
+
+    def operands(self) -> list[Operand | None]:
+        cache = Cache(self.output.name, self.kv_heads * _runtime.KV_PAGE_POSITIONS * 2 * self._padded_dim * 2)
+        return [cache, *self.projections, self.output, self.table, *self.gains()]
+
+    def gains(self) -> list[Constant]:
+        return [norm.gain for norm in self.norms]
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        step, dim = self._heads_a_task, self.head_dim
+        return [
+            Region(row, 1, (kv_head * self.group + head) * dim, min(step, self.group - head) * dim)
+            for row in range(rows)
+            for kv_head in range(self.kv_heads)
+            for head in range(0, self.group, step)
+        ]
+
+    def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
+        (packed,) = self.projections
+        kv_head = tile.column // (self.group * self.head_dim)
+        return [(packed, tile._replace(column=kv_head * self.segment, columns=self.segment))]
+
+    def cost(self, tile: Region) -> int:
+        return TYPICAL_CONTEXT * 2 * self._padded_dim * 2
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return {
+            "HeadDim": self.head_dim,
+            "KvHeads": self.kv_heads,
+            "Group": self.group,
+            "Heads": self._heads_a_task,
+            "Scale": self.scale,
+            "Norm": bool(self.norms),
+            "Epsilon": self.norms[0].epsilon if self.norms else 0.0,
+            "RotaryDims": self.pairing.dims,
+            "Interleaved": self.pairing.interleaved,
+        }
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        length = len(values[self.projections[0]])
+        joined = np.concatenate([values[value].reshape(length, self.kv_heads, -1) for value in self.projections], -1)
+        heads = joined[..., : (self.group + 2) * self.head_dim].reshape(length, self.kv_heads, -1, self.head_dim)
+        query, key, value = heads[:, :, :-2], heads[:, :, -2:-1], heads[:, :, -1]
+        if self.norms:
+            query, key = self.norms[0].apply(query), self.norms[1].apply(key)
+        if self.table:
+            table = self.table.read()[:length, None, None]
+            query, key = self.pairing.rotate(query, table), self.pairing.rotate(key, table)
+        scores = np.einsum("skgd,tkd->kgst", query, key[:, :, 0]) * self.scale
+        scores = np.where(np.tri(length, dtype=bool), scores, -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        weights /= weights.sum(-1, keepdims=True)
+        return np.asarray(np.einsum("kgst,tkd->skgd", weights, value)).reshape(length, -1)
+
+    def fault(self) -> str | None:
+        kv_width = self.kv_heads * self.head_dim
+        widths = [value.width for value in self.projections]
+        if widths not in ([self.output.width, kv_width, kv_width], [self.kv_heads * self.segment]):
+            return "its projections don't fit its heads"
+        return None if (self.table.columns if self.table else 0) == 2 * self.pairing.dims else "its table doesn't fit"

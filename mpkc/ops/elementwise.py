@@ -1,0 +1,74 @@
+"""Operators that treat each element alone: a formula, and the copies from and to the caller's tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkc.ir.formula import evaluate
+from mpkc.ir.operator import FormulaOperator, Operator, Settings, Values
+from mpkc.ir.regions import Region
+from mpkc.ir.values import Activation, Array, Operand, ceil_div
+from mpkc.ops.tiling import split_columns
+
+LEAST_ELEMENTS = 256  # one for each thread of a task
+
+
+def _column_tiles(width: int, rows: int, workers: int) -> list[Region]:
+    most = min(workers, ceil_div(rows * width, LEAST_ELEMENTS))
+    return [Region(0, rows, first, count) for first, count in split_columns(width, 8, most)]
+
+
+@dataclass(frozen=True)
+class Elementwise(FormulaOperator):
+    header = "elementwise"
+
+    def operands(self) -> list[Operand | None]:
+        return [self.output, *self.formula_operands()]
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        return _column_tiles(self.output.width, rows, workers)
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return self.formula_settings()
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return evaluate(self.formula, values)
+
+
+@dataclass(frozen=True)
+class _Copy(Operator):
+    header = "elementwise"
+
+    port: int
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        return _column_tiles(self.output.width, rows, workers)
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return {"Width": self.output.width, "Port": self.port}
+
+
+@dataclass(frozen=True)
+class Input(_Copy):
+    """Its name is that of its port."""
+
+    def operands(self) -> list[Operand | None]:
+        return [self.output]
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return np.asarray(feeds[self.name], np.float64).reshape(-1, self.output.width)
+
+
+@dataclass(frozen=True)
+class Output(_Copy):
+    input: Activation
+
+    def operands(self) -> list[Operand | None]:
+        return [self.input]
+
+    def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
+        return [(self.input, tile)]
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return values[self.input]

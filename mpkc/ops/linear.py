@@ -1,0 +1,89 @@
+"""A matmul with constant weights, with a norm before it and a formula after it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mpkc.ir.formula import evaluate
+from mpkc.ir.operator import FormulaOperator, Settings, Values
+from mpkc.ir.regions import Region
+from mpkc.ir.values import Activation, Array, Constant, Operand, ceil_div, row_stride
+from mpkc.ops.norm import RmsNorm
+from mpkc.ops.tiling import split_columns
+
+GROUP_ROWS = 8  # of weights, in one mma
+MOST_MATRICES = 2
+CANDIDATE_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Linear(FormulaOperator):
+    """The formula of `input @ matrix.T` for each matrix."""
+
+    header = "linear"
+
+    input: Activation
+    matrices: tuple[Constant, ...]
+    norm: RmsNorm | None = None
+    segments: int = 1  # equal parts of the output that no tile straddles, so that each has its own event
+    argmax: bool = False  # each tile stores only its best column
+
+    def operands(self) -> list[Operand | None]:
+        gain = self.norm.gain if self.norm else None
+        return [self._interleaved(), self.input, self.output, gain, *self.formula_operands()]
+
+    def _interleaved(self) -> Constant:
+        count, width = len(self.matrices), self.output.width
+        if count == 1:
+            return self.matrices[0]
+        pieces = [piece for i, matrix in enumerate(self.matrices) for piece in matrix.moved(0, width, i, count)]
+        return Constant("matrix", width * count, self.input.width, tuple(pieces))
+
+    def whole_inputs(self) -> list[Activation]:
+        return [self.input]
+
+    def gains(self) -> list[Constant]:
+        return super().gains() + ([self.norm.gain] if self.norm else [])
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        # All rows share a tile, because cutting them would load its weights again.
+        segment = self.output.width // self.segments
+        cuts = split_columns(segment, GROUP_ROWS // len(self.matrices), max(workers // self.segments, 1))
+        return [Region(0, rows, i * segment + first, count) for i in range(self.segments) for first, count in cuts]
+
+    def cost(self, tile: Region) -> int:
+        return tile.columns * len(self.matrices) * self.input.width * 2
+
+    def output_row_bytes(self, workers: int) -> int:
+        if self.argmax:
+            return row_stride(len(self.tiles(1, workers))) * CANDIDATE_BYTES
+        return super().output_row_bytes(workers)
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        tiles = self.tiles(rows, workers)
+        groups = ceil_div(max(tile.columns for tile in tiles) * len(self.matrices), GROUP_ROWS)
+        # With many rows, the staged input leaves fewer registers for weights.
+        passes = ceil_div(groups, 8 if rows <= 4 else 6)
+        return {
+            **self.formula_settings(),
+            "Rows": rows,
+            "Depth": self.input.width,
+            "Groups": ceil_div(groups, passes),
+            "Products": len(self.matrices),
+            "Norm": self.norm is not None,
+            "Epsilon": self.norm.epsilon if self.norm else 0.0,
+            "Argmax": self.argmax,
+            "Tiles": len(tiles) if self.argmax else 0,
+        }
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        x = self.norm.apply(values[self.input]) if self.norm else values[self.input]
+        return evaluate(self.formula, values, tuple(x @ matrix.read().T for matrix in self.matrices))
+
+    def fault(self) -> str | None:
+        if any((matrix.rows, matrix.columns) != (self.output.width, self.input.width) for matrix in self.matrices):
+            return "a matrix doesn't fit its input and output"
+        if self.segments > 1 and self.output.width % (self.segments * GROUP_ROWS):
+            return "its segments aren't whole groups of rows"
+        return (
+            "its gain has another width" if self.norm and self.norm.gain.rows != self.input.width else super().fault()
+        )

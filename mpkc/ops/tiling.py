@@ -1,0 +1,11 @@
+"""Cuts columns into tiles."""
+
+from mpkc.ir.values import ceil_div
+
+
+def split_columns(width: int, granule: int, most: int) -> list[tuple[int, int]]:
+    """(first, count) of at most `most` tiles: as few as keep the largest as small as it can be, and as even."""
+    granules = ceil_div(width, granule)
+    count = ceil_div(granules, ceil_div(granules, most))
+    edges = [min(granules * i // count * granule, width) for i in range(count + 1)]
+    return [(edges[i], edges[i + 1] - edges[i]) for i in range(count)]

@@ -1,0 +1,1 @@
+"""One file for each pass. pipeline.py lists them in order."""

@@ -1,0 +1,57 @@
+"""Folds elementwise work into the operator that computes its input: biases, activations, gates and residuals."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from mpkc import _runtime
+from mpkc.ir.formula import Formula, Product, substitute, walk
+from mpkc.ir.graph import Graph
+from mpkc.ir.operator import FormulaOperator, Operator
+from mpkc.ir.values import Activation
+from mpkc.ops.elementwise import Elementwise
+from mpkc.ops.linear import MOST_MATRICES, Linear
+
+MOST_PARTS = 128  # counted with repeats, which double with each use of a part
+
+
+def fuse_formulas(graph: Graph) -> Graph:
+    # Going backwards, the users of a value have already merged where they can.
+    kept: list[Operator] = []
+    users: defaultdict[Activation, set[int]] = defaultdict(set)
+    for operator in reversed(graph.operators):
+        place, *others = users[operator.output] or [None]
+        if place is not None and not others and (merged := _merge(operator, kept[place])):
+            kept[place] = merged
+        else:
+            place = len(kept)
+            kept.append(operator)
+        for value in operator.inputs():
+            users[value].add(place)
+    return graph.with_operators(reversed(kept))
+
+
+def _merge(producer: Operator, user: Operator) -> Operator | None:
+    if not isinstance(producer, FormulaOperator) or not isinstance(user, FormulaOperator):
+        return None
+    if producer.output in user.whole_inputs():
+        return None
+
+    def inlined(formula: Formula) -> Formula:
+        return substitute(user.formula, {producer.output: formula})
+
+    merged: FormulaOperator
+    if isinstance(producer, Elementwise):
+        merged = replace(user, formula=inlined(producer.formula))
+    elif isinstance(user, Elementwise):
+        merged = replace(producer, output=user.output, formula=inlined(producer.formula))
+    elif isinstance(producer, Linear) and isinstance(user, Linear) and _can_share_tiles(producer, user):
+        second = substitute(producer.formula, {Product(0): Product(1)})
+        merged = replace(user, matrices=user.matrices + producer.matrices, formula=inlined(second))
+    else:
+        return None
+    fits = len(merged.operands()) <= _runtime.MAX_OPERANDS and len(list(walk(merged.formula))) <= MOST_PARTS
+    return merged if fits else None
+
+
+def _can_share_tiles(a: Linear, b: Linear) -> bool:
+    return (a.input, a.norm) == (b.input, b.norm) and len(a.matrices) + len(b.matrices) <= MOST_MATRICES

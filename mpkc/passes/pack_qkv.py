@@ -1,0 +1,63 @@
+"""Joins an attention's three projections into one linear, ordered by KV head.
+
+Each attention task then waits only for the tiles of its own head.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mpkc.errors import UnsupportedError
+from mpkc.ir.formula import PRODUCT, Call, vector_applied
+from mpkc.ir.graph import Graph
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation, Constant, Piece
+from mpkc.ops.attention import Attention
+from mpkc.ops.linear import Linear
+
+
+def pack_qkv(graph: Graph) -> Graph:
+    producers = {operator.output: operator for operator in graph.operators}
+    operators: list[Operator] = []
+    for operator in graph.operators:
+        if isinstance(operator, Attention):
+            packed = _join(operator, [producers[value] for value in operator.projections])
+            operators.append(packed)
+            operator = replace(operator, projections=(packed.output,))
+        operators.append(operator)
+    users = graph.with_operators(operators).users()
+    return graph.with_operators(op for op in operators if not isinstance(op, Linear) or users[op.output])
+
+
+def _join(attention: Attention, projections: list[Operator]) -> Linear:
+    linears = [
+        linear
+        for linear in projections
+        if isinstance(linear, Linear) and (linear.formula == PRODUCT or vector_applied(linear.formula, "add"))
+    ]
+    if len(linears) != 3 or len({(linear.input, linear.norm) for linear in linears}) != 1:
+        raise UnsupportedError(
+            f"the attention at {attention.name} is not supported: its queries, keys and values must each be a linear "
+            "layer of one and the same input"
+        )
+    width = attention.kv_heads * attention.segment
+    matrix = _by_head(attention, [linear.matrices[0] for linear in linears])
+    bias = _by_head(attention, [vector_applied(linear.formula, "add") for linear in linears])
+    return replace(
+        linears[0],
+        output=Activation(f"{attention.output.name}.qkv", width),
+        formula=Call("add", (PRODUCT, Constant("vector", width, 1, bias))) if bias else PRODUCT,
+        matrices=(Constant("matrix", width, linears[0].input.width, matrix),),
+        segments=attention.kv_heads,
+    )
+
+
+def _by_head(attention: Attention, constants: Sequence[Constant | None]) -> tuple[Piece, ...]:
+    pieces: list[Piece] = []
+    for head in range(attention.kv_heads):
+        destination = head * attention.segment
+        for constant, heads in zip(constants, (attention.group, 1, 1), strict=True):
+            count = heads * attention.head_dim
+            if constant:
+                pieces += constant.moved(head * count, count, destination)
+            destination += count
+    return tuple(pieces)

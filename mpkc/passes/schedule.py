@@ -1,0 +1,23 @@
+"""Deals tasks to workers ahead of time. A worker runs its own in the linear order, so no wait can be circular."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from mpkc.ir.tgraph import TGraph
+
+
+def schedule(tgraph: TGraph, workers: int) -> TGraph:
+    """Spreads each operator over different workers, its largest tiles to those that have streamed the least."""
+    of_operator = defaultdict(list)
+    for index, task in enumerate(tgraph.tasks):
+        of_operator[task.operator].append(index)
+    loads = [0] * workers
+    chosen = [0] * len(tgraph.tasks)
+    for indices in of_operator.values():
+        indices.sort(key=lambda index: -tgraph.tasks[index].cost)
+        for first in range(0, len(indices), workers):
+            idlest = sorted(range(workers), key=loads.__getitem__)
+            for index, worker in zip(indices[first : first + workers], idlest, strict=False):
+                chosen[index] = worker
+                loads[worker] += tgraph.tasks[index].cost
+    return replace(tgraph, workers=tuple(chosen))

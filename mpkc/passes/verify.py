@@ -1,0 +1,79 @@
+"""Proves, on every compile, that a finished TGraph has no race and no deadlock."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import combinations, pairwise
+
+import networkx as nx
+
+from mpkc.errors import InternalError
+from mpkc.ir.regions import Access, TaskSet
+from mpkc.ir.tgraph import Event, Node, TGraph
+
+
+def verify(tgraph: TGraph) -> None:
+    network = tgraph.network()
+    _check_form(tgraph, network)
+    _check_progress(tgraph, network.copy())
+    _check_order(tgraph, network)
+    _check_tiles(tgraph)
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise InternalError(f"the plan is invalid: {fault}")
+
+
+def _check_form(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
+    tasks = range(len(tgraph.tasks))
+    _require(sorted(tgraph.order) == list(tasks), "the order doesn't list each task once")
+    _require(all(network.in_degree(task) <= 1 for task in tasks), "a task waits for several events")
+    _require(all(network.out_degree(task) == 1 for task in tasks), "a task doesn't trigger exactly one event")
+    # So every task leads to the last event, and one step can't overlap the next.
+    ends = [event for event in tgraph.events if not event.consumers]
+    _require(ends == [tgraph.events[-1]], "the last event is not the only end")
+    places = {task: place for place, task in enumerate(tgraph.order)}
+    for event in tgraph.events:
+        _require(bool(event.producers), "an event has no producer")
+        own = [places[task] for task in event.consumers]
+        _require(not own or max(own) - min(own) + 1 == len(own), "an event's tasks are not contiguous")
+
+
+def _check_progress(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
+    """A worker's pages are filled and freed in queue order, so the queues' edges cover their ownership too."""
+    queues = defaultdict(list)
+    for task in tgraph.order:
+        queues[tgraph.workers[task]].append(task)
+    for queue in queues.values():
+        network.add_edges_from(pairwise(queue))
+    _require(nx.is_directed_acyclic_graph(network), "events and queues wait for one another in a cycle")
+
+
+def _check_order(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
+    conflicts = tgraph.conflicts()
+    before: dict[Event, TaskSet] = defaultdict(int)
+    for node in nx.topological_sort(network):
+        if isinstance(node, int):
+            done = sum(before[event] for event in _events(network.predecessors(node)))
+            if missing := conflicts[node] & ~done:
+                _require(False, f"task {node} may run before task {missing.bit_length() - 1}, whose region it shares")
+            for event in _events(network.successors(node)):
+                before[event] |= done | 1 << node
+
+
+def _events(nodes: Iterable[Node]) -> list[Event]:
+    return [node for node in nodes if isinstance(node, Event)]
+
+
+def _check_tiles(tgraph: TGraph) -> None:
+    """Nothing orders the tasks of one operator, so they must not conflict."""
+    of_operator = defaultdict(list)
+    for task in tgraph.tasks:
+        of_operator[task.operator].append(task.accesses)
+    for operator in {tuple(tasks) for tasks in of_operator.values()}:
+        written = {access.buffer for task in operator for access in task if access.writes}
+        shared: list[tuple[int, Access]] = [
+            (tile, access) for tile, task in enumerate(operator) for access in task if access.buffer in written
+        ]
+        clash = any(i != j and a.conflicts_with(b) for (i, a), (j, b) in combinations(shared, 2))
+        _require(not clash, "two tasks of one operator share a region that one writes")

@@ -1,0 +1,71 @@
+"""What a graph.bin holds, as plain data."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from mpkc import _runtime
+from mpkc.ir.values import Array
+from mpkc.target import COMPUTE_CAPABILITIES
+
+
+def summarise(path: Path, full: bool = False) -> dict[str, Any]:
+    blob = _runtime.read_blob(str(path))
+    header, model, buffers, text = blob["header"][0], blob["model"][0], blob["buffers"], blob["text"].tobytes()
+    kinds = [text[at : text.index(0, at)].decode(errors="replace") for at in blob["operators"]["kind"]]
+
+    def bytes_of(*names: str) -> int:
+        return sum(int(buffers["bytes"][buffers["kind"] == _runtime.BUFFER_KINDS[name]].sum()) for name in names)
+
+    graphs = []
+    tasks, events = blob["tasks"], blob["events"]
+    for graph in blob["graphs"]:
+        task_count, event_count = int(graph["task_count"]), int(graph["event_count"])
+        graphs.append(
+            {
+                "rows": int(graph["rows"]),
+                "task_count": task_count,
+                "event_count": event_count,
+                "events_before_fusion": int(graph["pairs"]),
+                "direct_pairs": int(graph["direct_pairs"]),
+                "empty_task_count": int(graph["empty_task_count"]),
+                **(_records(tasks[:task_count], events[:event_count], kinds) if full else {}),
+            }
+        )
+        tasks, events = tasks[task_count:], events[event_count:]
+
+    operators = sorted(set(blob["tasks"]["operator_index"][: graphs[0]["task_count"]].tolist()))
+    streamed = [blob["operators"]["operands"][index][0] for index in operators if kinds[index] == "linear"]
+    arches = {number: name for name, number in COMPUTE_CAPABILITIES.items()}
+    return {
+        "format_version": int(header["version"]),
+        "build_id": header["build_id"].decode(errors="replace"),
+        "arch": arches.get(int(model["compute_capability"]), "unknown"),
+        "dtype": next(name for name, number in _runtime.ELEMENTS.items() if number == model["element"]),
+        "workers": int(model["workers"]),
+        "is_decoder": bool(model["is_decoder"]),
+        "max_context": int(model["max_context"]),
+        "vocabulary": int(model["vocabulary"]),
+        "operators": dict(Counter(kinds[index] for index in operators)),
+        "weight_bytes": bytes_of("matrix", "vector", "table"),
+        "weight_bytes_a_step": sum(int(buffers["bytes"][index]) for index in streamed if index != _runtime.NONE),
+        "kv_bytes_a_position": bytes_of("cache") // _runtime.KV_PAGE_POSITIONS,
+        "graphs": graphs,
+    }
+
+
+def _records(tasks: Array, events: Array, kinds: list[str]) -> dict[str, list[dict[str, Any]]]:
+    def index(value: int) -> int | None:
+        return None if value == _runtime.NONE else value
+
+    task_fields = tasks[["operator_index", "wait_event", "trigger_event", "worker"]].tolist()
+    return {
+        "tasks": [
+            {"kind": kinds[op], "launch": "aot", "wait_event": index(wait), "trigger_event": trigger, "worker": worker}
+            for op, wait, trigger, worker in task_fields
+        ],
+        "events": [
+            {"trigger_count": count, "first_task": index(first), "last_task": index(last)}
+            for count, first, last in events.tolist()
+        ],
+    }

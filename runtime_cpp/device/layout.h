@@ -1,0 +1,37 @@
+// The one order in which weight matrices lie in GPU memory.
+//
+// A matrix [N, K] is padded to [8n, 32k] and cut into blocks of 8 rows by 32 columns, in row-major order.
+// A block is 32 lanes of 16 bytes: the lane's B fragments for two mma.m16n8k16 steps. Any run of columns of
+// a row group is therefore one contiguous copy, however the operator is tiled. The same registers of two
+// row groups are also the A fragment of wgmma (a0, a2 from the first and a1, a3 from the second), and
+// activations keep their natural order for both.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define MPKC_ANYWHERE __host__ __device__ inline
+#else
+#define MPKC_ANYWHERE inline
+#endif
+
+namespace mpkc {
+
+constexpr int kGroupRows = 8;
+constexpr int kBlockColumns = 32;
+constexpr int kBlockBytes = kGroupRows * kBlockColumns * 2;
+
+MPKC_ANYWHERE constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+MPKC_ANYWHERE constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
+
+// In elements, from the start of a matrix with `depth` columns.
+MPKC_ANYWHERE uint64_t fragment_offset(uint32_t row, uint32_t column, uint32_t depth) {
+  const uint64_t block = uint64_t(row / kGroupRows) * ceil_div(depth, kBlockColumns) + column / kBlockColumns;
+  const uint32_t lane = row % kGroupRows * 4 + column % 8 / 2;
+  return block * 256 + lane * 8 + column % kBlockColumns / 8 * 2 + column % 2;
+}
+
+// Elements from one row of an activation to the next; rows start on 16 bytes.
+MPKC_ANYWHERE constexpr int row_stride(int width) { return round_up(width, 8); }
+
+}  // namespace mpkc

@@ -1,0 +1,73 @@
+// Small arithmetic helpers and warp reductions.
+#pragma once
+
+#include <cmath>
+
+#include "device/ptx.cuh"
+
+namespace mpkc {
+
+constexpr float kLog2E = 1.44269504088896341f;
+
+template <class T>
+MPKC_DEVICE constexpr T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+MPKC_DEVICE float low_half(uint32_t pair) {
+  return ptx::widen(T{}, uint16_t(pair));
+}
+template <class T>
+MPKC_DEVICE float high_half(uint32_t pair) {
+  return ptx::widen(T{}, uint16_t(pair >> 16));
+}
+
+MPKC_DEVICE float load_float(const float* p) { return ptx::float_of(ptx::load(reinterpret_cast<const uint32_t*>(p))); }
+MPKC_DEVICE int32_t load_int(const int32_t* p) { return ptx::load(reinterpret_cast<const uint32_t*>(p)); }
+
+MPKC_DEVICE float shuffle_xor(float value, int mask) {
+  return ptx::float_of(ptx::shuffle_xor(ptx::bits_of(value), mask));
+}
+
+// Over each aligned group of kLanes lanes. Every lane gets the same bits.
+template <int kLanes = 32>
+MPKC_DEVICE float warp_sum(float value) {
+  MPKC_UNROLL
+  for (int mask = kLanes / 2; mask; mask /= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+template <int kLanes = 32>
+MPKC_DEVICE float warp_max(float value) {
+  MPKC_UNROLL
+  for (int mask = kLanes / 2; mask; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
+  return value;
+}
+
+// Functions that generated formulas call. Unlike fmaxf and fminf, these keep a NaN, as graphs do.
+MPKC_DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
+MPKC_DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+MPKC_DEVICE float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
+
+// A logit and its token, ordered as an integer: the greater logit wins, then the lower token. NaN counts
+// as infinite, so it wins too and is reported.
+struct Candidate {
+  uint64_t key = 0;
+
+  static MPKC_DEVICE Candidate of(float logit, uint32_t token) {
+    const uint32_t bits = ptx::bits_of(logit != logit ? INFINITY : logit + 0.0f);
+    return {uint64_t(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~token};
+  }
+  MPKC_DEVICE uint32_t token() const { return ~uint32_t(key); }
+  MPKC_DEVICE bool finite() const { return key > of(-INFINITY, 0).key && key < of(INFINITY, ~0u).key; }
+  MPKC_DEVICE void keep_best(Candidate other) { key = other.key > key ? other.key : key; }
+  MPKC_DEVICE void keep_best_of_warp() {
+    MPKC_UNROLL
+    for (int mask = 16; mask; mask /= 2) {
+      const uint64_t high = ptx::shuffle_xor(uint32_t(key >> 32), mask);
+      keep_best({high << 32 | ptx::shuffle_xor(uint32_t(key), mask)});
+    }
+  }
+};
+
+}  // namespace mpkc

@@ -1,0 +1,220 @@
+// Every instruction, atomic and fence that plain C++ can't express. The emulator implements the same
+// functions in emulator/ptx.h; no other device code differs between the two.
+#pragma once
+
+#include <cstdint>
+
+namespace mpkc {
+struct Bf16 {};
+struct Fp16 {};
+struct alignas(8) Words2 {
+  uint32_t x, y;
+};
+struct alignas(16) Words4 {
+  uint32_t x, y, z, w;
+};
+}  // namespace mpkc
+
+#ifndef __CUDACC__
+#include "emulator/ptx.h"
+#else
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#define MPKC_DEVICE __device__ __forceinline__
+#define MPKC_KERNEL(threads) __global__ __launch_bounds__(threads, 1)
+#define MPKC_GRID_CONSTANT __grid_constant__
+#define MPKC_UNROLL _Pragma("unroll")
+#define MPKC_NO_UNROLL _Pragma("unroll 1")
+
+namespace mpkc::ptx {
+
+MPKC_DEVICE int thread_index() { return threadIdx.x; }
+MPKC_DEVICE int block_index() { return blockIdx.x; }
+MPKC_DEVICE void* shared_memory() {
+  extern __shared__ __align__(128) uint8_t dynamic_shared[];
+  return dynamic_shared;
+}
+MPKC_DEVICE uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
+
+template <int kCount>
+MPKC_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+MPKC_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// ---- Time ----
+
+MPKC_DEVICE uint64_t now_ns() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+MPKC_DEVICE void sleep_ns(uint32_t ns) { __nanosleep(ns); }
+// Marks one turn of a polling loop, where the emulator runs other threads.
+MPKC_DEVICE void spin() {}
+
+// ---- Warps and barriers ----
+
+MPKC_DEVICE void sync_warp() { __syncwarp(); }
+MPKC_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+template <int kId, int kCount>
+MPKC_DEVICE void barrier_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
+}
+template <int kId, int kCount>
+MPKC_DEVICE void barrier_arrive() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
+}
+
+// ---- Bulk copies ----
+
+MPKC_DEVICE void mbarrier_init(uint64_t* barrier, uint32_t count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
+}
+MPKC_DEVICE void mbarrier_arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+// True once the phase of this parity has completed. May block for a short while first.
+MPKC_DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) {
+  uint32_t done;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(done)
+               : "r"(shared_address(barrier)), "r"(parity)
+               : "memory");
+  return done;
+}
+// Arrives on `barrier`, whose phase then completes when the bytes have landed. What is streamed is read
+// once a step, so it leaves L2 first and activations stay.
+MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+// Orders ordinary accesses before it with bulk copies after it.
+MPKC_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+// ---- Global memory ----
+
+MPKC_DEVICE uint32_t load_acquire(const uint32_t* p) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE void increment_release(uint32_t* p) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory");
+}
+MPKC_DEVICE void atomic_min(uint64_t* p, uint64_t value) {
+  asm volatile("red.relaxed.gpu.global.min.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
+}
+// Loads from L2, and stays where it is written: a load placed before a wait is a prefetch.
+MPKC_DEVICE uint16_t load(const uint16_t* p) {
+  uint16_t value;
+  asm volatile("ld.global.cg.u16 %0, [%1];" : "=h"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE uint32_t load(const uint32_t* p) {
+  uint32_t value;
+  asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE Words2 load(const Words2* p) {
+  Words2 value;
+  asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(p) : "memory");
+  return value;
+}
+
+// ---- Flags in shared memory ----
+
+MPKC_DEVICE uint32_t flag_peek(const uint32_t* flag) {
+  uint32_t value;
+  asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(flag)) : "memory");
+  return value;
+}
+MPKC_DEVICE void flag_set(uint32_t* flag, uint32_t value) {
+  asm volatile("st.relaxed.cta.shared.u32 [%0], %1;" ::"r"(shared_address(flag)), "r"(value) : "memory");
+}
+MPKC_DEVICE uint32_t flag_acquire(const uint32_t* flag) {
+  uint32_t value;
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(flag)) : "memory");
+  return value;
+}
+MPKC_DEVICE void flag_release(uint32_t* flag, uint32_t value) {
+  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(flag)), "r"(value) : "memory");
+}
+
+// ---- Tensor cores ----
+
+// Four 8x8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
+MPKC_DEVICE Words4 load_matrices(const void* row) {
+  Words4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+MPKC_DEVICE Words4 load_matrices_transposed(const void* row) {
+  Words4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+// c[16x8] += a[16x16] b[16x8]
+#define MPKC_MMA(Tag, type)                                                                \
+  MPKC_DEVICE void mma(Tag, float (&c)[4], Words4 a, uint32_t b0, uint32_t b1) {           \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                    \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                          \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));              \
+  }
+MPKC_MMA(Bf16, "bf16")
+MPKC_MMA(Fp16, "f16")
+#undef MPKC_MMA
+
+// ---- Arithmetic ----
+
+MPKC_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
+MPKC_DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }
+MPKC_DEVICE float widen(Bf16, uint16_t bits) { return __uint_as_float(uint32_t(bits) << 16); }
+MPKC_DEVICE float widen(Fp16, uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+MPKC_DEVICE uint16_t narrow(Bf16, float value) { return __bfloat16_as_ushort(__float2bfloat16(value)); }
+MPKC_DEVICE uint16_t narrow(Fp16, float value) { return __half_as_ushort(__float2half(value)); }
+MPKC_DEVICE uint32_t narrow_pair(Bf16, float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+MPKC_DEVICE uint32_t narrow_pair(Fp16, float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+MPKC_DEVICE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+MPKC_DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+MPKC_DEVICE float rsqrt(float x) { return rsqrtf(x); }
+
+}  // namespace mpkc::ptx
+#endif

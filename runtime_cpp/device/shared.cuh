@@ -1,0 +1,63 @@
+// A worker's shared memory, and the waits on it.
+#pragma once
+
+#include "device/abi.h"
+#include "device/math.cuh"
+
+namespace mpkc {
+
+constexpr int kComputeWarps = 8;
+constexpr int kComputeThreads = 32 * kComputeWarps;
+constexpr int kPageBytes = 16384;
+constexpr int kWarpScratchBytes = 4352;  // 16 rows of 128 activations, padded against bank conflicts
+constexpr int kBlockScratchBytes = 4096;
+
+// Named barriers. The controller warp joins the compute warps on the last two.
+constexpr int kStartBarrier = 0, kComputeBarrier = 1, kGateBarrier = 2, kDoneBarrier = 3;
+constexpr int kControlledThreads = kComputeThreads + 32;
+
+struct Shared {
+  alignas(128) uint8_t ring[kRingPages][kPageBytes];
+  alignas(128) uint8_t warp_scratch[kComputeWarps][kWarpScratchBytes];
+  alignas(128) uint8_t block_scratch[kBlockScratchBytes];
+  Task tasks[2];  // the running task and the next, alternating
+  StepPlan plan;
+  uint64_t full[kRingPages], empty[kRingPages];
+  uint32_t steps_planned, steps_loaded;
+  uint32_t task_index;  // what the controller waits for or on
+  uint32_t halted;      // the launch is over, or its deadline has passed
+};
+static_assert(sizeof(Shared) <= 227 * 1024, "the ring and scratch areas exceed the 227 KB that one block may have");
+
+// Every wait in the kernel is this loop, and the watchdog (watchdog.cuh) is its deadline. A halted worker
+// falls through its remaining waits rather than leaving, so no warp is stranded at a barrier; it signals
+// nothing, and the host discards what it wrote.
+template <class Ready>
+MPKC_DEVICE bool wait_until(const Shared& shared, Ready ready) {
+  while (__builtin_expect(!ready(), 0)) {
+    if (ptx::flag_peek(&shared.halted)) return false;
+    ptx::spin();
+  }
+  return true;
+}
+
+// A place in the ring. Pages are filled and consumed in queue order, so a page is never held for a task
+// behind one that needs it.
+struct RingCursor {
+  uint32_t page = 0, parity = 0;
+
+  MPKC_DEVICE void advance() {
+    if (++page == kRingPages) page = 0, parity ^= 1;
+  }
+};
+
+// Sleeps at random when the launch has a jitter seed, to shake out missing ordering.
+MPKC_DEVICE void jitter(const Launch& launch, uint32_t salt) {
+  if (__builtin_expect(launch.jitter_seed == 0, 1)) return;
+  uint32_t hash = launch.jitter_seed ^ salt * 0x9E3779B9u ^ uint32_t(ptx::now_ns() >> 5);
+  hash = (hash + ptx::block_index() * 16 + ptx::thread_index() / 32) * 0x85EBCA6Bu;
+  hash = (hash ^ hash >> 15) * 0xC2B2AE35u;
+  if (hash >> 29 == 0) ptx::sleep_ns(hash >> 8 & 0x3FFF);
+}
+
+}  // namespace mpkc

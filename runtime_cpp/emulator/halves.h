@@ -1,0 +1,46 @@
+// The 16-bit floating-point formats in portable integer arithmetic, rounding to nearest even.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace mpkc::ptx {
+
+inline uint32_t bits_of(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, 4);
+  return bits;
+}
+inline float float_of(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, 4);
+  return value;
+}
+
+inline float widen(Bf16, uint16_t bits) { return float_of(uint32_t(bits) << 16); }
+inline uint16_t narrow(Bf16, float value) {
+  const uint32_t bits = bits_of(value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+inline float widen(Fp16, uint16_t bits) {
+  const uint32_t magnitude = uint32_t(bits & 0x7FFF) << 13, sign = uint32_t(bits & 0x8000) << 16;
+  if ((bits & 0x7C00) == 0x7C00) return float_of(sign | magnitude | 0x7F800000);
+  if ((bits & 0x7C00) == 0) return float_of(sign | bits_of((bits & 0x3FF) * 0x1p-24f));
+  return float_of(sign | (magnitude + (112u << 23)));
+}
+inline uint16_t narrow(Fp16, float value) {
+  const uint32_t sign = bits_of(value) >> 16 & 0x8000, magnitude = bits_of(value) & 0x7FFFFFFF;
+  if (value != value) return 0x7FFF;
+  if (magnitude >= bits_of(65520.0f)) return sign | 0x7C00;
+  // Floats near a half are 2^-24 apart, as subnormals are, so the addition does the rounding.
+  if (magnitude < bits_of(0x1p-14f)) return sign | (bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f));
+  return sign | (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+}
+
+template <class T>
+uint32_t narrow_pair(T type, float low, float high) {
+  return narrow(type, low) | uint32_t(narrow(type, high)) << 16;
+}
+
+}  // namespace mpkc::ptx

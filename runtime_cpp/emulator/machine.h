@@ -1,0 +1,96 @@
+// An emulated GPU: a fiber per thread, run one warp at a time in a seeded random order.
+#pragma once
+
+#include <random>
+#include <vector>
+
+#include "device/abi.h"
+#include "device/ptx.cuh"
+#include "emulator/fiber.h"
+
+namespace mpkc::emulator {
+
+constexpr int kWarps = kThreads / 32;
+struct Block;
+
+struct Warp {
+  Block* block;
+  int index;
+  uint32_t runnable = ~0u, sleeping = 0;  // masks of lanes
+  uint32_t gathered = 0;                  // lanes waiting in a warp-wide instruction
+  bool queued = false;
+  void* operands[32];  // of that instruction, on each lane's stack
+  Fiber fibers[32];
+};
+
+struct NamedBarrier {
+  int arrived = 0;
+  uint32_t waiting[kWarps] = {};
+};
+
+struct Block {
+  int index;
+  std::vector<Words4> shared;
+  Warp warps[kWarps];
+  NamedBarrier barriers[16];
+};
+
+// What an mbarrier's 8 bytes hold here.
+struct Mbarrier {
+  uint16_t count, pending;
+  uint32_t phase;
+};
+
+class Machine {
+ public:
+  Machine(const Kernel& kernel, int blocks, const Launch& launch);
+  ~Machine();
+  void run();
+
+  static Machine& current() { return *current_; }
+  Warp& warp() { return *warp_; }
+  int lane() const { return lane_; }
+  uint64_t now() const { return now_; }
+
+  // Stops the calling thread until `wake` names it.
+  void suspend();
+  void wake(Warp& warp, uint32_t lanes);
+  // Stops the calling thread until its block is notified of a change, or time passes.
+  void sleep();
+  void notify(Block& block);
+  void notify_all();
+  void note_progress() { idle_tick_ = 0; }
+
+  void arrive(Block& block, Mbarrier& barrier);
+  // Reads the source now and lands later; until then the destination holds NaN.
+  void start_copy(void* to, const void* from, uint32_t bytes, Mbarrier& barrier);
+
+ private:
+  struct Copy {
+    Block* block;
+    void* to;
+    std::vector<char> bytes;
+    Mbarrier* barrier;
+  };
+
+  static void thread_main();
+  Warp* choose_warp();
+  void land_a_copy();
+  bool pass_time();
+
+  static thread_local Machine* current_;
+  const Kernel kernel_;
+  const Launch launch_;
+  std::vector<Block> blocks_;
+  char* stacks_;
+  size_t stack_bytes_;
+  Fiber host_;
+  Warp* warp_ = nullptr;
+  int lane_ = 0, quantum_ = 0, alive_;
+  std::vector<Warp*> queue_;
+  std::vector<Copy> copies_;
+  std::minstd_rand random_;
+  uint64_t now_ = 0, idle_tick_ = 0;
+};
+
+}  // namespace mpkc::emulator

@@ -1,0 +1,136 @@
+/* The C API of a compiled model. Every libmodel.so exports these functions and keeps no global state.
+ *
+ * Calls on one handle are serialised, so any thread may make them. A struct that starts with `size` may grow
+ * in later releases: zero it, then set `size` to its sizeof. */
+#ifndef MPKC_H
+#define MPKC_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MPKC_API __attribute__((visibility("default")))
+
+#ifdef DLPACK_DLPACK_H_
+typedef DLTensor mpkc_tensor;
+#else
+/* DLPack's DLTensor. Include dlpack.h before this header to use that type itself. */
+typedef struct mpkc_tensor {
+  void* data;
+  struct {
+    int32_t device_type; /* 1: CPU, 2: CUDA */
+    int32_t device_id;
+  } device;
+  int32_t ndim;
+  struct {
+    uint8_t code; /* 0: int, 2: float, 4: bfloat */
+    uint8_t bits;
+    uint16_t lanes;
+  } dtype;
+  int64_t* shape;
+  int64_t* strides; /* in elements, or null; tensors must be contiguous */
+  uint64_t byte_offset;
+} mpkc_tensor;
+#endif
+
+typedef struct mpkc_model mpkc_model;
+
+typedef enum mpkc_status {
+  MPKC_OK = 0,
+  MPKC_INVALID_ARGUMENT = 1,
+  MPKC_BAD_ARTIFACT = 2, /* a file is missing, damaged or from another build */
+  MPKC_WRONG_DEVICE = 3, /* there is no GPU, or it doesn't fit the plan */
+  MPKC_OUT_OF_MEMORY = 4,
+  MPKC_DEVICE_ERROR = 5,
+  MPKC_DEADLINE = 6,   /* a wait in the kernel timed out; the handle stays usable */
+  MPKC_NOT_FINITE = 7, /* the logits hold NaN or infinity */
+  MPKC_BUILD_FAILED = 8,
+  MPKC_INTERNAL_ERROR = 9
+} mpkc_status;
+
+/* Filled when a call fails. Every function accepts null instead. */
+typedef struct mpkc_error {
+  char message[1024];
+} mpkc_error;
+
+typedef struct mpkc_named_tensor {
+  const char* name;
+  mpkc_tensor tensor;
+} mpkc_named_tensor;
+
+/* Zero selects the default of each field. */
+typedef struct mpkc_options {
+  size_t size;
+  int32_t device;                   /* the CUDA device's index */
+  uint32_t deadline_ms;             /* for each wait in the kernel; default 10,000 */
+  uint32_t jitter_seed;             /* injects random delays, to test ordering */
+  uint32_t loads_in_flight;         /* bulk copies that a worker keeps under way */
+  const mpkc_named_tensor* weights; /* used in place of stored weights of these names; copied */
+  size_t weight_count;
+} mpkc_options;
+
+typedef struct mpkc_info {
+  size_t size;
+  int32_t is_decoder, is_emulated;
+  int32_t max_batch, max_context, vocabulary; /* the last two for decoders */
+  int32_t port_count;
+  uint64_t device_bytes;
+  const char* device_name; /* lives as long as the handle */
+} mpkc_info;
+
+/* An input or output. Its tensor has any leading dimensions, the same for all ports, then `row_shape`. */
+typedef struct mpkc_port {
+  const char* name; /* lives as long as the handle */
+  int32_t is_output;
+  int32_t row_rank;
+  int64_t row_shape[4];
+} mpkc_port;
+
+typedef struct mpkc_request {
+  size_t size;
+  const int32_t* tokens;
+  size_t token_count;
+  int32_t max_new_tokens;
+  int32_t ignore_eos;         /* don't stop at the model's own end-of-text tokens */
+  const int32_t* stop_tokens; /* at most 16, with those of the model */
+  size_t stop_token_count;
+} mpkc_request;
+
+typedef enum mpkc_finish {
+  MPKC_RUNNING = 0,
+  MPKC_FINISH_LENGTH = 1, /* max_new_tokens, or the context is full */
+  MPKC_FINISH_STOP = 2    /* the last token is a stop token */
+} mpkc_finish;
+
+/* Loads the output folder that this library was built in, wherever it is now. `options` may be null. */
+MPKC_API mpkc_status mpkc_create(const char* folder, const mpkc_options* options, mpkc_model** model,
+                                 mpkc_error* error);
+MPKC_API void mpkc_destroy(mpkc_model* model);
+
+MPKC_API mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error);
+MPKC_API mpkc_status mpkc_describe_port(mpkc_model* model, int32_t index, mpkc_port* port, mpkc_error* error);
+
+/* Takes a tensor for every port, on the host or on the model's GPU, and returns when the outputs are written.
+ * `stream` is a cudaStream_t, or null. A decoder maps int32 or int64 `input_ids` [batch, length] to float32
+ * `logits` [batch, length, vocabulary], from an empty cache; it must have no request running. */
+MPKC_API mpkc_status mpkc_run(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream,
+                              mpkc_error* error);
+
+/* Queues a request for greedy decoding. */
+MPKC_API mpkc_status mpkc_submit(mpkc_model* model, const mpkc_request* request, uint64_t* id, mpkc_error* error);
+/* Runs up to `max_steps` steps of all requests in one launch, and waits for it. */
+MPKC_API mpkc_status mpkc_advance(mpkc_model* model, uint32_t max_steps, void* stream, mpkc_error* error);
+/* Hands over up to `capacity` tokens that were generated since the last poll. Once `finish` is not
+ * MPKC_RUNNING, or the request's own failure is returned, the id is forgotten. */
+MPKC_API mpkc_status mpkc_poll(mpkc_model* model, uint64_t id, int32_t* tokens, size_t capacity, size_t* count,
+                               mpkc_finish* finish, mpkc_error* error);
+/* Ends a request and forgets its id. */
+MPKC_API mpkc_status mpkc_cancel(mpkc_model* model, uint64_t id, mpkc_error* error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,155 @@
+#include "src/blob.h"
+
+#include "device/layout.h"
+#include "src/file.h"
+
+namespace mpkc {
+namespace {
+
+class BlobReader {
+ public:
+  BlobReader(const std::string& path, Blob& blob) : file_(path), blob_(blob) {}
+
+  void read() {
+    read_header();
+    const auto models = section<format::Model>(format::kModel);
+    require(models.size() == 1, "it has no model record");
+    blob_.model = models[0];
+    blob_.text = section<char>(format::kText);
+    blob_.ports = section<format::Port>(format::kPorts);
+    blob_.weights = section<format::Weight>(format::kWeights);
+    blob_.buffers = section<format::Buffer>(format::kBuffers);
+    blob_.pieces = section<format::Piece>(format::kPieces);
+    blob_.operators = section<format::Operator>(format::kOperators);
+    blob_.graphs = section<format::Graph>(format::kGraphs);
+    blob_.tasks = section<format::Task>(format::kTasks);
+    blob_.events = section<format::Event>(format::kEvents);
+    check_model();
+    check_memory();
+    check_graphs();
+  }
+
+ private:
+  void require(bool holds, const char* fault) const {
+    if (!holds) fail(MPKC_BAD_ARTIFACT, file_.path, " is damaged: ", fault, "; copy it or compile the model again");
+  }
+  void require_text(uint32_t offset) const { require(offset < blob_.text.size(), "a name lies outside the text"); }
+
+  void read_header() {
+    format::Header& header = blob_.header = {};
+    const uint64_t size = file_.size();
+    file_.read(&header, 0, std::min<uint64_t>(size, sizeof header));
+    if (std::memcmp(header.magic, format::kMagic, sizeof header.magic)) {
+      fail(MPKC_BAD_ARTIFACT, file_.path, " is not a graph.bin written by mpkc");
+    }
+    require(size >= sizeof header, "it is cut short");
+    if (header.version != format::kVersion) {
+      fail(MPKC_BAD_ARTIFACT, file_.path, " has format version ", header.version, ", and this release reads version ",
+           format::kVersion, "; upgrade mpkc or compile the model again");
+    }
+    require(header.bytes == size, size < header.bytes ? "it is cut short" : "it is longer than its header says");
+    bytes_.resize(size);
+    file_.read(bytes_.data(), 0, size);
+    require(header.checksum == format::checksum(&bytes_[format::kChecksumStart], size - format::kChecksumStart),
+            "its checksum doesn't match");
+    require(header.section_count == format::kSections, "it has the wrong number of sections");
+  }
+
+  template <class Record>
+  std::vector<Record> section(format::Section index) const {
+    const uint64_t offset = blob_.header.offsets[index], count = blob_.header.counts[index];
+    require(offset <= bytes_.size() && count <= (bytes_.size() - offset) / sizeof(Record), "a section lies outside it");
+    std::vector<Record> records(count);
+    if (count) std::memcpy(records.data(), &bytes_[offset], count * sizeof(Record));
+    return records;
+  }
+
+  void check_model() const {
+    const format::Model& model = blob_.model;
+    require(!blob_.text.empty() && blob_.text.back() == 0, "its text has no end");
+    require(model.element <= uint32_t(Element::kFp16), "the element type is unknown");
+    require(model.workers >= 1 && model.workers <= 1024 && model.loads_in_flight >= 1, "the workers are out of range");
+    require(!model.is_decoder || (model.max_context - 1 < 1u << 24 && model.vocabulary - 1 < 1u << 30),
+            "the context or the vocabulary is out of range");
+    require(blob_.ports.size() >= 2 && blob_.ports.size() <= kMaxPorts, "the number of ports is out of range");
+    for (const format::Port& port : blob_.ports) {
+      require_text(port.name);
+      require(port.row_rank <= format::kMaxRowRank, "a port has too many dimensions");
+    }
+  }
+
+  void check_memory() const {
+    for (const format::Weight& weight : blob_.weights) {
+      require_text(weight.name);
+      require(weight.element <= uint32_t(Element::kFp32) && weight.rows && weight.columns, "a weight is malformed");
+    }
+    for (const format::Buffer& buffer : blob_.buffers) {
+      require(buffer.kind <= format::kTable && buffer.bytes - 1 < 1ull << 40 && buffer.columns < 1u << 30,
+              "a buffer is malformed");
+    }
+    for (const format::Piece& piece : blob_.pieces) {
+      require(piece.weight < blob_.weights.size() && piece.buffer < blob_.buffers.size(), "a piece names no weight");
+      const format::Weight& weight = blob_.weights[piece.weight];
+      const format::Buffer& buffer = blob_.buffers[piece.buffer];
+      require(piece.count && uint64_t(piece.start) + piece.count <= (piece.transposed ? weight.columns : weight.rows) &&
+                  buffer.columns == (piece.transposed ? weight.rows : weight.columns),
+              "a piece lies outside its weight");
+      const uint64_t rows =
+          buffer.kind == format::kMatrix
+              ? buffer.bytes / (uint64_t(ceil_div(buffer.columns, kBlockColumns)) * kBlockBytes) * kGroupRows
+              : buffer.bytes / (uint64_t(buffer.columns) * (buffer.kind == format::kTable ? 4 : 2));
+      require(buffer.kind >= format::kMatrix && piece.destination + uint64_t(piece.count - 1) * piece.step < rows,
+              "a piece lies outside its buffer");
+    }
+    for (const format::Operator& op : blob_.operators) {
+      require_text(op.name), require_text(op.kind);
+      for (uint32_t buffer : op.operands) {
+        require(buffer == kNone || buffer < blob_.buffers.size(), "an operand names no buffer");
+      }
+    }
+  }
+
+  void check_graphs() const {
+    uint64_t tasks = 0, events = 0;
+    uint32_t rows = 0;
+    for (const format::Graph& graph : blob_.graphs) {
+      require(graph.rows > rows && graph.rows <= kMaxRows, "a graph's row count is out of range");
+      require(graph.event_count && tasks + graph.task_count <= blob_.tasks.size() &&
+                  events + graph.event_count <= blob_.events.size(),
+              "a graph lies outside the tasks or events");
+      check_graph(graph, blob_.tasks.data() + tasks, blob_.events.data() + events);
+      tasks += graph.task_count, events += graph.event_count, rows = graph.rows;
+    }
+    require(rows, "it has no graph");
+  }
+
+  void check_graph(const format::Graph& graph, const format::Task* tasks, const format::Event* events) const {
+    std::vector<uint32_t> triggers(graph.event_count);
+    for (uint32_t i = 0; i < graph.task_count; ++i) {
+      const format::Task& task = tasks[i];
+      require(task.operator_index < blob_.operators.size() && task.worker < blob_.model.workers &&
+                  uint64_t(task.row) + task.rows <= graph.rows,
+              "a task's operator, worker or rows are out of range");
+      require(task.trigger_event < graph.event_count &&
+                  (task.wait_event == kNone || task.wait_event < graph.event_count),
+              "a task names no event");
+      require(task.wait_event == kNone ||
+                  (events[task.wait_event].first_task <= i && i <= events[task.wait_event].last_task),
+              "a task lies outside its event's range");
+      ++triggers[task.trigger_event];
+    }
+    for (uint32_t i = 0; i < graph.event_count; ++i) {
+      require(triggers[i] && triggers[i] == events[i].trigger_count, "an event's count differs from its tasks");
+    }
+  }
+
+  const File file_;
+  Blob& blob_;
+  std::vector<char> bytes_;
+};
+
+}  // namespace
+
+Blob::Blob(const std::string& path) { BlobReader(path, *this).read(); }
+
+}  // namespace mpkc

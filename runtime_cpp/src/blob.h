@@ -1,0 +1,32 @@
+// graph.bin, read and validated.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "src/format.h"
+
+namespace mpkc {
+
+struct Blob {
+  // Throws unless the file is whole and each index in it is within its table.
+  explicit Blob(const std::string& path);
+
+  const char* text_at(uint32_t offset) const { return &text[offset]; }
+  std::string build_id() const { return {header.build_id, sizeof header.build_id}; }
+  uint32_t max_batch() const { return graphs.back().rows; }
+
+  format::Header header;
+  format::Model model;
+  std::vector<char> text;
+  std::vector<format::Port> ports;
+  std::vector<format::Weight> weights;
+  std::vector<format::Buffer> buffers;
+  std::vector<format::Piece> pieces;
+  std::vector<format::Operator> operators;
+  std::vector<format::Graph> graphs;  // by rising row count
+  std::vector<format::Task> tasks;
+  std::vector<format::Event> events;
+};
+
+}  // namespace mpkc

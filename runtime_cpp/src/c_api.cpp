@@ -1,0 +1,140 @@
+// The boundary: locks the handle, selects its device, and turns exceptions into a status.
+#include <cstdio>
+#include <cstring>
+#include <mutex>
+
+#include "src/decoder.h"
+#include "src/plain.h"
+
+struct mpkc_model {
+  mpkc_model(const char* folder, const mpkc_options& options) : device(options.device), session(folder, options) {
+    if (session.blob.model.is_decoder) requests.emplace(session);
+  }
+
+  mpkc::Decoder& decoder() {
+    if (!requests) mpkc::fail(MPKC_INVALID_ARGUMENT, "the model is not a decoder, so it can only be run");
+    return *requests;
+  }
+
+  const int device;
+  std::mutex mutex;
+  mpkc::Session session;
+  std::optional<mpkc::Decoder> requests;
+};
+
+namespace mpkc {
+namespace {
+
+template <class Body>
+mpkc_status guarded(mpkc_error* error, Body body) {
+  const auto report = [&](mpkc_status status, const char* message) {
+    if (error) std::snprintf(error->message, sizeof error->message, "%s", message);
+    return status;
+  };
+  try {
+    body();
+    return report(MPKC_OK, "");
+  } catch (const Error& failure) {
+    return report(failure.status, failure.what());
+  } catch (const std::bad_alloc&) {
+    return report(MPKC_OUT_OF_MEMORY, "the host is out of memory");
+  } catch (const std::exception& failure) {
+    return report(MPKC_INTERNAL_ERROR, failure.what());
+  }
+}
+
+template <class T>
+T* given(T* pointer, const char* name) {
+  if (!pointer) fail(MPKC_INVALID_ARGUMENT, "the argument '", name, "' is null");
+  return pointer;
+}
+
+template <class Body>
+mpkc_status with_model(mpkc_model* model, mpkc_error* error, Body body) {
+  return guarded(error, [&] {
+    const std::lock_guard<std::mutex> lock(given(model, "model")->mutex);
+    const platform::DeviceScope scope(model->device);
+    body();
+  });
+}
+
+// The caller's struct may be from an earlier release, and so shorter: the rest keeps its defaults.
+template <class T>
+T sized(const T* from, const char* name) {
+  const size_t size = given(from, name)->size;
+  if (size < sizeof(size_t) || size > sizeof(T)) {
+    fail(MPKC_INVALID_ARGUMENT, "set ", name, ".size to the struct's sizeof, with the header of this model's folder");
+  }
+  T value = {};
+  std::memcpy(&value, from, size);
+  return value;
+}
+
+}  // namespace
+}  // namespace mpkc
+
+mpkc_status mpkc_create(const char* folder, const mpkc_options* options, mpkc_model** model, mpkc_error* error) {
+  return mpkc::guarded(error, [&] {
+    *mpkc::given(model, "model") = nullptr;
+    const mpkc_options chosen = options ? mpkc::sized(options, "options") : mpkc_options{};
+    const mpkc::platform::DeviceScope scope(chosen.device);
+    *model = new mpkc_model(mpkc::given(folder, "folder"), chosen);
+  });
+}
+
+void mpkc_destroy(mpkc_model* model) { delete model; }
+
+mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    const mpkc::Blob& blob = model->session.blob;
+    mpkc_info all = mpkc::sized(info, "info");
+    all.is_decoder = blob.model.is_decoder, all.is_emulated = blob.model.compute_capability == 0;
+    all.max_batch = blob.max_batch(), all.max_context = blob.model.max_context, all.vocabulary = blob.model.vocabulary;
+    all.port_count = blob.ports.size();
+    all.device_bytes = model->session.device_bytes();
+    all.device_name = model->session.device_name.c_str();
+    std::memcpy(info, &all, all.size);
+  });
+}
+
+mpkc_status mpkc_describe_port(mpkc_model* model, int32_t index, mpkc_port* port, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    const mpkc::Blob& blob = model->session.blob;
+    if (size_t(index) >= blob.ports.size()) mpkc::fail(MPKC_INVALID_ARGUMENT, "the model has no port ", index);
+    const mpkc::format::Port& record = blob.ports[index];
+    *mpkc::given(port, "port") = {blob.text_at(record.name), int32_t(record.is_output), int32_t(record.row_rank), {}};
+    std::copy_n(record.row_shape, record.row_rank, port->row_shape);
+  });
+}
+
+mpkc_status mpkc_run(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream,
+                     mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    const std::vector<mpkc::Tensor> ports = model->session.match_ports(tensors, count);
+    model->requests ? model->requests->score(ports[0], ports[1], stream) : run_plain(model->session, ports, stream);
+  });
+}
+
+mpkc_status mpkc_submit(mpkc_model* model, const mpkc_request* request, uint64_t* id, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    mpkc::given(id, "id");
+    *id = model->decoder().submit(mpkc::sized(request, "request"));
+  });
+}
+
+mpkc_status mpkc_advance(mpkc_model* model, uint32_t max_steps, void* stream, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] { model->decoder().advance(max_steps, stream); });
+}
+
+mpkc_status mpkc_poll(mpkc_model* model, uint64_t id, int32_t* tokens, size_t capacity, size_t* count,
+                      mpkc_finish* finish, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    if (capacity) mpkc::given(tokens, "tokens");
+    mpkc::given(finish, "finish");
+    *finish = model->decoder().poll(id, tokens, capacity, *mpkc::given(count, "count"));
+  });
+}
+
+mpkc_status mpkc_cancel(mpkc_model* model, uint64_t id, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] { model->decoder().cancel(id); });
+}

@@ -1,0 +1,103 @@
+#include <cuda_runtime.h>
+
+#include <algorithm>
+
+#include "src/error.h"
+#include "src/platform.h"
+
+namespace mpkc::platform {
+namespace {
+
+void check(cudaError_t result, const char* action) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();
+  fail(result == cudaErrorMemoryAllocation ? MPKC_OUT_OF_MEMORY : MPKC_DEVICE_ERROR, "CUDA failed to ", action, ": ",
+       cudaGetErrorString(result));
+}
+
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device), "name the device");
+  return device;
+}
+
+__global__ void pack_kernel(const PackJob job) {
+  const uint64_t threads = uint64_t(gridDim.x) * blockDim.x;
+  for (uint64_t item = blockIdx.x * blockDim.x + threadIdx.x; item < job.size(); item += threads) job.move(item);
+}
+
+}  // namespace
+
+DeviceScope::DeviceScope(int device) {
+  int count;
+  if (const cudaError_t result = cudaGetDeviceCount(&count)) {
+    fail(MPKC_WRONG_DEVICE, "no usable NVIDIA GPU was found (", cudaGetErrorString(result),
+         "); compile with --arch host to run on the CPU emulator");
+  }
+  if (device < 0 || device >= count) fail(MPKC_WRONG_DEVICE, "there is no GPU ", device, "; this machine has ", count);
+  const int previous = current_device();
+  check(cudaSetDevice(device), "select the device");
+  if (previous != device) previous_ = previous;
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+Properties properties(const Kernel& kernel) {
+  cudaDeviceProp device;
+  check(cudaGetDeviceProperties(&device, current_device()), "describe the device");
+  size_t free_bytes, total_bytes;
+  check(cudaMemGetInfo(&free_bytes, &total_bytes), "report free memory");
+  // These fail on another architecture, which then has no resident blocks.
+  int blocks = 0;
+  if (cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes) ||
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel.entry, kThreads, kernel.shared_bytes)) {
+    cudaGetLastError();
+  }
+  return {device.name, uint32_t(device.major * 10 + device.minor),
+          uint32_t(blocks && device.cooperativeLaunch ? device.multiProcessorCount : 0), free_bytes};
+}
+
+bool is_local(int device_type, int device_id) {
+  constexpr int kCuda = 2, kCudaManaged = 13;
+  return device_type == kCudaManaged || (device_type == kCuda && device_id == current_device());
+}
+
+void Release::operator()(char* data) const { cudaFree(data); }
+
+Memory allocate(uint64_t bytes) {
+  char* data;
+  check(cudaMalloc(&data, bytes), join("allocate ", bytes, " bytes").c_str());
+  return Memory(data);
+}
+
+void clear(void* data, uint64_t bytes, Stream stream) {
+  check(cudaMemsetAsync(data, 0, bytes, cudaStream_t(stream)), "clear memory");
+}
+
+void upload(void* to, const void* from, uint64_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cudaStream_t(stream)), "copy to the GPU");
+  synchronize(stream);
+}
+
+void download(void* to, const void* from, uint64_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, cudaStream_t(stream)), "copy from the GPU");
+  synchronize(stream);
+}
+
+void synchronize(Stream stream) { check(cudaStreamSynchronize(cudaStream_t(stream)), "finish its work"); }
+
+void pack(const PackJob& job) {
+  pack_kernel<<<std::min<uint64_t>(job.size() / 256 + 1, 4096), 256>>>(job);
+  check(cudaGetLastError(), "pack a weight");
+}
+
+void launch(const Kernel& kernel, uint32_t workers, const Launch& arguments, Stream stream) {
+  void* pointers[] = {const_cast<Launch*>(&arguments)};
+  check(cudaLaunchCooperativeKernel(reinterpret_cast<void*>(kernel.entry), workers, kThreads, pointers,
+                                    kernel.shared_bytes, cudaStream_t(stream)),
+        "launch the kernel");
+}
+
+}  // namespace mpkc::platform

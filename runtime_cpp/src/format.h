@@ -1,0 +1,104 @@
+// The records of graph.bin, described in docs/format.md. Python gets these same structs as NumPy dtypes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/abi.h"
+
+namespace mpkc::format {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+constexpr char kMagic[] = "MPKCGRPH";
+constexpr uint32_t kVersion = 1;
+constexpr int kMaxRowRank = 4;
+
+enum Section { kModel, kText, kPorts, kWeights, kBuffers, kPieces, kOperators, kGraphs, kTasks, kEvents, kSections };
+enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable };
+
+struct Header {
+  char magic[8];
+  uint32_t version, section_count;
+  uint64_t checksum;  // of everything after it
+  uint64_t bytes;
+  char build_id[32];
+  uint64_t offsets[kSections], counts[kSections];
+};
+
+struct Model {
+  uint32_t is_decoder;
+  uint32_t element;
+  uint32_t compute_capability;  // 90 for sm_90a, 0 for the emulator
+  uint32_t workers, loads_in_flight;
+  uint32_t max_context, vocabulary;
+  int32_t stop_tokens[kMaxStopTokens];  // padded with -1
+};
+
+// A `name` or `kind` below is an offset into the text section, where a zero byte ends it.
+struct Port {
+  uint32_t name, is_output, row_rank;
+  uint32_t row_shape[kMaxRowRank];
+};
+
+struct Weight {
+  uint32_t name, element;
+  uint32_t rows, columns;  // a vector has one row
+  uint64_t file_offset;    // in weights.safetensors; 0 if it is filled at random
+  uint64_t checksum;
+  float mean, deviation;  // of the random fill
+};
+
+struct Buffer {
+  uint32_t kind;
+  uint32_t columns;  // of a constant; 1 for a vector
+  uint64_t bytes;    // for a cache, of one page
+};
+
+// Row `start + i` of a weight (its column, if transposed) becomes row `destination + i * step` of a buffer.
+struct Piece {
+  uint32_t weight, buffer, transposed, start, count, destination, step;
+};
+
+struct Operator {
+  uint32_t name, kind, variant;
+  uint32_t operands[kMaxOperands];  // buffers, or kNone
+};
+
+struct Graph {
+  uint32_t rows;
+  uint32_t task_count, event_count;  // the graphs' records follow one another; the last event ends the step
+  uint32_t empty_task_count;
+  uint64_t pairs, direct_pairs;  // of tasks that must be ordered, and those that no other path implies
+};
+
+struct Task {
+  uint32_t operator_index, tile;
+  uint32_t row, rows, column, columns;
+  uint32_t wait_event, trigger_event;  // within the graph; the first may be kNone
+  uint32_t worker;
+};
+
+struct Event {
+  uint32_t trigger_count;
+  uint32_t first_task, last_task;  // that wait for it, inclusive; kNone if none does
+};
+
+constexpr size_t kChecksumStart = offsetof(Header, bytes);
+
+// The sum of each 32-bit word times an odd number, so no change to one word goes unnoticed. `offset`, a multiple
+// of 4, is the place of these bytes in the whole; the sums of the parts add up.
+inline uint64_t checksum(const void* data, size_t bytes, uint64_t offset = 0) {
+  const char* const from = static_cast<const char*>(data);
+  uint64_t sum = 0, factor = offset / 2 + 1;
+  uint32_t word;
+  for (size_t at = 0; at + 4 <= bytes; at += 4, factor += 2) {
+    __builtin_memcpy(&word, from + at, 4);
+    sum += word * factor;
+  }
+  word = 0;
+  if (bytes % 4) __builtin_memcpy(&word, from + bytes / 4 * 4, bytes % 4);
+  return sum + word * factor;
+}
+
+}  // namespace mpkc::format

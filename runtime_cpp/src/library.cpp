@@ -1,0 +1,48 @@
+#include "src/library.h"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+
+#include "src/file.h"
+
+namespace mpkc {
+namespace {
+
+// dlopen returns an open library for a name that it has seen, even if the file has been replaced since. So the
+// name spells the file's inode, in separators that change nothing else.
+std::string name_of_this_file(const std::string& path) {
+  const std::filesystem::path absolute = std::filesystem::absolute(path);
+  struct stat status;
+  if (stat(path.c_str(), &status)) fail(MPKC_BAD_ARTIFACT, "can't open ", path, ": ", std::strerror(errno));
+  std::string name = absolute.parent_path();
+  for (auto bits = status.st_ino; bits; bits /= 2) name += bits % 2 ? "/." : "//.";
+  return name + "/" + absolute.filename().string();
+}
+
+}  // namespace
+
+Library::Library(const std::string& path) {
+  const std::string name = name_of_this_file(path);
+  void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!handle) {
+    std::string reason = dlerror();
+    if (reason.rfind(name + ": ", 0) == 0) reason.erase(0, name.size() + 2);
+    fail(MPKC_BAD_ARTIFACT, "can't load ", path, ": ", reason, "; `mpkc build` builds it again for this machine");
+  }
+  const auto find = [&](auto& function, const char* symbol) {
+    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(handle, symbol));
+    if (!function) fail(MPKC_BAD_ARTIFACT, path, " is not a model's library: it lacks ", symbol);
+  };
+  find(create, "mpkc_create");
+  find(destroy, "mpkc_destroy");
+  find(describe, "mpkc_describe");
+  find(describe_port, "mpkc_describe_port");
+  find(run, "mpkc_run");
+  find(submit, "mpkc_submit");
+  find(advance, "mpkc_advance");
+  find(poll, "mpkc_poll");
+  find(cancel, "mpkc_cancel");
+}
+
+}  // namespace mpkc

@@ -1,0 +1,130 @@
+#include "src/weights.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+
+#include "src/file.h"
+
+namespace mpkc {
+namespace {
+
+// For each weight, the caller's tensor or null.
+std::vector<const Tensor*> match_names(const Blob& blob, const std::vector<Tensor>& bound) {
+  std::map<std::string, size_t> index_of;
+  for (size_t i = 0; i < blob.weights.size(); ++i) index_of[blob.text_at(blob.weights[i].name)] = i;
+  std::vector<const Tensor*> matches(blob.weights.size());
+  for (const Tensor& tensor : bound) {
+    const auto found = index_of.find(tensor.name);
+    if (found == index_of.end()) {
+      // A state dict lists a tied weight under each of its names.
+      const auto same = [&](const Tensor& other) { return other.data == tensor.data && index_of.count(other.name); };
+      if (std::any_of(bound.begin(), bound.end(), same)) continue;
+      fail(MPKC_INVALID_ARGUMENT, "the model has no weight '", tensor.name, "'; manifest.json lists its weights");
+    }
+    const format::Weight& weight = blob.weights[found->second];
+    const Shape shape{weight.rows, weight.columns};
+    if (tensor.shape != shape && !(weight.rows == 1 && tensor.size == weight.columns)) {
+      fail(MPKC_INVALID_ARGUMENT, "the weight '", tensor.name, "' has the shape ", to_string(tensor.shape),
+           ", and the model needs ", to_string(weight.rows == 1 ? Shape{weight.columns} : shape));
+    }
+    matches[found->second] = &tensor;
+  }
+  return matches;
+}
+
+class WeightLoader {
+ public:
+  WeightLoader(const Blob& blob, const std::string& folder, const std::vector<platform::Memory>& buffers)
+      : blob_(blob), path_(folder + "/weights.safetensors"), buffers_(buffers), pieces_(blob.weights.size()) {
+    for (const format::Piece& piece : blob.pieces) pieces_[piece.weight].push_back(piece);
+  }
+
+  void load(size_t index, const Tensor* bound) {
+    const format::Weight& weight = blob_.weights[index];
+    PackJob job = {};
+    job.weight_columns = weight.columns, job.seed = index, job.mean = weight.mean, job.deviation = weight.deviation;
+    job.source_element = bound ? bound->element() : Element(weight.element);
+    const uint64_t row_bytes = weight.columns * bytes_of(job.source_element);
+    // An even count keeps the checksum's words aligned.
+    const uint64_t chunk_rows = std::max<uint64_t>(kStagingBytes / row_bytes / 2, 1) * 2;
+    const bool stored = !bound && weight.file_offset;
+    uint64_t checksum = 0;
+    for (uint64_t row = 0; row < weight.rows; row += chunk_rows) {
+      job.row = row, job.rows = std::min(chunk_rows, weight.rows - row);
+      const uint64_t offset = row * row_bytes, bytes = job.rows * row_bytes;
+      if (stored) {
+        if (!file_) file_.emplace(path_);
+        if (host_.size() < bytes) host_.resize(bytes);
+        file_->read(host_.data(), weight.file_offset + offset, bytes);
+        checksum += format::checksum(host_.data(), bytes, offset);
+        job.source = stage(host_.data(), bytes);
+      } else if (bound) {
+        job.source = bound->local ? bound->data + offset : stage(bound->data + offset, bytes);
+      }
+      for (const format::Piece& piece : pieces_[index]) pack_piece(job, piece);
+    }
+    if (stored && checksum != weight.checksum) {
+      fail(MPKC_BAD_ARTIFACT, path_, " is damaged or from another build: '", blob_.text_at(weight.name),
+           "' doesn't match its checksum; copy the folder or compile the model again");
+    }
+  }
+
+ private:
+  const void* stage(const void* from, uint64_t bytes) {
+    if (staged_bytes_ < bytes) {
+      platform::synchronize(nullptr);
+      staged_.reset();
+      staged_ = platform::allocate(staged_bytes_ = bytes);
+    }
+    platform::upload(staged_.get(), from, bytes, nullptr);
+    return staged_.get();
+  }
+
+  // `job` covers a chunk of whole rows; this narrows it to the piece.
+  void pack_piece(PackJob job, const format::Piece& piece) const {
+    job.columns = job.weight_columns;
+    if (piece.transposed) {
+      job.column = piece.start, job.columns = piece.count;
+    } else {
+      const uint32_t first = std::max(job.row, piece.start);
+      const uint32_t end = std::min(job.row + job.rows, piece.start + piece.count);
+      if (first >= end) return;
+      const uint64_t skipped = uint64_t(first - job.row) * job.weight_columns * bytes_of(job.source_element);
+      if (job.source) job.source = static_cast<const char*>(job.source) + skipped;
+      job.row = first, job.rows = end - first;
+    }
+    const format::Buffer& buffer = blob_.buffers[piece.buffer];
+    job.target = buffers_[piece.buffer].get();
+    job.target_element = buffer.kind == format::kTable ? Element::kFp32 : Element(blob_.model.element);
+    job.target_columns = buffer.columns, job.fragments = buffer.kind == format::kMatrix;
+    job.transposed = piece.transposed, job.start = piece.start;
+    job.destination = piece.destination, job.step = piece.step;
+    platform::pack(job);
+  }
+
+  const Blob& blob_;
+  const std::string path_;
+  const std::vector<platform::Memory>& buffers_;
+  std::vector<std::vector<format::Piece>> pieces_;
+  std::optional<File> file_;
+  std::vector<char> host_;
+  platform::Memory staged_;
+  uint64_t staged_bytes_ = 0;
+};
+
+}  // namespace
+
+void load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
+                  const std::vector<platform::Memory>& buffers) {
+  const std::vector<const Tensor*> matches = match_names(blob, bound);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    // Tasks multiply the padding too.
+    if (blob.buffers[i].kind >= format::kMatrix) platform::clear(buffers[i].get(), blob.buffers[i].bytes, nullptr);
+  }
+  WeightLoader loader(blob, folder, buffers);
+  for (size_t i = 0; i < matches.size(); ++i) loader.load(i, matches[i]);
+  platform::synchronize(nullptr);
+}
+
+}  // namespace mpkc

@@ -1,0 +1,16 @@
+// Fills the constant buffers from weights.safetensors, from the caller's tensors, or at random.
+#pragma once
+
+#include "src/blob.h"
+#include "src/platform.h"
+#include "src/tensor.h"
+
+namespace mpkc {
+
+// Weights pass through one area of this size on the host and one on the device, so neither holds them twice.
+constexpr uint64_t kStagingBytes = 32 << 20;
+
+void load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
+                  const std::vector<platform::Memory>& buffers);
+
+}  // namespace mpkc
