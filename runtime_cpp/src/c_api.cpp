@@ -1,4 +1,5 @@
 // The boundary: locks the handle, selects its device, and turns exceptions into a status.
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <mutex>

@@ -1,6 +1,5 @@
 """Turns one trace into operators over rows. It works back from the outputs, so only what they need must be known."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -75,7 +74,7 @@ class RowFinder:
             return Embed(node.origin, output, self._matrix(node.inputs[0], transposed=False))
         if node.op == "matmul":
             x, matrix = node.inputs
-            if matrix.varies or x.size != self.rows * x.shape[-1] or matrix.size != x.shape[-1] * output.width:
+            if matrix.varies or x.size != self.rows * x.shape[-1] or matrix.shape[-1] != output.width:
                 raise node.refuse("it must multiply whole rows by one constant matrix on their right")
             return Linear(node.origin, output, PRODUCT, self._value(x), (self._matrix(matrix, transposed=True),))
         if norm := find_norm(self.t, node):
@@ -135,14 +134,12 @@ class RowFinder:
         """With a row for each output if the node is [inputs, outputs], which is `transposed`."""
         if node.depends is not Depends.NOTHING:
             raise node.refuse("a weight can't depend on positions")
-        shape = node.shape[-2:]
-        stored, at = follow_layout(node, reshaped(mesh(*shape), shape, node.shape)) if _is_stored(node) else (node, ())
-        if stored.op == "stored" and stored.rank == 2 and stored.size == math.prod(shape):
-            for flipped in (False, True):
-                if stored.shape == shape[:: -1 if flipped else 1] and same(at[:: -1 if flipped else 1], mesh(*shape)):
-                    return Constant.of("matrix", stored.detail, transposed != flipped)
-        return Constant.of("matrix", Weight.derive("matrix", self.t.dense(node).reshape(shape)), transposed)
-
-
-def _is_stored(node: Node) -> bool:
-    return before_layout(node).op == "stored"
+        shape, everywhere = node.shape[-2:], mesh(*node.shape)
+        if (stored := before_layout(node)).op == "stored":
+            _, at = follow_layout(node, everywhere)
+            for step in (1, -1):
+                if stored.shape == shape[::step] and same(at[::step], everywhere[-2:]):
+                    return Constant.of("matrix", stored.detail, transposed == (step == 1))
+        if any(size > 1 for size in self.t.compact(node).shape[:-2]):
+            raise node.refuse("a weight must be one matrix, not a batch of them")
+        return Constant.of("matrix", Weight.derive("matrix", self.t.dense(node)[(0,) * (node.rank - 2)]), transposed)
