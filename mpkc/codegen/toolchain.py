@@ -11,6 +11,7 @@ from mpkc.errors import BuildError
 
 INCLUDE_FOLDERS = ["src/runtime", "include"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+UNUSED_SETTING = 177  # the warning for a constant that an instantiation has no use for
 LINK_FLAGS = ["-shared", "-Xlinker", "--version-script=src/runtime/src/exports.map"]
 
 
@@ -38,7 +39,8 @@ def find_compiler(arch: str) -> list[str]:
 def _compile_flags(arch: str) -> list[str]:
     if arch == "host":
         return ["-std=c++17", "-O2", *HOST_FLAGS, "-x", "c++"]
-    return ["-std=c++17", "-O2", f"-gencode=arch=compute_{arch[3:]},code={arch}", f"-Xcompiler={','.join(HOST_FLAGS)}"]
+    target = f"-gencode=arch=compute_{arch[3:]},code={arch}"
+    return ["-std=c++17", "-O2", target, f"-diag-suppress={UNUSED_SETTING}", f"-Xcompiler={','.join(HOST_FLAGS)}"]
 
 
 def one_command(arch: str, library: str) -> str:

@@ -7,8 +7,7 @@ namespace mpkc {
 
 class Compute {
  public:
-  MPKC_DEVICE Compute(const Launch& launch, Shared& shared)
-      : launch(launch), shared(shared), thread(ptx::thread_index()), warp(thread / 32), lane(thread % 32) {}
+  MPKC_DEVICE Compute(const Launch& launch, Shared& shared) : launch(launch), shared(shared) {}
 
   // Returns once the task's event has fired. Every task calls it exactly once; before it, a task may touch
   // only constants, the plan and its pages.
@@ -53,6 +52,7 @@ class Compute {
       if (rows() == 0) return;
       for (uint32_t i = 0; i < queue_length; ++i, slot ^= 1) {
         const Task& task = shared.tasks[slot];
+        thread = ptx::thread_index() % kComputeThreads, warp = thread / 32, lane = thread % 32;
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::run(task, *this); });
         ptx::sync_warp();
         ptx::barrier_arrive<kDoneBarrier, kControlledThreads>();
@@ -62,7 +62,7 @@ class Compute {
 
   const Launch& launch;
   Shared& shared;
-  const int thread, warp, lane;
+  int thread = 0, warp = 0, lane = 0;
   uint32_t step = 0;
 
  private:

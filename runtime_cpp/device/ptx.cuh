@@ -30,7 +30,13 @@ struct alignas(16) Words4 {
 
 namespace mpkc::ptx {
 
-MPKC_DEVICE int thread_index() { return threadIdx.x; }
+// Each call reads it anew. Otherwise the compiler keeps every task's addresses live across all tasks, and spills.
+MPKC_DEVICE int thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
 MPKC_DEVICE int block_index() { return blockIdx.x; }
 MPKC_DEVICE void* shared_memory() {
   extern __shared__ __align__(128) uint8_t dynamic_shared[];

@@ -1,0 +1,118 @@
+"""The kernel-per-operator baseline: one bf16 decode step in PyTorch, tuned as far as PyTorch goes.
+
+Fused QKV and gate/up weights, a static KV cache read at its exact length by the fused attention kernel, greedy
+sampling on the GPU, Inductor with coordinate-descent tuning, and the whole step replayed as one CUDA graph.
+"""
+
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    qk_norm: bool
+
+    @staticmethod
+    def read(folder: Path) -> "Shape":
+        c = json.loads((folder / "config.json").read_text())
+        sizes = c["num_hidden_layers"], c["hidden_size"], c["intermediate_size"]
+        heads = c["num_attention_heads"], c["num_key_value_heads"], c["head_dim"]
+        return Shape(*sizes, *heads, c["vocab_size"], c["model_type"] == "qwen3")
+
+
+def random(*size: int, std: float | None = None) -> Tensor:
+    return torch.empty(size, device="cuda", dtype=torch.bfloat16).normal_(std=std or size[-1] ** -0.5)
+
+
+def make_layer(s: Shape) -> Weights:
+    return {
+        "qkv": random((s.heads + 2 * s.kv_heads) * s.head_dim, s.hidden),
+        "o": random(s.hidden, s.heads * s.head_dim),
+        "gate_up": random(2 * s.ffn, s.hidden),
+        "down": random(s.hidden, s.ffn),
+        "attn_norm": 1 + random(s.hidden),
+        "mlp_norm": 1 + random(s.hidden),
+        "q_norm": 1 + random(s.head_dim),
+        "k_norm": 1 + random(s.head_dim),
+    }
+
+
+def norm(x: Tensor, gain: Tensor) -> Tensor:
+    return F.rms_norm(x, gain.shape, gain, 1e-6)
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return x * rope[0] + torch.cat([-b, a], -1) * rope[1]
+
+
+def block(s: Shape, w: Weights, x: Tensor, keys: Tensor, values: Tensor, rope: Tensor, at: Tensor) -> Tensor:
+    qkv = F.linear(norm(x, w["attn_norm"]), w["qkv"]).view(len(keys), 1, -1, s.head_dim)
+    q, k, v = qkv.transpose(1, 2).split([s.heads, s.kv_heads, s.kv_heads], 1)
+    if s.qk_norm:
+        q, k = norm(q, w["q_norm"]), norm(k, w["k_norm"])
+    keys[:, :, at], values[:, :, at] = rotate(k, rope), v
+    mixed = F.scaled_dot_product_attention(rotate(q, rope), keys, values, enable_gqa=True)
+    x = x + F.linear(mixed.transpose(1, 2).reshape(len(x), -1), w["o"])
+    gate, up = F.linear(norm(x, w["mlp_norm"]), w["gate_up"]).chunk(2, -1)
+    return x + F.linear(F.silu(gate) * up, w["down"])
+
+
+def head(x: Tensor, gain: Tensor, table: Tensor) -> Tensor:
+    return F.linear(norm(x, gain), table).argmax(-1)
+
+
+def make_step(s: Shape, batch: int, context: int) -> Callable[[], None]:
+    torch._inductor.config.coordinate_descent_tuning = True
+    torch.compiler.reset()
+    run_block, run_head = (torch.compile(f, fullgraph=True, dynamic=False) for f in (block, head))
+    layers = [make_layer(s) for _ in range(s.layers)]
+    table, gain, rope = random(s.vocabulary, s.hidden), 1 + random(s.hidden), random(2, 1, s.head_dim, std=0.7)
+    caches = [[random(batch, s.kv_heads, context, s.head_dim, std=1) for _ in "kv"] for _ in layers]
+    tokens = torch.randint(s.vocabulary, (batch,), device="cuda")
+    at = torch.arange(context - 1, context, device="cuda")
+
+    def step() -> None:
+        x = table[tokens]
+        for w, (keys, values) in zip(layers, caches, strict=True):
+            x = run_block(s, w, x, keys, values, rope, at)
+        tokens[:] = run_head(x, gain, table)
+
+    return step
+
+
+def milliseconds_a_step(folder: Path, batch: int, context: int, repeats: int = 7, steps: int = 10) -> float:
+    with torch.no_grad():
+        step = make_step(Shape.read(folder), batch, context)
+        for _ in range(3):
+            step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+    times = []
+    for _ in range(repeats):
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(steps):
+            graph.replay()
+        stop.record()
+        stop.synchronize()
+        times.append(float(start.elapsed_time(stop)) / steps)
+    return statistics.median(times)
