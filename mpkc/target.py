@@ -16,7 +16,7 @@ MOST_WORKERS = 256
 class Target:
     arch: str
     workers: int
-    loads_in_flight: int = 3
+    loads_in_flight: int = 2
 
     @property
     def compute_capability(self) -> int:

@@ -49,8 +49,9 @@ def import_model(
 def _open(model: str, random_weights: bool) -> tuple[Program, Path, int | None]:
     path = Path(model)
     is_file = path.suffix.lower() in (".onnx", ".pt2") and not path.is_dir()
-    is_hub_name = not is_file and not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)
-    if not path.exists() and (not is_hub_name or path.parent.is_dir() and path.suffix == ".json"):
+    # Below a folder that exists, "owner/name" is a mistyped path, and nothing is downloaded for it.
+    is_hub_name = not is_file and not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)
+    if not path.exists() and not is_hub_name:
         raise ModelFileError(f"{model} doesn't exist; name an .onnx or .pt2 file, or a Hugging Face folder or hub name")
     if is_file and path.suffix.lower() == ".onnx":
         from mpkc.frontend.onnx import import_onnx

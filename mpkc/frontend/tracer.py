@@ -86,6 +86,8 @@ class Tracer(Constants):
     def apply(self, function: str, *values: Value) -> Node:
         nodes = [self.node_of(value) for value in values]
         shape = np.broadcast_shapes(*(node.shape for node in nodes))
+        if function == "add" and _promoted(nodes) == "bool":
+            function = "or"
         if simpler := self._simplify(function, *nodes):
             return self.broadcast(self.cast(simpler, "float" if function == "div" else _promoted(nodes)), shape)
         kind = _promoted(nodes[1:] if function == "where" else nodes)

@@ -31,6 +31,9 @@ class Compute {
     return shared.ring[cursor_.page];
   }
   MPKC_DEVICE void release_page() {
+    // An arrival can overtake the warp's queued reads, and the next copy would then land under them. The
+    // emulator can't show that; benchmarks/accuracy.py does, at batch 16.
+    ptx::fence_proxy_async_shared();
     ptx::sync_warp();
     if (lane == 0) ptx::mbarrier_arrive(&shared.empty[cursor_.page]);
     cursor_.advance();

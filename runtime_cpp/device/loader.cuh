@@ -13,7 +13,9 @@ class Loader {
   // Fills the next page. False when the worker has halted.
   MPKC_DEVICE bool load_page(const void* from, uint32_t bytes) {
     // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
-    if (flying_ == launch.loads_in_flight) {
+    // Past a ring's worth of pages the task's own hand-over is done, and one more keeps the bus full.
+    const uint32_t most = launch.loads_in_flight + (++task_pages_ > kRingPages);
+    while (flying_ >= most) {
       if (!wait_until(shared_, [&] { return oldest_landed(); })) return false;
       retire_oldest();
     }
@@ -45,6 +47,7 @@ class Loader {
         const Task task = next;
         next = queue[i + 1 < length ? i + 1 : 0];
         jitter(launch, i);
+        task_pages_ = 0;
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::load(task, *this); });
       }
       ptx::flag_release(&shared_.steps_loaded, ++step_);
@@ -72,7 +75,7 @@ class Loader {
 
   Shared& shared_;
   RingCursor next_, oldest_;
-  uint32_t flying_ = 0, step_ = 0;
+  uint32_t flying_ = 0, task_pages_ = 0, step_ = 0;
   bool has_plan_ = false;
 };
 

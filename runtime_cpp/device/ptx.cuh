@@ -110,6 +110,8 @@ MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t*
 }
 // Orders ordinary accesses before it with bulk copies after it.
 MPKC_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
+// The same for shared memory alone, which costs far less.
+MPKC_DEVICE void fence_proxy_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Global memory ----
 
@@ -181,12 +183,12 @@ MPKC_DEVICE Words4 load_matrices_transposed(const void* row) {
 }
 
 // c[16x8] += a[16x16] b[16x8]
-#define MPKC_MMA(Tag, type)                                                                \
-  MPKC_DEVICE void mma(Tag, float (&c)[4], Words4 a, uint32_t b0, uint32_t b1) {           \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                    \
-                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                          \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));              \
+#define MPKC_MMA(Tag, type)                                                             \
+  MPKC_DEVICE void mma(Tag, float (&c)[4], Words4 a, uint32_t b0, uint32_t b1) {        \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));           \
   }
 MPKC_MMA(Bf16, "bf16")
 MPKC_MMA(Fp16, "f16")

@@ -21,8 +21,10 @@ Machine::Machine(const Kernel& kernel, int blocks, const Launch& launch)
       stack_bytes_(kStackBytes * kThreads * blocks),
       alive_(kThreads * blocks),
       random_(launch.jitter_seed * 7919u + launch.epoch + 1) {
-  void* stacks = mmap(nullptr, stack_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (stacks == MAP_FAILED) fail(MPKC_OUT_OF_MEMORY, "the emulator has no room for its stacks; compile with fewer --workers");
+  void* stacks =
+      mmap(nullptr, stack_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (stacks == MAP_FAILED)
+    fail(MPKC_OUT_OF_MEMORY, "the emulator has no room for its stacks; compile with fewer --workers");
   char* stack = stacks_ = static_cast<char*>(stacks);
   for (int b = 0; b < blocks; ++b) {
     Block& block = blocks_[b];

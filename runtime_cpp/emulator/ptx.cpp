@@ -58,7 +58,8 @@ void mma(float (&sums)[4], Words4 a_fragment, uint32_t b0, uint32_t b1) {
       const Operands& operands = of(lane);
       for (int half = 0; half < 2; ++half) {
         const int k = lane % 4 * 2 + half;
-        for (int i = 0; i < 4; ++i) a[lane / 4 + i % 2 * 8][k + i / 2 * 8] = ptx::widen(T{}, operands.a[i] >> 16 * half);
+        for (int i = 0; i < 4; ++i)
+          a[lane / 4 + i % 2 * 8][k + i / 2 * 8] = ptx::widen(T{}, operands.a[i] >> 16 * half);
         for (int i = 0; i < 2; ++i) b[k + i * 8][lane / 4] = ptx::widen(T{}, operands.b[i] >> 16 * half);
       }
     }

@@ -47,6 +47,7 @@ void mbarrier_arrive(uint64_t* barrier);
 bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity);
 void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier);
 inline void fence_proxy_async() {}
+inline void fence_proxy_async_shared() {}
 
 inline uint32_t load_acquire(const uint32_t* p) { return *p; }
 void increment_release(uint32_t* p);

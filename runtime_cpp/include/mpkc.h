@@ -67,7 +67,7 @@ typedef struct mpkc_options {
   int32_t device;                   /* the CUDA device's index */
   uint32_t deadline_ms;             /* for each wait in the kernel; default 10,000 */
   uint32_t jitter_seed;             /* injects random delays, to test ordering */
-  uint32_t loads_in_flight;         /* bulk copies that a worker keeps under way */
+  uint32_t loads_in_flight;         /* bulk copies that a worker keeps under way; one more within long tasks */
   const mpkc_named_tensor* weights; /* used in place of stored weights of these names; copied */
   size_t weight_count;
 } mpkc_options;

@@ -42,10 +42,18 @@ class Tensors {
     if (!(array.flags() & py::array::c_style)) fail(MPKC_INVALID_ARGUMENT, "'", names_.back(), "' is not contiguous");
     const std::string type = py::str(array.dtype().attr("name"));
     constexpr uint8_t kOpaque = 3;
-    const uint8_t code = type == "bfloat16" ? 4 : type.rfind("float", 0) == 0 ? 2 : type.rfind("int", 0) == 0 ? 0 : kOpaque;
+    const uint8_t code = type == "bfloat16"            ? 4
+                         : type.rfind("float", 0) == 0 ? 2
+                         : type.rfind("int", 0) == 0   ? 0
+                                                       : kOpaque;
     std::vector<int64_t>& shape = shapes_.emplace_back(array.shape(), array.shape() + array.ndim());
-    return {const_cast<void*>(array.data()), {1, 0},  int32_t(array.ndim()), {code, uint8_t(array.itemsize() * 8), 1},
-            shape.data(),                    nullptr, 0};
+    return {const_cast<void*>(array.data()),
+            {1, 0},
+            int32_t(array.ndim()),
+            {code, uint8_t(array.itemsize() * 8), 1},
+            shape.data(),
+            nullptr,
+            0};
   }
 
   std::deque<std::string> names_;
@@ -58,8 +66,8 @@ class LoadedModel {
               uint32_t deadline_ms, uint32_t jitter_seed, uint32_t loads_in_flight)
       : library_(library) {
     const Tensors bound(weights);
-    const mpkc_options options{sizeof options,  device,            deadline_ms,      jitter_seed,
-                               loads_in_flight, bound.list.data(), bound.list.size()};
+    const mpkc_options options{sizeof options,    device,           deadline_ms, jitter_seed, loads_in_flight,
+                               bound.list.data(), bound.list.size()};
     call(library_.create, folder.c_str(), &options, &handle_);
   }
   LoadedModel(const LoadedModel&) = delete;

@@ -130,9 +130,9 @@ class BlobReader {
       require(task.operator_index < blob_.operators.size() && task.worker < blob_.model.workers &&
                   uint64_t(task.row) + task.rows <= graph.rows,
               "a task's operator, worker or rows are out of range");
-      require(task.trigger_event < graph.event_count &&
-                  (task.wait_event == kNone || task.wait_event < graph.event_count),
-              "a task names no event");
+      require(
+          task.trigger_event < graph.event_count && (task.wait_event == kNone || task.wait_event < graph.event_count),
+          "a task names no event");
       require(task.wait_event == kNone ||
                   (events[task.wait_event].first_task <= i && i <= events[task.wait_event].last_task),
               "a task lies outside its event's range");

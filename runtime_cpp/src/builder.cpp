@@ -67,7 +67,8 @@ class Digest {
 
 // The result appears whole or not at all, so neither a killed build nor two at once spoil it.
 void produce(const fs::path& result, const Command& command, const std::string& folder, Command inputs) {
-  const fs::path partial = result.parent_path() / join(".partial-", std::random_device()(), result.extension().string());
+  const fs::path partial =
+      result.parent_path() / join(".partial-", std::random_device()(), result.extension().string());
   inputs.insert(inputs.end(), {"-o", partial});
   try {
     run_command(command, folder, inputs);

@@ -7,7 +7,7 @@
 namespace mpkc {
 
 struct BuildJob {
-  std::string folder;  // where the commands run; the paths below may be relative to it
+  std::string folder;                      // where the commands run; the paths below may be relative to it
   std::vector<std::string> compile, link;  // commands without their inputs and outputs
   std::vector<std::string> sources, include_folders;
   std::string output;

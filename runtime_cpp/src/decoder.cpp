@@ -195,7 +195,8 @@ void Decoder::score_group(const int64_t* ids, size_t batch, size_t length, const
       run_steps(running, steps, stream);
       for (size_t i = 0; i < batch; ++i) {
         if (requests[i].failure) throw *requests[i].failure;
-        if (staged) platform::download(to + (i * length + position) * width, requests[i].logits, steps * width * 4, stream);
+        if (staged)
+          platform::download(to + (i * length + position) * width, requests[i].logits, steps * width * 4, stream);
       }
     }
   } catch (...) {

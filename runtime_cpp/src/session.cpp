@@ -26,7 +26,7 @@ Session::Session(const std::string& folder, const mpkc_options& options)
       deadline_ms_(options.deadline_ms ? options.deadline_ms : kDefaultDeadlineMs),
       jitter_seed_(options.jitter_seed),
       loads_in_flight_(options.loads_in_flight ? options.loads_in_flight : blob.model.loads_in_flight) {
-  if (loads_in_flight_ > kRingPages) fail(MPKC_INVALID_ARGUMENT, "loads_in_flight may be ", kRingPages, " at most");
+  if (loads_in_flight_ >= kRingPages) fail(MPKC_INVALID_ARGUMENT, "loads_in_flight must be below ", kRingPages);
   if (options.weight_count && !options.weights) fail(MPKC_INVALID_ARGUMENT, "the list of weights is null");
   check_fit(folder);
   const std::vector<Tensor> bound(options.weights, options.weights + options.weight_count);
@@ -129,7 +129,8 @@ void Session::report_fault(const Plan& plan, uint64_t fault) const {
   if (index < plan.graph.task_count) {
     const format::Task& task = plan.tasks[index];
     const format::Operator& op = blob.operators[task.operator_index];
-    place = join("task ", index, " (", blob.text_at(op.kind), " '", blob.text_at(op.name), "') on worker ", task.worker);
+    place =
+        join("task ", index, " (", blob.text_at(op.kind), " '", blob.text_at(op.name), "') on worker ", task.worker);
     if (task.wait_event != kNone) place += join(", which waits for event ", task.wait_event);
   }
   fail(MPKC_DEADLINE, "the kernel was stopped after ", deadline_ms_, " ms without progress at ", place,

@@ -188,7 +188,9 @@ struct Attention {
     // From the newest position on, the copy holds leftovers, perhaps NaN. Those lanes point ldmatrix at the
     // new key and value instead, which supplies the newest position and keeps the masked ones finite.
     const bool cached = self.lane % 16 < newest;
-    const auto fresh = [&](int index) { return reinterpret_cast<const uint8_t*>(vector_at(self, index) + self.lane / 16 * 8); };
+    const auto fresh = [&](int index) {
+      return reinterpret_cast<const uint8_t*>(vector_at(self, index) + self.lane / 16 * 8);
+    };
     const uint8_t* keys = cached ? tile + self.lane * 16 : fresh(kKey);
     const uint8_t* values = cached ? tile + kKeyBytes + self.lane * 16 : fresh(kValue);
     const int step_bytes = cached ? 512 : 32;
@@ -213,7 +215,8 @@ struct Attention {
     softmax.top = top;
     softmax.sum = softmax.sum * keep + ((scores[0] + scores[1]) + (scores[2] + scores[3]));
 
-    const Words4 weights = {ptx::narrow_pair(T{}, scores[0], scores[1]), 0, ptx::narrow_pair(T{}, scores[2], scores[3]), 0};
+    const Words4 weights = {ptx::narrow_pair(T{}, scores[0], scores[1]), 0, ptx::narrow_pair(T{}, scores[2], scores[3]),
+                            0};
     MPKC_UNROLL
     for (int n = 0; n < 2 * kSteps; ++n) softmax.output[n][0] *= keep, softmax.output[n][1] *= keep;
     MPKC_UNROLL
@@ -230,7 +233,9 @@ struct Attention {
     for (int i = 0; i < ceil_div(Op::kHeads * kDim, kComputeThreads); ++i) {
       const int item = i * kComputeThreads + self.thread;
       if (item >= heads * kDim) break;
-      const auto partial = [&](int warp, int column) { return self.scratch<float>(warp)[item / kDim * kStride + column]; };
+      const auto partial = [&](int warp, int column) {
+        return self.scratch<float>(warp)[item / kDim * kStride + column];
+      };
       float top = -INFINITY, sum = 0, value = 0;
       MPKC_UNROLL
       for (int warp = 0; warp < kComputeWarps; ++warp) top = fmaxf(top, partial(warp, kPaddedDim));

@@ -23,7 +23,8 @@ struct Elementwise : LoadsNothing {
     for_each_element(task, self, [&](int row, int column) {
       FormulaOperands<Op, 1> operands;
       operands.load(task, row, column);
-      operand(task, 0)[row * row_stride(Op::kWidth) + column] = ptx::narrow(typename Op::Type{}, operands.apply(nullptr));
+      operand(task, 0)[row * row_stride(Op::kWidth) + column] =
+          ptx::narrow(typename Op::Type{}, operands.apply(nullptr));
     });
   }
 };

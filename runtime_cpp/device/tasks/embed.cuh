@@ -18,7 +18,8 @@ struct Embed : LoadsNothing {
     // Each 16 bytes of the table are pairs of columns, 8 columns apart.
     for (int piece = self.thread; piece < ceil_div(Op::kWidth, kBlockColumns) * 4; piece += kComputeThreads) {
       const int column = piece / 4 * kBlockColumns + piece % 4 * 2;
-      const Words4 words = *reinterpret_cast<const Words4*>(operand(task, 0) + fragment_offset(token, column, Op::kWidth));
+      const Words4 words =
+          *reinterpret_cast<const Words4*>(operand(task, 0) + fragment_offset(token, column, Op::kWidth));
       const uint32_t pairs[] = {words.x, words.y, words.z, words.w};
       MPKC_UNROLL
       for (int i = 0; i < 4; ++i) {

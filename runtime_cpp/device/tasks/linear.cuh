@@ -123,11 +123,14 @@ struct Linear {
     MPKC_UNROLL
     for (int i = 0; i < kItems; ++i) {
       const int item = i * kComputeThreads + self.thread;
-      if (item / kPassOutputs < rows && item % kPassOutputs < outputs) visit(i, item / kPassOutputs, item % kPassOutputs);
+      if (item / kPassOutputs < rows && item % kPassOutputs < outputs)
+        visit(i, item / kPassOutputs, item % kPassOutputs);
     }
   }
 
-  static MPKC_DEVICE bool has_chunk(int first, int offset) { return kChunks % kRoundChunks == 0 || first + offset < kChunks; }
+  static MPKC_DEVICE bool has_chunk(int first, int offset) {
+    return kChunks % kRoundChunks == 0 || first + offset < kChunks;
+  }
   static MPKC_DEVICE bool has_block(Compute& self, int chunk, int block) {
     return kBlocks % kChunkBlocks == 0 || chunk * kChunkBlocks + self.warp * kWarpBlocks + block < kBlocks;
   }
@@ -196,7 +199,8 @@ struct Linear {
     MPKC_UNROLL
     for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
       const int row = slot % kRows;
-      slots[slot] = row < rows ? load_columns(input + row * row_stride(Op::kDepth), self, first + slot / kRows) : Words2{};
+      slots[slot] =
+          row < rows ? load_columns(input + row * row_stride(Op::kDepth), self, first + slot / kRows) : Words2{};
     }
     ptx::sync_warp();  // the last stage has been read
     MPKC_UNROLL
@@ -211,7 +215,8 @@ struct Linear {
     ptx::sync_warp();
   }
 
-  static MPKC_DEVICE void multiply(Compute& self, int first, const Words4 (&weights)[kRoundChunks][kGroups][kWarpBlocks],
+  static MPKC_DEVICE void multiply(Compute& self, int first,
+                                   const Words4 (&weights)[kRoundChunks][kGroups][kWarpBlocks],
                                    float (&sums)[kGroups][kChains][4]) {
     // Up to 8 rows, one ldmatrix holds a whole block's A fragments; rows past kRows repeat earlier ones.
     constexpr int kLanesAcrossRows = kRows > 8 ? 16 : 8;
@@ -269,7 +274,9 @@ struct Linear {
 
   static MPKC_DEVICE float finish(Compute& self, int row, int output, const FormulaOperands<Op, 4>& operands) {
     const auto total = [&](int column) {
-      const auto of = [&](int warp) { return self.scratch<float>(warp)[kPartialOffset + row * kPartialStride + column]; };
+      const auto of = [&](int warp) {
+        return self.scratch<float>(warp)[kPartialOffset + row * kPartialStride + column];
+      };
       return ((of(0) + of(1)) + (of(2) + of(3))) + ((of(4) + of(5)) + (of(6) + of(7)));
     };
     // The norm's scale commutes with the matmul, so it is applied here.

@@ -20,7 +20,8 @@ struct Norm : LoadsNothing {
 
     // Two passes: the mean of squares minus the squared mean would cancel when the mean is large.
     const float mean = Op::kCentered ? mean_of(self, 0, input) : 0;
-    const float variance = mean_of(self, 1, [&](int column) { return (input(column) - mean) * (input(column) - mean); });
+    const float variance =
+        mean_of(self, 1, [&](int column) { return (input(column) - mean) * (input(column) - mean); });
     const float scale = ptx::rsqrt(variance + Op::kEpsilon);
     for (int column = self.thread; column < Op::kWidth; column += kComputeThreads) {
       FormulaOperands<Op, 2> operands;
