@@ -15,8 +15,12 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU, and a CUDA build of PyTorch")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, batch {options.batch}, context {options.context}")
-    print("| Model | mpkc, ms | Its range | Bandwidth, TB/s | Tuned PyTorch, ms | Speed-up |\n|---|---|---|---|---|---|")
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, batch {options.batch}, context {options.context}"
+    )
+    print(
+        "| Model | mpkc, ms | Its range | Bandwidth, TB/s | Tuned PyTorch, ms | Speed-up |\n|---|---|---|---|---|---|"
+    )
     for name in options.models:
         with mpkc.load(artifact(name, options.compiled)) as model:
             ours = time_generation(model, options.batch, options.context, steps=64, repeats=9)

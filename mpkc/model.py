@@ -35,12 +35,17 @@ class Update:
     finish_reason: Literal["length", "stop"] | None
 
 
-def as_tensor(name: str, value: Any, stream: int = 0) -> object:
-    """A NumPy array or a DLPack capsule, as `_runtime` takes them."""
+def as_tensor(name: str, value: Any, stream: int = 0, *, written: bool = False) -> object:
+    """A NumPy array or a DLPack capsule, as `_runtime` takes them. Only what it can't read in place is copied."""
     if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
         value = value.detach() if getattr(value, "requires_grad", False) else value
+        value = value.contiguous() if hasattr(value, "contiguous") and not written else value
         on_gpu = value.__dlpack_device__()[0] == _CUDA
         return value.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM) if on_gpu else value.__dlpack__()
+    if written:
+        if not isinstance(value, np.ndarray) or not value.flags.carray or not value.dtype.isnative:
+            raise InputError(f"the output '{name}' must be a writable, contiguous array")
+        return value
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -121,10 +126,7 @@ class Model:
             name: given[name] if name in given else np.empty((*leading, *row), np.float32)
             for name, row in self.outputs.items()
         }
-        for name, value in results.items():
-            tensors[name] = as_tensor(name, value, stream)
-            if isinstance(tensors[name], np.ndarray) and not (tensors[name] is value and value.flags.writeable):
-                raise InputError(f"the output '{name}' must be a writable, contiguous array of 16 or 32-bit floats")
+        tensors |= {name: as_tensor(name, value, stream, written=True) for name, value in results.items()}
         self._handle.run(tensors, stream)
         return results
 

@@ -1,6 +1,7 @@
 """The command line. Results go to stdout, and notices and errors to stderr."""
 
 import logging
+import sys
 from typing import Any
 
 import click
@@ -22,7 +23,7 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         log, handler = logging.getLogger("mpkc"), _Notices()
         log.addHandler(handler)
-        log.setLevel(logging.INFO if click.get_text_stream("stderr").isatty() else logging.WARNING)
+        log.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
         try:
             return super().invoke(context)
         except BrokenPipeError:

@@ -21,11 +21,12 @@ def encode_sections(
     encoder.add_model(stop_tokens)
     for tgraph in plan.tgraphs:
         encoder.add_graph(tgraph, variants.of_operator[tgraph.rows])
-    sections = {"text": np.frombuffer(encoder.text, np.uint8)}
+    sections: dict[str, Array] = {"text": np.frombuffer(encoder.text, np.uint8)}
     for name, records in encoder.records.items():
         sections[name] = np.zeros(len(records), _runtime.SECTIONS[name])
-        for field in sections[name].dtype.names if records else ():
-            sections[name][field] = np.array([record[field] for record in records], sections[name].dtype[field].base)
+        for field in sections[name].dtype.names or ():
+            column = sections[name][field]
+            column[:] = np.array([record[field] for record in records], column.dtype).reshape(column.shape)
     return sections
 
 

@@ -42,7 +42,9 @@ def emit(
         _runtime.read_blob(str(scratch / "graph.bin"))
 
         for path in tokenizer_files:
-            shutil.copyfile(path, scratch / path.name)
+            # In the model's own folder it stays the user's file.
+            if not path.parent.samefile(output) or path.name in folder.own_files(output):
+                shutil.copyfile(path, scratch / path.name)
         if build:
             log.info("building %s for %s", library, arch)
             toolchain.build_library(scratch, arch, library)

@@ -9,6 +9,7 @@ from pathlib import Path
 from mpkc import _runtime
 from mpkc.errors import BuildError
 
+SOURCES = ["src/model.cu", "src/runtime.cu", "src/build_id.cu"]
 INCLUDE_FOLDERS = ["src/runtime", "include"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 UNUSED_SETTING = 177  # the warning for a constant that an instantiation has no use for
@@ -47,7 +48,7 @@ def one_command(arch: str, library: str) -> str:
     """What a user would type instead of calling `build_library`."""
     includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
     compiler = "c++" if arch == "host" else "nvcc"
-    return " ".join([compiler, *_compile_flags(arch), *includes, *LINK_FLAGS, "src/*.cu", "-o", library])
+    return " ".join([compiler, *_compile_flags(arch), *includes, *LINK_FLAGS, *SOURCES, "-o", library])
 
 
 def cache_folder() -> Path:
@@ -63,7 +64,7 @@ def build_library(folder: Path, arch: str, library: str) -> int:
         folder=str(folder),
         compile=[*compiler, *_compile_flags(arch)],
         link=[*compiler, *LINK_FLAGS],
-        sources=sorted(f"src/{source.name}" for source in (folder / "src").glob("*.cu")),
+        sources=SOURCES,
         include_folders=INCLUDE_FOLDERS,
         output=library,
         cache=str(cache_folder()),

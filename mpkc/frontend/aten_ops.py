@@ -92,6 +92,15 @@ def _index(t: Tracer, x: Node, indices: Sequence[Node | None]) -> Node:
     return t.index(x, list(given.values()))
 
 
+def _diff(
+    t: Tracer, x: Node, n: int = 1, dim: int = -1, prepend: Node | None = None, append: Node | None = None
+) -> Node:
+    x = t.concat([part for part in (prepend, x, append) if part], dim)
+    for _ in range(n):
+        x = t.apply("sub", t.slice(x, dim, 1, None), t.slice(x, dim, None, -1))
+    return x
+
+
 def _linear(t: Tracer, x: Node, weight: Node, bias: Node | None = None) -> Node:
     product = t.matmul(x, composites.swap_axes(t, weight))
     return t.apply("add", product, bias) if bias else product
@@ -173,10 +182,12 @@ FRESH: dict[str, Lowering] = {
     "leaky_relu": lambda t, x, negative_slope=0.01: composites.leaky_relu(t, x, negative_slope),
     "clamp": lambda t, x, min=None, max=None: composites.clamp(t, x, min, max),
     "hardtanh": lambda t, x, min_val=-1.0, max_val=1.0: composites.clamp(t, x, min_val, max_val),
+    "relu6": lambda t, x: composites.clamp(t, x, 0.0, 6.0),
     "silu": lambda t, x: t.apply("mul", x, t.apply("sigmoid", x)),
     "gelu": lambda t, x, approximate="none": composites.gelu(t, x, approximate),
     "amax": _reduction("max"),
     "cumsum": lambda t, x, dim, dtype=None: t.along("cumsum", _as(t, x, dtype), dim),
+    "diff": _diff,
     "arange": lambda t, *bounds, dtype=None: _as(t, t.literal(np.arange(*bounds)), dtype),
     "scalar_tensor": lambda t, value, dtype=None: _full(t, [], value, dtype or Dtype("float32")),
     "full": _full,

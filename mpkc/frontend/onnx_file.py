@@ -38,7 +38,18 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise ModelFileError(f"{path} is damaged, cut short or not an ONNX model; export or copy it again") from error
     if not model.graph.output or not model.opset_import:
         raise ModelFileError(f"{path} is cut short or not an ONNX model: it has no outputs or no opset")
+    if not all(isinstance(name, str) for name in _names(model.graph)):
+        raise ModelFileError(f"{path} is damaged: a name in it is not text; export or copy it again")
     return model
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
+    """The parser gives bytes for one that isn't UTF-8."""
+    for value in (*graph.input, *graph.output):
+        yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
+    yield from (tensor.name for tensor in graph.initializer)
+    for node in graph.node:
+        yield from (node.name, node.op_type, *node.input, *node.output, *(own.name for own in node.attribute))
 
 
 def _merge_except(

@@ -42,6 +42,7 @@ def import_pt2(path: Path) -> Program:
         zlib.error,
         struct.error,
         EOFError,
+        RuntimeError,  # an unknown zip feature
         ValueError,
         LookupError,
         TypeError,

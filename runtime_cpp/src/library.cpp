@@ -1,6 +1,7 @@
 #include "src/library.h"
 
 #include <dlfcn.h>
+#include <elf.h>
 
 #include <filesystem>
 
@@ -20,9 +21,20 @@ std::string name_of_this_file(const std::string& path) {
   return name + "/" + absolute.filename().string();
 }
 
+// dlopen maps a library that is cut short, and the process then dies. The section headers are the file's end.
+void require_whole(const File& file) {
+  Elf64_Ehdr header;
+  file.read(&header, 0, sizeof header);
+  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) ||
+      header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr) > file.size()) {
+    fail(MPKC_BAD_ARTIFACT, file.path, " is damaged or cut short; `mpkc build` builds it again");
+  }
+}
+
 }  // namespace
 
 Library::Library(const std::string& path) {
+  require_whole(File(path));
   const std::string name = name_of_this_file(path);
   void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!handle) {

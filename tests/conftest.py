@@ -1,0 +1,57 @@
+import os
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import settings
+from models import Decoder, save_pt2
+
+import mpkc
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--arch", default="host", help="where the kernels run: host, or this machine's GPU, as sm_90a")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _build_cache(tmp_path_factory):
+    """One for the whole run, so that the runtime is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["MPKC_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def arch(request):
+    return request.config.getoption("--arch")
+
+
+@pytest.fixture(scope="session")
+def compile_model(arch):
+    return partial(mpkc.compile, arch=arch)
+
+
+@pytest.fixture(scope="session")
+def decoder():
+    return Decoder()
+
+
+@pytest.fixture(scope="session")
+def decoder_file(decoder, tmp_path_factory):
+    return save_pt2(decoder, tmp_path_factory.mktemp("exported"))
+
+
+@pytest.fixture(scope="session")
+def decoder_folder(decoder_file, compile_model, tmp_path_factory):
+    """Tests that change it work on a copy."""
+    return compile_model(decoder_file, tmp_path_factory.mktemp("decoder"), max_context=80, max_batch=4, dtype="fp16")

@@ -1,0 +1,150 @@
+"""The Python API of a loaded model."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from models import TOLERANCE, save_pt2, sequential, worst_error
+from torch import nn
+
+import mpkc
+from mpkc.errors import InputError
+
+
+@pytest.fixture
+def ours(decoder_folder):
+    with mpkc.load(decoder_folder) as model:
+        yield model
+
+
+def is_greedy(decoder, prompt, tokens):
+    """Each token is PyTorch's choice, or within rounding of it."""
+    logits = decoder.logits([prompt + tokens])[0, len(prompt) - 1 : -1]
+    return np.all(logits.max(-1) - logits[np.arange(len(tokens)), tokens] < 0.02)
+
+
+@pytest.mark.parametrize("steps_a_launch", [1, 5, 1000])
+def test_more_requests_than_slots_are_each_continued_greedily(steps_a_launch, decoder, ours):
+    requests = [mpkc.Request(torch.randint(101, (1 + 3 * i,)).tolist(), 12 - i) for i in range(7)]
+    results, reasons = [[] for _ in requests], {}
+    for update in ours.serve(requests, steps_a_launch=steps_a_launch):
+        results[update.index] += update.tokens
+        reasons[update.index] = update.finish_reason
+    for request, tokens in zip(requests, results, strict=True):
+        assert len(tokens) == request.max_new_tokens
+        assert is_greedy(decoder, request.tokens, tokens)
+    assert reasons == dict.fromkeys(range(7), "length")
+
+
+def test_a_request_ends_at_its_limit_a_stop_token_or_the_context(decoder, ours):
+    (tokens,) = ours.generate([[1, 2, 3]], max_new_tokens=10)
+    assert list(ours.stream([1, 2, 3], 10)) == tokens
+    assert ours.generate([[1, 2, 3]], 0) == [[]]
+    assert ours.generate([], 5) == []
+    assert ours.generate([[1, 2, 3]], 10, stop_tokens=[tokens[4]]) == [tokens[: tokens.index(tokens[4]) + 1]]
+    prompt = torch.randint(101, (78,)).tolist()
+    (last,) = ours.generate([prompt], 10)
+    assert len(last) == 3
+    assert is_greedy(decoder, prompt, last)
+
+
+def test_leaving_a_stream_frees_its_slot(ours):
+    for _ in range(2 * ours.max_batch):
+        stream = ours.stream([4, 5], 50)
+        next(stream)
+        with pytest.raises(InputError, match="requests are running"):
+            ours.run({"input_ids": [[1]]})
+        stream.close()
+    assert ours.run({"input_ids": [[1]]})["logits"].shape == (1, 1, 101)
+
+
+def test_threads_share_a_model(decoder, ours):
+    prompts = [[i, i + 1] for i in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda prompt: ours.generate([prompt], 6)[0], prompts))
+    assert all(
+        len(tokens) == 6 and is_greedy(decoder, *pair) for *pair, tokens in zip(prompts, results, results, strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([], {}, "request 2: the prompt is empty"),
+        ([101], {}, "token 101 is outside the vocabulary"),
+        ([-1], {}, "token -1 is outside"),
+        ([2**40], {}, "whole number"),
+        ([1.5], {}, "whole number"),
+        ("text", {}, "list of numbers"),
+        ([1] * 81, {}, "--max-context 80"),
+        ([1], {"max_new_tokens": -1}, "negative"),
+        ([1], {"stop_tokens": [500]}, "stop token 500"),
+        ([1], {"stop_tokens": range(17)}, "16 stop tokens"),
+    ],
+)
+def test_a_bad_request_is_refused_and_leaves_nothing_behind(prompt, options, message, ours):
+    with pytest.raises(InputError, match=message):
+        ours.generate([[1, 2], prompt], **options)
+    assert len(ours.generate([[1]], 2)[0]) == 2
+    assert np.isfinite(ours.run({"input_ids": [[1]]})["logits"]).all()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"tokens": [[1]]}, r"maps \['input_ids'\]"),
+        ({"input_ids": [1, 2]}, r"\[batch, length\]"),
+        ({"input_ids": [[1.0]]}, "int32 or int64"),
+        ({"input_ids": [[2**32 + 1]]}, "outside the vocabulary"),
+        ({"input_ids": np.zeros((2, 0), int)}, "empty"),
+        ({"input_ids": [[1], [1, 2]]}, "not a tensor"),
+    ],
+)
+def test_bad_tokens_are_refused(inputs, message, ours):
+    with pytest.raises(InputError, match=message):
+        ours.run(inputs)
+
+
+def test_weights_are_bound_by_name_and_checked(decoder, decoder_folder):
+    flipped = mpkc.load(decoder_folder, weights={"head.weight": -decoder.head.weight.numpy()})
+    assert worst_error(flipped.run({"input_ids": [[1, 2]]})["logits"], -decoder.logits([[1, 2]])) < TOLERANCE["fp16"]
+    with pytest.raises(InputError, match="no weight 'head'"):
+        mpkc.load(decoder_folder, weights={"head": decoder.head.weight})
+    with pytest.raises(InputError, match=r"\[48, 101\], and the model needs \[101, 48\]"):
+        mpkc.load(decoder_folder, weights={"head.weight": decoder.head.weight.T.contiguous()})
+    flipped.close()
+    with pytest.raises(InputError, match="closed"):
+        flipped.generate([[1]])
+
+
+def test_a_plain_model_takes_any_kind_of_tensor(arch, compile_model, tmp_path):
+    model = sequential(nn.Linear(10, 20), nn.GELU(), nn.LayerNorm(20), nn.ReLU(inplace=True), nn.Linear(20, 5))
+    ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out"))
+    (source,), (result,) = ours.inputs, ours.outputs
+    x = torch.randn(2, 9, 10).bfloat16().float()
+    first = ours.run({source: x.numpy()})[result]
+    assert worst_error(first, model(x)) < TOLERANCE["bf16"]
+
+    device = "cpu" if arch == "host" else "cuda"
+    arrays = [x.double().numpy(), x.numpy().astype(ml_dtypes.bfloat16), np.asfortranarray(x), x.numpy().astype(">f4")]
+    for given in (*arrays, x.tolist(), x.bfloat16().to(device), x.mT.contiguous().mT.requires_grad_()):
+        np.testing.assert_array_equal(ours.run({source: given})[result], first)
+    into = torch.zeros(2, 9, 5, dtype=torch.bfloat16, device=device)
+    assert ours.run({source: x}, outputs={result: into})[result] is into
+    np.testing.assert_array_equal(into.float().cpu(), first)
+    assert ours.run({source: x[:0]})[result].shape == (0, 9, 5)
+
+    for inputs, outputs, message in [
+        (x[..., :9].contiguous(), {}, r"the model needs \[2, 9, 10\]"),
+        (x, {result: torch.zeros(9, 2, 5).transpose(0, 1)}, "not contiguous"),
+        (x.long(), {}, "must be float32"),
+        (x, {result: np.zeros((2, 9, 10), np.float32)[..., ::2]}, "writable, contiguous"),
+        (x, {result: np.zeros((2, 9, 5))}, "must be float32"),
+        (x, {result: into[:1]}, r"the model needs \[2, 9, 5\]"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            ours.run({source: inputs}, outputs=outputs)
+    with pytest.raises(InputError, match="not a decoder"):
+        ours.generate([[1]])

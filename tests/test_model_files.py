@@ -1,0 +1,112 @@
+"""Missing and damaged inputs of the compiler."""
+
+import json
+import random
+import zipfile
+from contextlib import suppress
+
+import numpy as np
+import onnx
+import pytest
+from models import imported, save_pt2, sequential
+from onnx import helper, numpy_helper
+from torch import nn
+
+import mpkc
+from mpkc.errors import InputError, ModelFileError, MpkcError, UnsupportedError
+
+WEIGHT = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
+
+
+def write_onnx(folder, location=None, weight=WEIGHT):
+    tensor = numpy_helper.from_array(weight, "w")
+    if location:
+        (folder / location).write_bytes(tensor.raw_data)
+        onnx.external_data_helper.set_external_data(tensor, str(location))
+        tensor.ClearField("raw_data")
+    x, y = (helper.make_tensor_value_info(name, 1, ["n", width]) for name, width in (("x", 6), ("y", 4)))
+    graph = helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"])], "g", [x], [y], [tensor])
+    (folder / "model.onnx").write_bytes(helper.make_model(graph).SerializeToString())
+    return folder / "model.onnx"
+
+
+@pytest.fixture(params=["onnx", "pt2"])
+def model_file(request, tmp_path):
+    return write_onnx(tmp_path) if request.param == "onnx" else save_pt2(sequential(nn.Linear(6, 4)), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["absent.onnx", "absent.pt2", "absent"])
+def test_a_missing_model(name, tmp_path):
+    with pytest.raises(ModelFileError, match=f"{name} doesn't exist"):
+        imported(tmp_path / name)
+
+
+def test_other_files_and_folders(tmp_path):
+    (tmp_path / "model.pth").write_bytes(b"weights")
+    with pytest.raises(InputError, match=r"not an \.onnx or \.pt2 file"):
+        imported(tmp_path / "model.pth")
+    with pytest.raises(ModelFileError, match=r"has no config\.json"):
+        imported(tmp_path)
+
+
+def test_a_file_cut_anywhere_is_refused(model_file):
+    whole = model_file.read_bytes()
+    for length in range(0, len(whole), len(whole) // 150 + 1):
+        model_file.write_bytes(whole[:length])
+        with pytest.raises(ModelFileError, match=model_file.name):
+            imported(model_file)
+
+
+def test_changed_bytes_give_a_graph_or_an_error_of_ours(model_file):
+    whole, rng, refused = model_file.read_bytes(), random.Random(0), 0
+    for _ in range(400):
+        changed = bytearray(whole)
+        changed[rng.randrange(len(whole))] ^= rng.randrange(1, 256)
+        model_file.write_bytes(changed)
+        refused += 1
+        with suppress(MpkcError):
+            imported(model_file)
+            refused -= 1
+    assert refused > 50
+
+
+def test_a_changed_weight_in_a_pt2_is_noticed(tmp_path):
+    model = sequential(nn.Linear(6, 4))
+    path = save_pt2(model, tmp_path)
+    stored = model.layers[0].weight.numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(stored, stored[::-1]))
+    with pytest.raises(ModelFileError, match="CRC"):
+        imported(path)
+
+
+def test_a_pickled_weight_is_never_loaded(tmp_path):
+    path = save_pt2(sequential(nn.Linear(6, 4)), tmp_path)
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "pickled.pt2", "w") as target:
+        for name in source.namelist():
+            data = source.read(name)
+            if name.endswith("weights_config.json"):
+                entries = json.loads(data)["config"]
+                data = json.dumps({"config": {key: entry | {"use_pickle": True} for key, entry in entries.items()}})
+            target.writestr(name, data)
+    with pytest.raises(UnsupportedError, match="is pickled"):
+        imported(tmp_path / "pickled.pt2")
+
+
+def test_external_data_must_be_whole_and_inside_the_folder(tmp_path):
+    path, data = write_onnx(tmp_path, "weights.data"), tmp_path / "weights.data"
+    np.testing.assert_array_equal(imported(path).evaluate({"x": np.eye(6)})["y"], WEIGHT)
+    data.write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(ModelFileError, match=r"weights\.data is cut short"):
+        imported(path)
+    data.unlink()
+    with pytest.raises(ModelFileError, match=r"weights\.data is missing"):
+        imported(path)
+    (tmp_path / "inner").mkdir()
+    for location in ("../weights.data", data):
+        with pytest.raises(ModelFileError, match="outside the folder"):
+            imported(write_onnx(tmp_path / "inner", location))
+
+
+def test_a_weight_that_overflows_fp16_is_refused(tmp_path):
+    with pytest.raises(UnsupportedError, match="'w' overflows float16"):
+        mpkc.compile(write_onnx(tmp_path, weight=WEIGHT * 1e5), tmp_path / "out", arch="host", dtype="fp16")
