@@ -10,6 +10,7 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "ma
 SCALED = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FAMILIES = {
     "llama": {"rope_parameters": SCALED | {"original_max_position_embeddings": 32}},
+    "gemma2": {"attn_logit_softcapping": 5.0},
     "qwen3": {"tie_word_embeddings": True},
 }
 

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import mpkc
 from mpkc import _runtime
 from mpkc.codegen import blob, toolchain
 from mpkc.errors import ArtifactError, BuildError, DeadlineError, DeviceError, UnsupportedError
+from mpkc.summary import summarise
 
 
 @pytest.fixture
@@ -71,6 +73,14 @@ def test_any_changed_byte_of_the_blob_is_noticed(folder):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ rng.randrange(1, 256)]) + whole[at + 1 :])
         with pytest.raises(ArtifactError, match="format version" if 8 <= at < 12 else r"graph\.bin"):
             _runtime.read_blob(str(path))
+
+
+def test_a_stored_blob_of_format_1_opens():
+    summary = summarise(Path(__file__).with_name("format1.bin"), full=True)
+    assert (summary["format_version"], summary["arch"], summary["workers"]) == (1, "sm_90a", 2)
+    assert (summary["vocabulary"], summary["max_context"], summary["kv_bytes_a_position"]) == (101, 8, 2 * 2 * 16 * 2)
+    kinds = ["embed", *["linear"] * 2, *["attention"] * 2, *["linear"] * 8, "sample"]
+    assert [task["kind"] for task in summary["graphs"][0]["tasks"]] == kinds
 
 
 def test_a_changed_weight_is_noticed(folder):

@@ -25,6 +25,7 @@ def succeed(*arguments):
 def fail(*arguments):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert (result.exit_code, result.stdout) == (1, "")
+    assert "a fault in mpkc" not in result.stderr
     return result.stderr
 
 

@@ -31,6 +31,14 @@ def test_linears_of_any_size(max_batch, dtype, compile_model, tmp_path):
         assert worst_error(run_plain(ours, x), model(x)) < TOLERANCE[dtype]
 
 
+def test_weights_larger_than_the_staging_area(compile_model, tmp_path):
+    model = Plain(lambda self, x: self.a(x) + x @ self.b.weight, 4200, a=nn.Linear(4200, 4200), b=nn.Linear(4200, 4200))
+    folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_batch=1, dtype="fp16")
+    x = torch.randn(1, 4200)
+    for weights in ({}, {"a.weight": model.a.weight, "b.weight": model.b.weight}):
+        assert worst_error(run_plain(mpkc.load(folder, weights=weights), x), model(x)) < TOLERANCE["fp16"]
+
+
 def test_sums_are_taken_in_float32(compile_model, tmp_path):
     model = sequential(nn.Linear(8192, 16, bias=False))
     weight = model.layers[0].weight.copy_(torch.rand(16, 8192).bfloat16())

@@ -1,6 +1,7 @@
 """The command line. Results go to stdout, and notices and errors to stderr."""
 
 import logging
+import os
 import sys
 from typing import Any
 
@@ -26,12 +27,16 @@ class _Commands(click.Group):
         log.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
         try:
             return super().invoke(context)
-        except BrokenPipeError:
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except (MpkcError, OSError) as error:
             raise click.ClickException(str(error)) from error
         except MemoryError as error:
             raise click.ClickException(f"the host is out of memory: {error}") from error
+        except Exception as error:
+            if os.environ.get("MPKC_TRACEBACK"):
+                raise
+            raise click.ClickException(f"a fault in mpkc: {error!r}; MPKC_TRACEBACK=1 shows where") from error
         finally:
             log.removeHandler(handler)
 

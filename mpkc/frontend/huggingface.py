@@ -53,6 +53,11 @@ def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int
     except Exception as error:
         raise UnsupportedError(f"torch.export failed on {type(model).__name__}: {_first_line(error)}") from error
     program = import_exported(exported, lambda name: weights.get(name.removeprefix("model.")))
+    # Only now, because a model that isn't supported often has other names in its files too.
+    if checkpoint is not None and (missing := [name for name, weight in weights.items() if weight.source is None]):
+        raise ModelFileError(f"the safetensors in {folder} have no floating-point tensor '{missing[0]}'")
+    if unused := sorted(set(checkpoint or ()) - {weight.name for weight in weights.values()}):
+        log.warning("the model has no use for %d stored tensors, such as '%s'", len(unused), unused[0])
     return program, getattr(config, "max_position_embeddings", None)
 
 
@@ -80,12 +85,13 @@ def _without_weights(config: Any) -> Any:
         return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        dtype = config.dtype or torch.float32
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+        # Eager attention is the model's definition. The default silently leaves out a soft cap.
+        options = {"dtype": config.dtype or torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
+        return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 
 
 def _bind(model: Any, checkpoint: dict[str, Weight] | None, folder: Path) -> dict[str, Weight]:
-    """The weight behind each name of the model."""
+    """The weight behind each name of the model. One that isn't stored has no source."""
     tensors = model.state_dict(keep_vars=True)
     tied = defaultdict(list)
     for name, tensor in tensors.items():
@@ -100,12 +106,8 @@ def _bind(model: Any, checkpoint: dict[str, Weight] | None, folder: Path) -> dic
                     f"in {folder}, '{name}' is {list(found.shape)}, and config.json makes it {list(shape)}"
                 )
             weights[name] = found
-        elif tensor.is_meta and checkpoint is None:
-            weights[name] = Weight(names[0], shape, dtype_of(tensor), None)
         elif tensor.is_meta:
-            raise ModelFileError(f"the safetensors in {folder} have no floating-point tensor '{name}'")
-    if unused := sorted(set(checkpoint or ()) - {weight.name for weight in weights.values()}):
-        log.warning("the model has no use for %d stored tensors, such as '%s'", len(unused), unused[0])
+            weights[name] = Weight(names[0], shape, dtype_of(tensor), None)
     return weights
 
 
