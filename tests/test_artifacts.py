@@ -121,7 +121,7 @@ def test_an_index_out_of_range_is_refused(section, field, folder):
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
-        ("compute_capability", 75, r"compiled for compute capability 7\.5"),
+        ("compute_capability", 75, "compiled for sm_75.*--arch"),
         ("workers", 1000, "1000 workers.*fewer --workers"),
     ],
 )

@@ -15,7 +15,8 @@ from mpkc.codegen import toolchain
 from mpkc.errors import BuildError, DeviceError
 from mpkc.target import find_gpu
 
-CLIENT = Path(__file__).with_name("c_client.c")
+HERE = Path(__file__).parent
+CLIENTS = {"C99": ["cc", "-std=c99", HERE / "c_client.c"], "C++": ["c++", "-std=c++11", HERE / "cpp_client.cpp"]}
 
 
 def output_of(*command, **options):
@@ -24,16 +25,21 @@ def output_of(*command, **options):
     return done.stdout + done.stderr
 
 
-def run_client(folder, program, *flags):
-    strict = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
-    output_of("cc", *strict, *flags, CLIENT, f"-I{folder}/include", folder / "libmodel.so", "-o", program)
+def run_client(language, folder, program, *flags):
+    strict = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
+    output_of(*CLIENTS[language], *strict, *flags, f"-I{folder}/include", folder / "libmodel.so", "-o", program)
     tokens, message = output_of(program, folder).splitlines()[:2]
     assert message == "the prompt is empty"
     return [int(token) for token in tokens.split()]
 
 
-def test_a_c99_program_generates(decoder_folder, tmp_path):
-    assert [run_client(decoder_folder, tmp_path / "client")] == mpkc.load(decoder_folder).generate([[1, 2, 3]], 5)
+@pytest.mark.parametrize("language", CLIENTS)
+def test_a_native_program_generates(language, decoder_folder, tmp_path):
+    tokens = run_client(language, decoder_folder, tmp_path / "client")
+    assert [tokens] == mpkc.load(decoder_folder).generate([[1, 2, 3]], 5)
+
+
+def test_only_the_api_is_exported(decoder_folder):
     exported = output_of("nm", "-D", "--defined-only", "--format=just-symbols", decoder_folder / "libmodel.so").split()
     assert set(exported) == set(re.findall(r"(mpkc_\w+)\(", (decoder_folder / "include/mpkc.h").read_text()))
 
@@ -45,7 +51,7 @@ def test_the_command_in_the_source_builds_a_library_that_is_clean_under_asan(tmp
     )
     command = (folder / "src/model.cu").read_text().splitlines()[1].removeprefix("//")
     output_of(f"{command} -O1 -fsanitize=address", shell=True, cwd=folder)
-    tokens = run_client(folder, tmp_path / "client", "-fsanitize=address")
+    tokens = run_client("C99", folder, tmp_path / "client", "-fsanitize=address")
     assert tokens == model.logits([[1, 2, 3, *tokens[:-1]]])[0, 2:].argmax(-1).tolist()
 
 

@@ -61,8 +61,8 @@ void Session::check_fit(const std::string& folder) {
   const platform::Properties device = platform::properties(kernel_);
   device_name = device.name;
   if (device.compute_capability != blob.model.compute_capability) {
-    fail(MPKC_WRONG_DEVICE, "the model was compiled for compute capability ", blob.model.compute_capability / 10.0,
-         ", and the ", device.name, " has ", device.compute_capability / 10.0, "; compile it again with its --arch");
+    fail(MPKC_WRONG_DEVICE, "the model was compiled for sm_", blob.model.compute_capability, ", and the ", device.name,
+         " is sm_", device.compute_capability, "; compile it again with that --arch");
   }
   if (device.resident_blocks < blob.model.workers) {
     fail(MPKC_WRONG_DEVICE, "the plan has ", blob.model.workers, " workers, and the ", device.name, " can hold ",
