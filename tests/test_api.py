@@ -148,3 +148,14 @@ def test_a_plain_model_takes_any_kind_of_tensor(arch, compile_model, tmp_path):
             ours.run({source: inputs}, outputs=outputs)
     with pytest.raises(InputError, match="not a decoder"):
         ours.generate([[1]])
+
+
+def test_a_run_follows_the_work_on_the_callers_stream(arch, decoder, ours):
+    if arch == "host":
+        pytest.skip("the emulator has no streams")
+    stream, tokens = torch.cuda.Stream(), torch.zeros(2, 5, dtype=torch.int32, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        logits = ours.run({"input_ids": tokens.add_(7)}, stream=stream.cuda_stream)["logits"]
+    assert worst_error(logits, decoder.logits([[7] * 5] * 2)) < TOLERANCE["fp16"]
