@@ -1,4 +1,4 @@
-"""The kernel-per-operator baseline: one bf16 decode step in PyTorch, tuned as far as PyTorch goes.
+"""The kernel-per-operator baseline: one bf16 step of decoding or prefill in PyTorch, tuned as far as PyTorch goes.
 
 Fused QKV and gate/up weights, a static KV cache read at its exact length by the fused attention kernel, greedy
 sampling on the GPU, Inductor with coordinate-descent tuning, and the whole step replayed as one CUDA graph.
@@ -64,12 +64,12 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 
 def block(s: Shape, w: Weights, x: Tensor, keys: Tensor, values: Tensor, rope: Tensor, at: Tensor) -> Tensor:
-    qkv = F.linear(norm(x, w["attn_norm"]), w["qkv"]).view(len(keys), 1, -1, s.head_dim)
+    qkv = F.linear(norm(x, w["attn_norm"]), w["qkv"]).view(len(keys), len(at), -1, s.head_dim)
     q, k, v = qkv.transpose(1, 2).split([s.heads, s.kv_heads, s.kv_heads], 1)
     if s.qk_norm:
         q, k = norm(q, w["q_norm"]), norm(k, w["k_norm"])
     keys[:, :, at], values[:, :, at] = rotate(k, rope), v
-    mixed = F.scaled_dot_product_attention(rotate(q, rope), keys, values, enable_gqa=True)
+    mixed = F.scaled_dot_product_attention(rotate(q, rope), keys, values, is_causal=len(at) > 1, enable_gqa=True)
     x = x + F.linear(mixed.transpose(1, 2).reshape(len(x), -1), w["o"])
     gate, up = F.linear(norm(x, w["mlp_norm"]), w["gate_up"]).chunk(2, -1)
     return x + F.linear(F.silu(gate) * up, w["down"])
@@ -79,28 +79,31 @@ def head(x: Tensor, gain: Tensor, table: Tensor) -> Tensor:
     return F.linear(norm(x, gain), table).argmax(-1)
 
 
-def make_step(s: Shape, batch: int, context: int) -> Callable[[], None]:
+def make_step(s: Shape, batch: int, context: int, new: int) -> Callable[[], None]:
+    """`new` is 1, or the whole context."""
     torch._inductor.config.coordinate_descent_tuning = True
     torch.compiler.reset()
     run_block, run_head = (torch.compile(f, fullgraph=True, dynamic=False) for f in (block, head))
     layers = [make_layer(s) for _ in range(s.layers)]
-    table, gain, rope = random(s.vocabulary, s.hidden), 1 + random(s.hidden), random(2, 1, s.head_dim, std=0.7)
+    table, gain, rope = random(s.vocabulary, s.hidden), 1 + random(s.hidden), random(2, new, s.head_dim, std=0.7)
     caches = [[random(batch, s.kv_heads, context, s.head_dim, std=1) for _ in "kv"] for _ in layers]
-    tokens = torch.randint(s.vocabulary, (batch,), device="cuda")
-    at = torch.arange(context - 1, context, device="cuda")
+    tokens = torch.randint(s.vocabulary, (batch * new,), device="cuda")
+    at = torch.arange(context - new, context, device="cuda")
 
     def step() -> None:
         x = table[tokens]
         for w, (keys, values) in zip(layers, caches, strict=True):
             x = run_block(s, w, x, keys, values, rope, at)
-        tokens[:] = run_head(x, gain, table)
+        tokens[new - 1 :: new] = run_head(x[new - 1 :: new], gain, table)
 
     return step
 
 
-def milliseconds_a_step(folder: Path, batch: int, context: int, repeats: int = 7, steps: int = 10) -> float:
+def milliseconds_a_step(
+    folder: Path, batch: int, context: int, new: int = 1, repeats: int = 7, steps: int = 10
+) -> float:
     with torch.no_grad():
-        step = make_step(Shape.read(folder), batch, context)
+        step = make_step(Shape.read(folder), batch, context, new)
         for _ in range(3):
             step()
         graph = torch.cuda.CUDAGraph()

@@ -10,6 +10,8 @@ if not find_spec("mpkc._runtime"):
 
 from mpkc.api import build, compile, load
 from mpkc.errors import MpkcError
-from mpkc.model import Model, Request, Update
+from mpkc.generation import Generation, Request, Update
+from mpkc.model import Model
+from mpkc.sequence import Sequence
 
-__all__ = ["Model", "MpkcError", "Request", "Update", "build", "compile", "load"]
+__all__ = ["Generation", "Model", "MpkcError", "Request", "Sequence", "Update", "build", "compile", "load"]

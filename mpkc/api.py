@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Mapping
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from mpkc import _runtime
+from mpkc.arguments import as_tensor
 from mpkc.codegen import folder, toolchain
 from mpkc.errors import ArtifactError, InputError
-from mpkc.model import Model, as_tensor
-from mpkc.target import choose_target
+from mpkc.model import Model
+from mpkc.target import Launch, choose_target
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph
@@ -22,6 +23,7 @@ log = logging.getLogger("mpkc")
 
 PathLike: TypeAlias = str | os.PathLike[str]
 MOST_CONTEXT = 1 << 20
+FILLS = (None, "zero", "nan")  # in the order of mpkc_fill
 
 
 def compile(
@@ -39,6 +41,8 @@ def compile(
     dump_ir: PathLike | None = None,
     name: str = "model",
     workers: int | None = None,
+    prefill_rows: int | None = None,
+    launch: Launch | None = None,
 ) -> Path:
     """Compiles an .onnx or .pt2 file, or a Hugging Face folder or hub name, and returns the output folder."""
     # Loading and running a compiled model needs none of these.
@@ -51,6 +55,10 @@ def compile(
     _require_range("--max-batch", max_batch, 1, _runtime.MAX_ROWS)
     if max_context is not None:
         _require_range("--max-context", max_context, 1, MOST_CONTEXT)
+    if prefill_rows is not None:
+        _require_range("--prefill-rows", prefill_rows, _runtime.PANEL_ROWS, _runtime.MAX_WIDE_ROWS)
+    if launch not in (None, *get_args(Launch)):
+        raise InputError(f"--launch must be aot, jit or hybrid, not {launch}")
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
         raise InputError(f"--name may have letters, digits, '_', '.' and '-', and '{name}' has more")
     target, library, output = choose_target(arch, workers), f"lib{name}.so", Path(output)
@@ -62,7 +70,16 @@ def compile(
     shapes = {key: tuple(value.shape) for key, value in (example_inputs or {}).items()}
     imported = import_model(os.fspath(model), max_context, dims or {}, shapes, random_weights)
     dtype = dtype or _own_dtype(imported.graph)
-    plan = make_plan(imported.graph, target, dtype, max_batch, Path(dump_ir) if dump_ir else None)
+    plan = make_plan(
+        imported.graph,
+        target,
+        dtype,
+        max_batch,
+        Path(dump_ir) if dump_ir else None,
+        prefill_rows=prefill_rows or target.prefill_rows,
+        # It measures fastest for every bucket; see docs/performance.md.
+        launch=launch or "aot",
+    )
     emit(
         plan,
         output,
@@ -93,11 +110,17 @@ def load(
     deadline: float = 10.0,
     jitter_seed: int = 0,
     loads_in_flight: int | None = None,
+    kv_positions: int | None = None,
+    step_rows: int | None = None,
+    steps_a_launch: int | None = None,
+    fill: Literal["zero", "nan"] | None = None,
 ) -> Model:
     """Puts a compiled model on its device.
 
     `weights` are copied in place of the stored ones of the same names. `deadline` is in seconds, for each wait in the
-    kernel. A `jitter_seed` other than 0 injects random delays, which must change no result.
+    kernel. A `jitter_seed` other than 0 injects random delays, and `fill` sets what activations and KV pages hold at
+    first; neither may change a result. A decoder's requests share `kv_positions`, a step takes up to `step_rows`
+    tokens, and a busy kernel lets others have the GPU after `steps_a_launch`.
     """
     output = Path(output)
     library = output / folder.read_manifest(output)["library"]
@@ -107,12 +130,30 @@ def load(
         raise InputError(f"the deadline must be from 0.001 to 4,000,000 seconds, not {deadline}")
     _require_range("the device", device, 0, 2**31 - 1)
     _require_range("the jitter seed", jitter_seed, 0, 2**32 - 1)
-    if loads_in_flight is not None:
-        _require_range("loads_in_flight", loads_in_flight, 1, 2**32 - 1)
-    bound = {name: as_tensor(name, value) for name, value in (weights or {}).items()}
-    milliseconds = round(deadline * 1000)
-    handle = _runtime.Model(str(library), str(output), bound, device, milliseconds, jitter_seed, loads_in_flight or 0)
-    return Model(output, handle)
+    counts = {
+        "loads_in_flight": loads_in_flight,
+        "kv_positions": kv_positions,
+        "step_rows": step_rows,
+        "steps_a_launch": steps_a_launch,
+    }
+    for name, count in counts.items():
+        _require_range(name, 1 if count is None else count, 1, 2**32 - 1)
+    if fill not in FILLS:
+        raise InputError(f"fill must be 'zero' or 'nan', not {fill!r}")
+    handle = _runtime.Model(
+        str(library),
+        str(output),
+        {name: as_tensor(name, value) for name, value in (weights or {}).items()},
+        device=device,
+        deadline_ms=round(deadline * 1000),
+        jitter_seed=jitter_seed,
+        fill=FILLS.index(fill),
+        **{name: count or 0 for name, count in counts.items()},
+    )
+    model = Model(output, handle)
+    if kv_positions is None and model.kv_positions < model.max_batch * model.max_context:
+        log.warning("the KV cache has room for %d positions; beyond that, requests take turns", model.kv_positions)
+    return model
 
 
 def _require_range(what: str, value: int, least: int, most: int) -> None:

@@ -1,78 +1,21 @@
 """A compiled model on its device."""
 
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from mpkc import _runtime
+from mpkc.arguments import as_tensor, nth_seed
 from mpkc.errors import InputError
-
-FINISH_REASONS: dict[int, Literal["length", "stop"]] = {1: "length", 2: "stop"}
-# A launch costs tens of microseconds. Between launches tokens are handed over, and Ctrl-C is noticed.
-STEPS_A_LAUNCH = 64
-STEPS_A_STREAMED_LAUNCH = 8
-_CUDA, _LEGACY_DEFAULT_STREAM = 2, 1  # DLPack's numbers
-
-
-@dataclass(frozen=True)
-class Request:
-    tokens: Sequence[int]
-    max_new_tokens: int = 32
-    stop_tokens: Sequence[int] = ()
-    ignore_eos: bool = False  # go on past the model's own end-of-text tokens
-
-
-@dataclass(frozen=True)
-class Update:
-    """New tokens of the request at `index`. Its last update has a `finish_reason`."""
-
-    index: int
-    tokens: list[int]
-    finish_reason: Literal["length", "stop"] | None
-
-
-def as_tensor(name: str, value: Any, stream: int = 0, *, written: bool = False) -> object:
-    """A NumPy array or a DLPack capsule, as `_runtime` takes them. Only what it can't read in place is copied."""
-    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
-        value = value.detach() if getattr(value, "requires_grad", False) else value
-        value = value.contiguous() if hasattr(value, "contiguous") and not written else value
-        on_gpu = value.__dlpack_device__()[0] == _CUDA
-        return value.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM) if on_gpu else value.__dlpack__()
-    if written:
-        if not isinstance(value, np.ndarray) or not value.flags.carray or not value.dtype.isnative:
-            raise InputError(f"the output '{name}' must be a writable, contiguous array")
-        return value
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise InputError(f"'{name}' is not a tensor: {error}") from error
-    if array.dtype.kind in "iu" and array.dtype not in (np.int32, np.int64):
-        return array.astype(np.int64, order="C")
-    native = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
-    return np.require(array, np.float32 if native == np.float64 else native, ["C", "A"])
-
-
-def _int32(what: str, value: int) -> int:
-    try:
-        if not isinstance(value, bool) and -(2**31) <= operator.index(value) < 2**31:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise InputError(f"{what} must be a whole number of 32 bits, not {value!r}")
-
-
-def _tokens(values: Sequence[int]) -> list[int]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise InputError(f"tokens must come as a list of numbers, not as {type(values).__name__}")
-    return [_int32("a token", value) for value in values]
+from mpkc.generation import Generation, Options, Request, Tokens, Update, serve
+from mpkc.sequence import Sequence
 
 
 class Model:
-    """Comes from `mpkc.load`. Closing it, or dropping it, frees its device memory."""
+    """Comes from `mpkc.load`, and threads may share it. Closing it, or dropping it, frees its device memory."""
 
     def __init__(self, folder: Path, handle: _runtime.Model) -> None:
         info = handle.describe()
@@ -83,6 +26,8 @@ class Model:
         self.max_batch: int = info["max_batch"]
         self.max_context: int = info["max_context"]
         self.vocabulary: int = info["vocabulary"]
+        self.kv_positions: int = info["kv_positions"]
+        self.step_rows: int = info["step_rows"]
         self.device_name: str = info["device_name"]
         self.device_bytes: int = info["device_bytes"]
         # The shape of each tensor after its leading dimensions, by name.
@@ -131,60 +76,39 @@ class Model:
         return results
 
     def generate(
-        self,
-        prompts: Iterable[Sequence[int]],
-        max_new_tokens: int = 32,
-        *,
-        stop_tokens: Sequence[int] = (),
-        ignore_eos: bool = False,
+        self, prompts: Iterable[Tokens], max_new_tokens: int = 32, **options: Unpack[Options]
     ) -> list[list[int]]:
-        """The greedy continuation of each prompt, with the token that stopped it."""
-        requests = [Request(prompt, max_new_tokens, stop_tokens, ignore_eos) for prompt in prompts]
+        """The continuation of each prompt, with the token that stopped it. Prompt i has the seed `seed + i`."""
+        requests = [Request(prompt, max_new_tokens, **options) for prompt in prompts]
+        if (seed := options.get("seed")) is not None:
+            requests = [replace(own, seed=nth_seed(seed, i)) for i, own in enumerate(requests)]
         results: list[list[int]] = [[] for _ in requests]
         for update in self.serve(requests):
             results[update.index] += update.tokens
         return results
 
-    def stream(
-        self,
-        prompt: Sequence[int],
-        max_new_tokens: int = 32,
-        *,
-        stop_tokens: Sequence[int] = (),
-        ignore_eos: bool = False,
-    ) -> Iterator[int]:
+    def stream(self, prompt: Tokens, max_new_tokens: int = 32, **options: Unpack[Options]) -> Iterator[int]:
         """Like `generate` for one prompt, a token at a time."""
-        request = Request(prompt, max_new_tokens, stop_tokens, ignore_eos)
-        for update in self.serve([request], steps_a_launch=1 if self.is_emulated else STEPS_A_STREAMED_LAUNCH):
-            yield from update.tokens
+        with self.submit(Request(prompt, max_new_tokens, **options)) as generation:
+            yield from generation
 
-    def serve(self, requests: Iterable[Request], *, steps_a_launch: int | None = None) -> Iterator[Update]:
-        """Decodes requests together, `max_batch` at a time. Leaving the loop cancels those that are left."""
-        handle = self._handle
-        steps = steps_a_launch if steps_a_launch is not None else 1 if self.is_emulated else STEPS_A_LAUNCH
-        if _int32("steps_a_launch", steps) < 1:
-            raise InputError(f"steps_a_launch must be at least 1, not {steps}")
-        running: dict[int, int] = {}
-        try:
-            for index, request in enumerate(requests):
-                running[index] = self._submit(index, request)
-            while running:
-                handle.advance(steps)
-                for index in list(running):
-                    # A poll that ends the request, or raises its failure, forgets its id.
-                    number = running.pop(index)
-                    tokens, finish = handle.poll(number)
-                    if not finish:
-                        running[index] = number
-                    if tokens or finish:
-                        yield Update(index, tokens, FINISH_REASONS.get(finish))
-        finally:
-            for number in running.values():
-                handle.cancel(number)
+    def submit(self, request: Request) -> Generation:
+        """Starts a request beside those that are running, and returns at once."""
+        return Generation(self, request)._start()
 
-    def _submit(self, index: int, request: Request) -> int:
-        try:
-            count = _int32("max_new_tokens", request.max_new_tokens)
-            return self._handle.submit(_tokens(request.tokens), count, _tokens(request.stop_tokens), request.ignore_eos)
-        except InputError as error:
-            raise InputError(f"request {index + 1}: {error}") from None
+    def serve(
+        self, requests: Iterable[Request], *, steps_a_launch: int | None = None, keep_going: bool = False
+    ) -> Iterator[Update]:
+        """Submits all requests together, and yields their tokens. Leaving the loop cancels those that are left.
+
+        A request that is refused or fails raises its error; with `keep_going` its last update carries that instead.
+        """
+        return serve(self, requests, steps_a_launch, keep_going)
+
+    def sequence(self) -> Sequence:
+        """An empty sequence, whose KV is kept between calls."""
+        return Sequence(self)
+
+    def statistics(self) -> dict[str, int]:
+        """The fields of `mpkc_statistics`."""
+        return self._handle.statistics()

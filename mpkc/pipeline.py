@@ -1,19 +1,24 @@
 """The passes, in order."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
 
-from mpkc.codegen.plan import Plan
+from mpkc import _runtime
+from mpkc.codegen.plan import Bucket, Plan
 from mpkc.ir.graph import Graph
 from mpkc.ir.tgraph import TGraph
+from mpkc.ir.values import ceil_div
 from mpkc.passes.add_sampling import add_sampling
 from mpkc.passes.fuse_events import fuse_events
 from mpkc.passes.fuse_formulas import fuse_formulas
 from mpkc.passes.fuse_norms import fuse_norms
 from mpkc.passes.infer_dependencies import infer_dependencies
 from mpkc.passes.linearize import linearize
+from mpkc.passes.mark_jit import mark_jit
 from mpkc.passes.merge_triggers import merge_triggers
 from mpkc.passes.normalize import normalize
 from mpkc.passes.pack_qkv import pack_qkv
@@ -22,7 +27,8 @@ from mpkc.passes.schedule import schedule
 from mpkc.passes.tie_weights import tie_weights
 from mpkc.passes.tile import tile
 from mpkc.passes.verify import verify
-from mpkc.target import Target
+from mpkc.passes.widen import widen
+from mpkc.target import Launch, Target
 
 GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, add_sampling)
 TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, linearize)
@@ -30,7 +36,28 @@ TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, lin
 Dump = Callable[[str, Graph | TGraph], None]
 
 
-def make_plan(graph: Graph, target: Target, dtype: str, max_batch: int, dump_folder: Path | None = None) -> Plan:
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """The passes make millions of objects that live on, and Python's default spends a third of their time on those."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000, 2, 2)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_collections()
+def make_plan(
+    graph: Graph,
+    target: Target,
+    dtype: str,
+    max_batch: int,
+    dump_folder: Path | None = None,
+    *,
+    prefill_rows: int = _runtime.PANEL_ROWS,
+    launch: Launch = "aot",
+) -> Plan:
     dump: Dump = partial(_dump, dump_folder, count())
     graph.verify("import")
     dump("import", graph)
@@ -39,19 +66,39 @@ def make_plan(graph: Graph, target: Target, dtype: str, max_batch: int, dump_fol
         graph.verify(rewrite.__name__)
         dump(rewrite.__name__, graph)
 
-    memory = plan_memory(graph, target.workers)
-    tgraphs = []
-    # A single row has a graph of its own; any other count uses the power of two that holds the whole batch.
-    for rows in sorted({1, 1 << (max_batch - 1).bit_length()}):
-        tgraph = tile(graph, memory, rows, target.workers)
-        for step in TGRAPH_PASSES:
-            tgraph = step(tgraph)
-            dump(f"rows{rows}-{step.__name__}", tgraph)
-        tgraph = schedule(tgraph, target.workers)
-        dump(f"rows{rows}-schedule", tgraph)
-        verify(tgraph)
-        tgraphs.append(tgraph)
-    return Plan(graph, memory, tuple(tgraphs), target, dtype)
+    narrow = _powers_of_two(1, max_batch)
+    # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
+    forms = [(graph, narrow if graph.is_decoder else sorted({1, narrow[-1]}), 0)]
+    if graph.is_decoder:
+        wide = widen(graph)
+        wide.verify("widen")
+        dump("widen", wide)
+        row_counts = _powers_of_two(_runtime.PANEL_ROWS, min(prefill_rows, narrow[-1] * graph.max_context))
+        # If attention overwrote the projection's input, it would wait for other heads' tiles, through empty tasks.
+        forms.append((wide, row_counts, 2))
+
+    buckets = []
+    for form, row_counts, rest in forms:
+        memory = plan_memory(form, target.workers, rest)
+        for rows in row_counts:
+            tgraph = _order(tile(form, memory, rows, target.workers), target, launch, dump)
+            buckets.append(Bucket(form, memory, tgraph))
+    return Plan(tuple(buckets), target, dtype)
+
+
+def _order(tgraph: TGraph, target: Target, launch: Launch, dump: Dump) -> TGraph:
+    for step in TGRAPH_PASSES:
+        tgraph = step(tgraph)
+        dump(f"rows{tgraph.rows}-{step.__name__}", tgraph)
+    tgraph = schedule(mark_jit(tgraph, launch), target.workers)
+    dump(f"rows{tgraph.rows}-schedule", tgraph)
+    verify(tgraph)
+    return tgraph
+
+
+def _powers_of_two(first: int, last: int) -> list[int]:
+    """From `first` to the one that holds `last`."""
+    return [first << shift for shift in range((ceil_div(last, first) - 1).bit_length() + 1)]
 
 
 def _dump(folder: Path | None, numbers: "count[int]", name: str, ir: Graph | TGraph) -> None:

@@ -29,6 +29,7 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
                 "events_before_fusion": int(graph["pairs"]),
                 "direct_pairs": int(graph["direct_pairs"]),
                 "empty_task_count": int(graph["empty_task_count"]),
+                "jit_task_count": int((tasks["worker"][:task_count] == _runtime.NONE).sum()),
                 **(_records(tasks[:task_count], events[:event_count], kinds) if full else {}),
             }
         )
@@ -61,7 +62,13 @@ def _records(tasks: Array, events: Array, kinds: list[str]) -> dict[str, list[di
     task_fields = tasks[["operator_index", "wait_event", "trigger_event", "worker"]].tolist()
     return {
         "tasks": [
-            {"kind": kinds[op], "launch": "aot", "wait_event": index(wait), "trigger_event": trigger, "worker": worker}
+            {
+                "kind": kinds[op],
+                "launch": "jit" if worker == _runtime.NONE else "aot",
+                "wait_event": index(wait),
+                "trigger_event": trigger,
+                "worker": index(worker),
+            }
             for op, wait, trigger, worker in task_fields
         ],
         "events": [

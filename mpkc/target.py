@@ -2,14 +2,20 @@
 
 import ctypes
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
+from mpkc import _runtime
 from mpkc.errors import InputError
 
 COMPUTE_CAPABILITIES = {"sm_90a": 90, "sm_100a": 100, "host": 0}
 # Model widths divide evenly by it, and it streams weights as fast as all 132 SMs of an H100.
 GPU_WORKERS = 128
 EMULATOR_WORKERS = 4
-MOST_WORKERS = 256
+MOST_WORKERS = _runtime.MAX_WORKERS
+# With fewer rows, the matmuls of a small model have too few tiles for a GPU's workers.
+GPU_PREFILL_ROWS = 1024
+
+Launch: TypeAlias = Literal["aot", "jit", "hybrid"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,10 @@ class Target:
     @property
     def compute_capability(self) -> int:
         return COMPUTE_CAPABILITIES[self.arch]
+
+    @property
+    def prefill_rows(self) -> int:
+        return _runtime.PANEL_ROWS if self.arch == "host" else GPU_PREFILL_ROWS
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,8 @@ def choose_target(arch: str | None, workers: int | None) -> Target:
         which = f"--arch {name}" if arch else f"this machine's GPU ({name})"
         raise InputError(f"{which} is not supported; choose --arch from {', '.join(COMPUTE_CAPABILITIES)}")
     if workers is None:
-        available = gpu.multiprocessors if gpu and gpu.arch == name else GPU_WORKERS
+        # One SM is left for the manager.
+        available = gpu.multiprocessors - 1 if gpu and gpu.arch == name else GPU_WORKERS
         workers = EMULATOR_WORKERS if name == "host" else min(available, GPU_WORKERS)
     if not 1 <= workers <= MOST_WORKERS:
         raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {workers}")

@@ -2,53 +2,90 @@
 
 import statistics
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
+from mpkc import _runtime
 from mpkc.errors import InputError
+from mpkc.generation import Generation, Request
+from mpkc.ir.values import round_up
 from mpkc.model import Model
 from mpkc.summary import summarise
 
 
-def time_generation(model: Model, batch: int, context: int, steps: int, repeats: int) -> dict[str, Any]:
-    """Each repeat feeds random prompts, then times `steps` steps whose contexts centre on `context`."""
+def time_generation(
+    model: Model, batch: int, context: int, steps: int, repeats: int, longest: int | None = None, **sampling: Any
+) -> dict[str, Any]:
+    """Feeds random prompts, then times `steps` steps whose contexts centre on `context`, or for one on `longest`."""
+    contexts = _check(model, batch, [context if longest is None else longest, *[context] * (batch - 1)], 2)
+    steps = min(steps, min(contexts) - 1)
+    lengths = [min(own - steps // 2, model.max_context - steps) for own in contexts]
+    random = np.random.default_rng(0)
+    with ExitStack() as stack:
+        sequences = [stack.enter_context(model.sequence()) for _ in lengths]
+        for sequence, length in zip(sequences, lengths, strict=True):
+            sequence.append(random.integers(model.vocabulary, size=length).tolist())
+        firsts = random.integers(model.vocabulary, size=(batch, 1)).tolist()
+        requests = [Request(first, steps, ignore_eos=True, seed=0, **sampling) for first in firsts]
+
+        def generate() -> None:
+            for generation in [Generation(model, *pair) for pair in zip(requests, sequences, strict=True)]:
+                generation.result()
+
+        times = []
+        for _ in range(repeats + 1):
+            times.append(_seconds(model, generate, batch * steps) / steps)
+            for sequence in sequences:
+                sequence.rollback(steps + 1)
+    summary = summarise(model.folder / "graph.bin")
+    mean_context = statistics.mean(lengths) + (steps + 1) / 2
+    step_bytes = summary["weight_bytes_a_step"] + batch * mean_context * summary["kv_bytes_a_position"]
+    rate = {"gigabytes_per_second": step_bytes / statistics.median(times[1:]) / 1e9}
+    return _report(model, times[1:], batch) | rate | {"batch": batch, "context": mean_context, "steps": steps}
+
+
+def time_prefill(model: Model, batch: int, context: int, repeats: int) -> dict[str, Any]:
+    """Times random prompts of `context` tokens up to their first new token. All that counts as one step."""
+    _check(model, batch, [context] * batch, 1)
+    prompts = np.random.default_rng(0).integers(model.vocabulary, size=(batch, context)).tolist()
+    times = [_seconds(model, lambda: model.generate(prompts, 1), batch * context) for _ in range(repeats + 1)]
+    return _report(model, times[1:], batch * context) | {"batch": batch, "context": context, "prefill": True}
+
+
+def _check(model: Model, batch: int, contexts: list[int], least: int) -> list[int]:
     if not model.is_decoder:
         raise InputError("bench times generation, and the model is not a decoder")
     if not 1 <= batch <= model.max_batch:
         raise InputError(f"--batch must be from 1 to {model.max_batch}, the model's --max-batch")
-    if not 2 <= context <= model.max_context:
-        raise InputError(f"--context must be from 2 to {model.max_context}, the model's --max-context")
-    steps = min(steps, context - 1)
-    length = min(context - steps // 2, model.max_context - steps)
-    prompts = np.random.default_rng(0).integers(model.vocabulary, size=(batch, length)).tolist()
-    _warm_up, *times = (_time_once(model, prompts, steps) for _ in range(repeats + 1))
+    if not least <= min(contexts) <= max(contexts) <= model.max_context:
+        raise InputError(f"--context must be from {least} to {model.max_context}, the model's --max-context")
+    page = _runtime.KV_PAGE_POSITIONS
+    if sum(round_up(min(own + page, model.max_context), page) for own in contexts) > model.kv_positions:
+        raise InputError(f"the KV cache has {model.kv_positions} positions, too few for that batch and context")
+    return contexts
+
+
+def _seconds(model: Model, work: Callable[[], object], rows: int) -> float:
+    """From the first submission until the host holds the last token."""
+    before = model.statistics()["rows"]
+    start = time.perf_counter()
+    work()
+    seconds = time.perf_counter() - start
+    if (fed := model.statistics()["rows"] - before) != rows:
+        raise InputError(f"the kernel fed {fed} tokens in place of {rows}; the KV cache is too small, or is in use")
+    return seconds
+
+
+def _report(model: Model, times: list[float], tokens: int) -> dict[str, Any]:
     median = statistics.median(times)
-    summary = summarise(model.folder / "graph.bin")
-    mean_context = length + (steps + 1) / 2
-    step_bytes = summary["weight_bytes_a_step"] + batch * mean_context * summary["kv_bytes_a_position"]
     return {
         "ms_per_step": median * 1e3,
         "ms_fastest": min(times) * 1e3,
         "ms_slowest": max(times) * 1e3,
-        "tokens_per_second": batch / median,
-        "gigabytes_per_second": step_bytes / median / 1e9,
-        "batch": batch,
-        "context": mean_context,
-        "steps": steps,
-        "repeats": repeats,
+        "tokens_per_second": tokens / median,
+        "repeats": len(times),
         "device": model.device_name,
     }
-
-
-def _time_once(model: Model, prompts: list[list[int]], steps: int) -> float:
-    """Seconds a step, from the launch until the host holds the tokens."""
-    handle = model._handle
-    numbers = [handle.submit(prompt, steps + 1, [], True) for prompt in prompts]
-    handle.advance(len(prompts[0]))
-    start = time.perf_counter()
-    handle.advance(steps)
-    for number in numbers:
-        while not handle.poll(number)[1]:
-            pass
-    return (time.perf_counter() - start) / steps

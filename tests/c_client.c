@@ -5,7 +5,7 @@
 
 int main(int argc, char** argv) {
   int32_t prompt[] = {1, 2, 3}, tokens[2];
-  mpkc_request request = {sizeof request, prompt, 3, 5, 0, NULL, 0};
+  mpkc_request request = {.size = sizeof request, .tokens = prompt, .token_count = 3, .max_new_tokens = 5};
   mpkc_finish finish = MPKC_RUNNING;
   mpkc_model* model = NULL;
   mpkc_error error = {"no folder"};

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 from hypothesis import settings
-from models import Decoder, save_pt2
+from models import SERVER, Decoder, save_pt2
 
 import mpkc
 
@@ -55,3 +55,8 @@ def decoder_file(decoder, tmp_path_factory):
 def decoder_folder(decoder_file, compile_model, tmp_path_factory):
     """Tests that change it work on a copy."""
     return compile_model(decoder_file, tmp_path_factory.mktemp("decoder"), max_context=80, max_batch=4, dtype="fp16")
+
+
+@pytest.fixture(scope="session")
+def server_folder(decoder_file, compile_model, tmp_path_factory):
+    return compile_model(decoder_file, tmp_path_factory.mktemp("server"), **SERVER)

@@ -10,14 +10,26 @@ from torch.export import Dim
 
 from mpkc.frontend import import_model
 
-# For the relative distance of a row. PyTorch's own 16-bit results on these models reach about half of it.
-TOLERANCE = {"bf16": 0.06, "fp16": 0.008}
+# For the relative distance of a row. PyTorch's own 16-bit results on these models reach up to 80% of it.
+TOLERANCE = {"bf16": 0.06, "fp16": 0.015}
+# Options under which a decoder has every narrow bucket, two wide ones, and four shares of each KV head's contexts.
+SERVER = {"max_context": 1100, "prefill_rows": 256, "workers": 8, "dtype": "fp16"}
 
 
 def worst_error(got, want):
     got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
     assert got.shape == want.shape
     return np.max(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1))
+
+
+def is_greedy(decoder, prompt, tokens):
+    """Each token is PyTorch's choice, or within rounding of it."""
+    logits = decoder.logits([prompt + tokens])[0, len(prompt) - 1 : -1]
+    return bool(tokens) and np.all(logits.max(-1) - logits[np.arange(len(tokens)), tokens] < 0.02)
+
+
+def random_tokens(*shape):
+    return torch.randint(Design.vocabulary, shape).tolist()
 
 
 def randomise(model):
@@ -45,6 +57,7 @@ class Design:
     bias: bool = False
     tied: bool = False
     layer_norm: bool = False
+    window: int | None = None
 
 
 class Layer(nn.Module):
@@ -92,7 +105,8 @@ class Decoder(nn.Module):
         return torch.cat([turned, x[..., 2 * half :]], -1) if 2 * half < x.shape[-1] else turned
 
     def masked(self, scores, query, key):
-        return scores.masked_fill(key > query, -torch.inf)
+        window = self.design.window
+        return scores.masked_fill((key > query) | (key <= query - window) if window else key > query, -torch.inf)
 
     def for_each_head(self, cache):
         return cache.repeat_interleave(self.design.heads // self.design.kv_heads, 1)

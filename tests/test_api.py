@@ -1,12 +1,10 @@
 """The Python API of a loaded model."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from models import TOLERANCE, save_pt2, sequential, worst_error
+from models import TOLERANCE, is_greedy, save_pt2, sequential, worst_error
 from torch import nn
 
 import mpkc
@@ -17,12 +15,6 @@ from mpkc.errors import InputError
 def ours(decoder_folder):
     with mpkc.load(decoder_folder) as model:
         yield model
-
-
-def is_greedy(decoder, prompt, tokens):
-    """Each token is PyTorch's choice, or within rounding of it."""
-    logits = decoder.logits([prompt + tokens])[0, len(prompt) - 1 : -1]
-    return np.all(logits.max(-1) - logits[np.arange(len(tokens)), tokens] < 0.02)
 
 
 @pytest.mark.parametrize("steps_a_launch", [1, 5, 1000])
@@ -50,25 +42,6 @@ def test_a_request_ends_at_its_limit_a_stop_token_or_the_context(decoder, ours):
     assert is_greedy(decoder, prompt, last)
 
 
-def test_leaving_a_stream_frees_its_slot(ours):
-    for _ in range(2 * ours.max_batch):
-        stream = ours.stream([4, 5], 50)
-        next(stream)
-        with pytest.raises(InputError, match="requests are running"):
-            ours.run({"input_ids": [[1]]})
-        stream.close()
-    assert ours.run({"input_ids": [[1]]})["logits"].shape == (1, 1, 101)
-
-
-def test_threads_share_a_model(decoder, ours):
-    prompts = [[i, i + 1] for i in range(6)]
-    with ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(lambda prompt: ours.generate([prompt], 6)[0], prompts))
-    assert all(
-        len(tokens) == 6 and is_greedy(decoder, *pair) for *pair, tokens in zip(prompts, results, results, strict=True)
-    )
-
-
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -80,6 +53,12 @@ def test_threads_share_a_model(decoder, ours):
         ("text", {}, "list of numbers"),
         ([1] * 81, {}, "--max-context 80"),
         ([1], {"max_new_tokens": -1}, "negative"),
+        ([1], {"temperature": -0.1}, "temperature must be finite and not negative"),
+        ([1], {"temperature": np.nan}, "temperature must be a finite number"),
+        ([1], {"top_k": -1}, "top_k is negative"),
+        ([1], {"top_p": 0}, "top_p must be above 0"),
+        ([1], {"top_p": 1.5}, "at most 1"),
+        ([1], {"seed": 2**64}, "seed must be a whole number"),
         ([1], {"stop_tokens": [500]}, "stop token 500"),
         ([1], {"stop_tokens": range(17)}, "16 stop tokens"),
     ],

@@ -94,22 +94,23 @@ DESIGNS = {
 @pytest.mark.parametrize("name", DESIGNS)
 def test_decoders_of_any_shape(name, compile_model, tmp_path):
     model = Decoder(**DESIGNS[name], layers=1)
-    ours = mpkc.load(
-        compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_context=150, dtype="fp16", workers=3)
-    )
+    folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_context=150, dtype="fp16", workers=3)
     # The long one passes two page boundaries, and gives a warp a second tile.
     for shape in ((1, 150), (17, 3)):
         tokens = torch.randint(model.design.vocabulary, shape)
-        assert worst_error(ours.run({"input_ids": tokens})["logits"], model.logits(tokens)) < TOLERANCE["fp16"]
+        for step_rows in (1, None):
+            got = mpkc.load(folder, step_rows=step_rows, fill="nan").run({"input_ids": tokens})["logits"]
+            assert worst_error(got, model.logits(tokens)) < TOLERANCE["fp16"]
 
 
-def test_delays_and_the_loaders_depth_change_no_bit(decoder, decoder_folder):
+@pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
+def test_delays_first_contents_and_the_loaders_depth_change_no_bit(step_rows, decoder, decoder_folder):
     inputs = {"input_ids": torch.randint(101, (3, 70))}
-    first = mpkc.load(decoder_folder).run(inputs)["logits"]
+    first = mpkc.load(decoder_folder, step_rows=step_rows, fill="zero").run(inputs)["logits"]
     assert worst_error(first, decoder.logits(inputs["input_ids"])) < TOLERANCE["fp16"]
     for seed, loads in ((1, 1), (2, 2), (3, 10)):
-        again = mpkc.load(decoder_folder, jitter_seed=seed, loads_in_flight=loads).run(inputs)["logits"]
-        assert again.tobytes() == first.tobytes()
+        ours = mpkc.load(decoder_folder, step_rows=step_rows, fill="nan", jitter_seed=seed, loads_in_flight=loads)
+        assert ours.run(inputs)["logits"].tobytes() == first.tobytes()
 
 
 def test_of_equal_logits_the_first_wins(decoder, decoder_folder):
@@ -119,13 +120,15 @@ def test_of_equal_logits_the_first_wins(decoder, decoder_folder):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_logits_that_are_not_finite_are_an_error(value, decoder, decoder_folder):
+@pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
+def test_logits_that_are_not_finite_are_an_error(value, step_rows, decoder, decoder_folder):
     table = decoder.embedding.weight.clone()
     table[9, 3] = value
-    ours = mpkc.load(decoder_folder, weights={"embedding.weight": table})
-    with pytest.raises(NotFiniteError, match="position 2"):
+    ours = mpkc.load(decoder_folder, weights={"embedding.weight": table}, step_rows=step_rows)
+    with pytest.raises(NotFiniteError, match="position 3"):
         ours.generate([[1, 2, 9, 4]], 2)
-    with pytest.raises(NotFiniteError, match="position 1"):
+    # As in PyTorch, a value that is NaN also reaches the earlier rows of its step, whose weight for it is zero.
+    with pytest.raises(NotFiniteError, match="position 1" if step_rows else "position 0"):
         ours.run({"input_ids": [[1, 2], [3, 9]]})
     # The same pages now hold NaN.
     assert (

@@ -16,7 +16,10 @@ from mpkc.errors import BuildError, DeviceError
 from mpkc.target import find_gpu
 
 HERE = Path(__file__).parent
-CLIENTS = {"C99": ["cc", "-std=c99", HERE / "c_client.c"], "C++": ["c++", "-std=c++11", HERE / "cpp_client.cpp"]}
+CLIENTS = {
+    "C99": ["cc", "-std=c99", HERE / "c_client.c"],
+    "C++": ["c++", "-std=c++11", "-pthread", HERE / "cpp_client.cpp"],
+}
 
 
 def output_of(*command, **options):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 from mpkc.errors import InputError, UnsupportedError
+from mpkc.ops.attention import Attention
 
 
 def variant(**methods):
@@ -29,7 +30,15 @@ LOOKALIKES = {
         lambda: hiding(lambda q, k: (k > q) & (k > 3)),
         "position 1 isn't hidden from position 0",
     ),
-    "has a long window": (lambda: hiding(lambda q, k: (k > q) | (k <= q - 2000)), "0 is hidden from.* position 2000"),
+    "sees its own chunk": (lambda: hiding(lambda q, k: (k > q) | (k // 1200 < q // 1200)), "nor a sliding window"),
+    "keeps a sink beside its window": (
+        lambda: hiding(lambda q, k: (k > q) | ((k <= q - 1500) & (k > 0))),
+        "nor a sliding window",
+    ),
+    "has a window only when long": (
+        lambda: hiding(lambda q, k: (k > q) | ((k <= q - 600) & (q.amax() > 1500))),
+        "window changes with the length",
+    ),
     "hides one pair": (lambda: hiding(lambda q, k: (k > q) | ((q == 1500) & (k == 700))), "700 is hidden.* 1500"),
     "biases by distance": (
         lambda: variant(masked=lambda self, s, q, k: Decoder.masked(self, s - 0.01 * (q - k), q, k)),
@@ -71,12 +80,12 @@ def test_a_lookalike_of_a_decoder_is_refused(name, tmp_path):
         imported(save_pt2(make(), tmp_path), 2048)
 
 
-def test_a_window_that_the_context_never_fills_is_causal(tmp_path, caplog):
-    model = hiding(lambda q, k: (k > q) | (k <= q - 50))
-    graph = imported(save_pt2(model, tmp_path))
-    assert graph.max_context == 50
-    assert "limited to 50 positions" in caplog.text
-    assert agrees_with_pytorch(model, graph, 50)
+@pytest.mark.parametrize(("window", "context", "found"), [(4, 12, 4), (50, 50, 0), (50, 51, 50), (4096, 4100, 4096)])
+def test_a_window_is_found_wherever_the_context_fills_it(window, context, found, tmp_path):
+    model = Decoder(layers=1, window=window)
+    graph = imported(save_pt2(model, tmp_path), context)
+    assert [operator.window for operator in graph.operators if isinstance(operator, Attention)] == [found]
+    assert agrees_with_pytorch(model, graph, min(context, 100))
 
 
 def test_a_stored_table_of_angles_limits_the_context(tmp_path):

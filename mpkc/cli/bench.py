@@ -6,27 +6,48 @@ import click
 
 from mpkc import api
 from mpkc.cli.common import json_option, load_options
-from mpkc.timing import time_generation
+from mpkc.errors import InputError
+from mpkc.timing import time_generation, time_prefill
 
 COUNT = click.IntRange(min=1)
 REPORT = (
     "{ms_per_step:.3f} ms a step ({ms_fastest:.3f} to {ms_slowest:.3f}), {tokens_per_second:,.0f} tokens/s, "
     "{gigabytes_per_second:,.0f} GB/s, at batch {batch} and context {context:.0f}; {device}"
 )
+PREFILL_REPORT = (
+    "{ms_per_step:.3f} ms to the first token ({ms_fastest:.3f} to {ms_slowest:.3f}), "
+    "{tokens_per_second:,.0f} tokens/s, at batch {batch} and context {context}; {device}"
+)
 
 
 @click.command()
 @click.option("--batch", default=1, help="Requests in a step.")
 @click.option("--context", type=int, help="Their length.  [default: 128, or the model's limit]")
-@click.option("--steps", default=64, type=COUNT, help="In each timed launch.")
-@click.option("--repeats", type=COUNT, help="Timed launches.  [default: 9; 1 on the emulator]")
+@click.option("--longest", type=int, help="The length of one of them, for a skewed batch.")
+@click.option("--prefill", is_flag=True, help="Time prompts of that length, up to their first new token.")
+@click.option("--steps", default=64, type=COUNT, help="In each timed run.")
+@click.option("--repeats", type=COUNT, help="Timed runs.  [default: 9; 1 on the emulator]")
 @json_option
 @load_options
 def bench(
-    folder: Path, batch: int, context: int | None, steps: int, repeats: int | None, as_json: bool, **options: Any
+    folder: Path,
+    batch: int,
+    context: int | None,
+    longest: int | None,
+    prefill: bool,
+    steps: int,
+    repeats: int | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Time a decoder's generation by the wall clock, embedding and sampling included."""
+    if prefill and longest is not None:
+        raise InputError("--longest skews a batch that decodes, so it doesn't go with --prefill")
     with api.load(folder, **options) as model:
         context = min(128, model.max_context) if context is None else context
-        result = time_generation(model, batch, context, steps, repeats or (1 if model.is_emulated else 9))
-    click.echo(json.dumps(result) if as_json else REPORT.format_map(result))
+        repeats = repeats or (1 if model.is_emulated else 9)
+        if prefill:
+            result = time_prefill(model, batch, context, repeats)
+        else:
+            result = time_generation(model, batch, context, steps, repeats, longest)
+    click.echo(json.dumps(result) if as_json else (PREFILL_REPORT if prefill else REPORT).format_map(result))

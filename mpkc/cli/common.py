@@ -23,6 +23,10 @@ def load_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--device", default=0, help="The GPU's index."),
         click.option("--deadline", default=10.0, help="Seconds that a wait in the kernel may take."),
         click.option("--jitter-seed", default=0, help="Inject random delays, which must change no result."),
+        click.option("--fill", metavar="zero|nan", help="What buffers hold at first, which must change no result."),
+        click.option("--kv-positions", type=int, help="That requests share.  [default: full contexts, or what fits]"),
+        click.option("--step-rows", type=int, help="The most tokens in a step.  [default: --prefill-rows]"),
+        click.option("--steps-a-launch", type=int, help="Then others may have the GPU.  [default: 64]"),
     ]
     for option in reversed(options):
         command = option(command)

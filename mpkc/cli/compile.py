@@ -16,13 +16,19 @@ from mpkc.errors import InputError
     help="sm_90a, sm_100a, host (the CPU emulator), or auto (this GPU, else host).  [default: this GPU, else sm_90a]",
 )
 @click.option("--dtype", metavar="bf16|fp16", help="Of weights and activations.  [default: the file's own, else bf16]")
-@click.option("--max-batch", default=16, help="Rows in a step; more than one is rounded up to a power of two.")
+@click.option("--max-batch", default=16, help="Requests in a step, rounded up to a power of two.")
 @click.option("--max-context", type=int, help="Positions in a request.  [default: 4096, or the model's own limit]")
+@click.option("--prefill-rows", type=int, help="Prompt tokens in a step.  [default: 1024; 128 on the emulator]")
+@click.option(
+    "--launch",
+    metavar="aot|jit|hybrid",
+    help="Deal tasks ahead of time, hand them out as they get ready, or do that for attention alone.  [default: aot]",
+)
 @click.option("--dim", multiple=True, metavar="NAME=N", help="The size of a free dimension.")
 @click.option("--example-inputs", metavar="FILE.npz", type=PATH, help="Take free dimensions from these arrays.")
 @click.option("--random-weights", is_flag=True, help="Store no weights, and fill them at random when loading.")
 @click.option("--name", default="model", help="The library is libNAME.so.")
-@click.option("--workers", type=int, help="SMs to use.  [default: up to 128; 4 on the emulator]")
+@click.option("--workers", type=int, help="SMs that run tasks.  [default: up to 128; 4 on the emulator]")
 @click.option("--no-build", is_flag=True, help="Leave the library to `mpkc build`.")
 @click.option("--dump-ir", metavar="DIR", type=PATH, help="Write the IR after each pass.")
 def compile(

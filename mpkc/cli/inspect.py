@@ -12,6 +12,7 @@ COLUMNS = {
     "rows": "rows",
     "tasks": "task_count",
     "empty": "empty_task_count",
+    "just in time": "jit_task_count",
     "events": "event_count",
     "before fusion": "events_before_fusion",
 }

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 from mpkc.errors import InputError
-from mpkc.model import Request
 
-# Greedy decoding is the same under any top_k, top_p and seed.
+Fields: TypeAlias = dict[str, Any]
+T = TypeVar("T")
+
+SOURCES = ("tokens", "prompt", "messages")
 TYPES: dict[str, tuple[type, ...]] = {
     "tokens": (list,),
     "prompt": (str,),
+    "messages": (list,),
     "max_new_tokens": (int,),
     "stop_tokens": (list,),
     "ignore_eos": (bool,),
@@ -22,25 +25,28 @@ TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
-def read_requests(path: Path, defaults: Request, encode: Callable[[str], list[int]]) -> list[Request]:
+def read_requests(path: Path, make: Callable[[int, Fields], T]) -> dict[str, T]:
+    """What `make` gives for the index and the fields of each request, by its place in the file."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text: {error}") from error
-    requests = []
+    requests: dict[str, T] = {}
     for number, line in enumerate(lines, 1):
+        place = f"{path}, line {number}"
         try:
-            requests += [_parse(line, defaults, encode)] if line.strip() else []
+            if line.strip():
+                requests[place] = make(len(requests), _parse(line))
         except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {number}: it is not JSON: {error.msg} at column {error.colno}") from error
+            raise InputError(f"{place}: it is not JSON: {error.msg} at column {error.colno}") from error
         except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from error
+            raise InputError(f"{place}: {error}") from error
     return requests
 
 
-def _parse(line: str, defaults: Request, encode: Callable[[str], list[int]]) -> Request:
+def _parse(line: str) -> Fields:
     given = json.loads(line)
     if not isinstance(given, dict):
         raise InputError("a request must be a JSON object")
@@ -50,10 +56,6 @@ def _parse(line: str, defaults: Request, encode: Callable[[str], list[int]]) -> 
             raise InputError(f"the key '{key}' is unknown; a request may have {', '.join(TYPES)}")
         if type(value) not in TYPES[key]:
             raise InputError(f"'{key}' must be of the type {TYPES[key][0].__name__}, and is {json.dumps(value)}")
-    if ("tokens" in fields) == ("prompt" in fields):
-        raise InputError("a request needs either 'tokens' or 'prompt'")
-    if fields.get("temperature", 0) != 0:
-        raise InputError(f"decoding is greedy, so the temperature must be 0, not {fields['temperature']}")
-    if "prompt" in fields:
-        fields["tokens"] = encode(fields["prompt"])
-    return replace(defaults, **{key: fields[key] for key in vars(defaults) if key in fields})
+    if sum(key in fields for key in SOURCES) != 1:
+        raise InputError("a request needs either 'tokens', 'prompt' or 'messages'")
+    return fields

@@ -7,11 +7,11 @@ import numpy as np
 
 from mpkc import _runtime
 from mpkc._runtime import NONE
-from mpkc.codegen.plan import Plan
+from mpkc.codegen.plan import Bucket, Plan
 from mpkc.codegen.source import EMPTY_VARIANT, Variants
 from mpkc.codegen.weights import Placement
-from mpkc.ir.tgraph import TGraph
-from mpkc.ir.values import Activation, Array, Cache, Operand, Weight, round_up
+from mpkc.ir.values import Activation, Array, Cache, Operand, Weight, Workspace, round_up
+from mpkc.passes.plan_memory import MemoryPlan
 
 
 def encode_sections(
@@ -19,8 +19,8 @@ def encode_sections(
 ) -> dict[str, Array]:
     encoder = _Encoder(plan, placements)
     encoder.add_model(stop_tokens)
-    for tgraph in plan.tgraphs:
-        encoder.add_graph(tgraph, variants.of_operator[tgraph.rows])
+    for bucket in plan.buckets:
+        encoder.add_graph(bucket, variants.of_operator[bucket.tgraph.rows])
     sections: dict[str, Array] = {"text": np.frombuffer(encoder.text, np.uint8)}
     for name, records in encoder.records.items():
         sections[name] = np.zeros(len(records), _runtime.SECTIONS[name])
@@ -77,13 +77,14 @@ class _Encoder:
                 row_shape=_padded(port.row_shape, _runtime.MAX_ROW_RANK, 0),
             )
 
-    def add_graph(self, tgraph: TGraph, variants: Sequence[int]) -> None:
+    def add_graph(self, bucket: Bucket, variants: Sequence[int]) -> None:
+        tgraph, memory = bucket.tgraph, bucket.memory
         operators: dict[int | None, int] = {
-            index: self._operator(operator.name, operator.kind, variants[index], operator.operands())
-            for index, operator in enumerate(self.plan.graph.operators)
+            index: self._operator(operator.name, operator.kind, variants[index], operator.operands(), memory)
+            for index, operator in enumerate(bucket.graph.operators)
         }
         if empty_count := sum(task.operator is None for task in tgraph.tasks):
-            operators[None] = self._operator("empty", "empty", EMPTY_VARIANT, [])
+            operators[None] = self._operator("empty", "empty", EMPTY_VARIANT, [], memory)
         waits = {task: index for index, event in enumerate(tgraph.events) for task in event.consumers}
         triggers = {task: index for index, event in enumerate(tgraph.events) for task in event.producers}
         for index in tgraph.order:
@@ -92,10 +93,13 @@ class _Encoder:
                 "tasks",
                 operator_index=operators[task.operator],
                 tile=task.tile,
-                **task.region._asdict(),
+                row=task.region.row,
+                rows=task.region.rows,
+                column=task.region.column,
+                columns=task.region.columns,
                 wait_event=waits.get(index, NONE),
                 trigger_event=triggers[index],
-                worker=tgraph.workers[index],
+                worker=NONE if index in tgraph.jit else tgraph.workers[index],
             )
         places = {task: place for place, task in enumerate(tgraph.order)}
         for event in tgraph.events:
@@ -121,20 +125,24 @@ class _Encoder:
             self.text += text.encode() + b"\0"
         return self._known[text]
 
-    def _operator(self, name: str, kind: str, variant: int, operands: Sequence[Operand | None]) -> int:
-        buffers = [self._buffer(operand) if operand else NONE for operand in operands]
+    def _operator(
+        self, name: str, kind: str, variant: int, operands: Sequence[Operand | None], memory: MemoryPlan
+    ) -> int:
+        buffers = [self._buffer(operand, memory) if operand else NONE for operand in operands]
         padded = _padded(buffers, _runtime.MAX_OPERANDS, NONE)
         return self._add("operators", name=self._text(name), kind=self._text(kind), variant=variant, operands=padded)
 
-    def _buffer(self, operand: Operand) -> int:
-        """The graphs share all buffers, because only one of them runs at a time."""
-        key = self.plan.memory.buffers[operand] if isinstance(operand, Activation) else operand
+    def _buffer(self, operand: Operand, memory: MemoryPlan) -> int:
+        """The graphs share their buffers, because only one of them runs at a time."""
+        key = (memory, memory.buffers[operand]) if isinstance(operand, Activation) else operand
         if key in self._known:
             return self._known[key]
         kinds = _runtime.BUFFER_KINDS
-        if isinstance(key, int):
-            size = self.plan.memory.row_bytes[key] * self.plan.tgraphs[-1].rows
-            index = self._add("buffers", kind=kinds["activation"], columns=0, bytes=size)
+        if isinstance(key, tuple):
+            rows = max(bucket.tgraph.rows for bucket in self.plan.buckets if bucket.memory is memory)
+            index = self._add("buffers", kind=kinds["activation"], columns=0, bytes=memory.row_bytes[key[1]] * rows)
+        elif isinstance(key, Workspace):
+            index = self._add("buffers", kind=kinds[key.kind], columns=0, bytes=key.size_in_bytes)
         elif isinstance(key, Cache):
             index = self._add("buffers", kind=kinds["cache"], columns=0, bytes=key.page_bytes)
         else:

@@ -9,9 +9,21 @@ from mpkc.target import Target
 
 
 @dataclass(frozen=True)
-class Plan:
+class Bucket:
+    """What runs a step of up to `tgraph.rows` rows."""
+
     graph: Graph
     memory: MemoryPlan
-    tgraphs: tuple[TGraph, ...]  # by rising row count
+    tgraph: TGraph
+
+
+@dataclass(frozen=True)
+class Plan:
+    buckets: tuple[Bucket, ...]  # by rising row count
     target: Target
     dtype: str
+
+    @property
+    def graph(self) -> Graph:
+        """That of narrow steps. Wide ones use the same weights and caches."""
+        return self.buckets[0].graph

@@ -33,8 +33,8 @@ class Variants:
     def __init__(self, plan: Plan) -> None:
         self.numbers: dict[Variant, int] = {}
         self.of_operator = {
-            tgraph.rows: [self._number(op, tgraph.rows, plan.target.workers) for op in plan.graph.operators]
-            for tgraph in plan.tgraphs
+            own.tgraph.rows: [self._number(op, own.tgraph.rows, plan.target.workers) for op in own.graph.operators]
+            for own in plan.buckets
         }
 
     def _number(self, operator: Operator, rows: int, workers: int) -> int:
@@ -93,6 +93,14 @@ def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> 
         shutil.copytree(runtime / part, folder / "src/runtime" / part, ignore=only_for_python)
     shutil.copytree(runtime / "include", folder / "include")
     headers = sorted({"elementwise", *(variant.header for variant in variants.numbers)})
-    model = render("model.cu", variants=variants.numbers, headers=headers, dtype=plan.dtype, command=command)
+    model = render(
+        "model.cu",
+        variants=variants.numbers,
+        headers=headers,
+        dtype=plan.dtype,
+        command=command,
+        is_decoder=plan.graph.is_decoder,
+        has_jit=any(bucket.tgraph.jit for bucket in plan.buckets),
+    )
     (folder / "src/model.cu").write_text(model)
     (folder / "src/runtime.cu").write_text(render("runtime.cu"))

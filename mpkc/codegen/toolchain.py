@@ -44,11 +44,15 @@ def _compile_flags(arch: str) -> list[str]:
     return ["-std=c++17", "-O2", target, f"-diag-suppress={UNUSED_SETTING}", f"-Xcompiler={','.join(HOST_FLAGS)}"]
 
 
+def _link_flags(arch: str) -> list[str]:
+    return [*LINK_FLAGS, "-pthread"] if arch == "host" else LINK_FLAGS
+
+
 def one_command(arch: str, library: str) -> str:
     """What a user would type instead of calling `build_library`."""
     includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
     compiler = "c++" if arch == "host" else "nvcc"
-    return " ".join([compiler, *_compile_flags(arch), *includes, *LINK_FLAGS, *SOURCES, "-o", library])
+    return " ".join([compiler, *_compile_flags(arch), *includes, *_link_flags(arch), *SOURCES, "-o", library])
 
 
 def cache_folder() -> Path:
@@ -63,7 +67,7 @@ def build_library(folder: Path, arch: str, library: str) -> int:
     return _runtime.build_library(
         folder=str(folder),
         compile=[*compiler, *_compile_flags(arch)],
-        link=[*compiler, *LINK_FLAGS],
+        link=[*compiler, *_link_flags(arch)],
         sources=SOURCES,
         include_folders=INCLUDE_FOLDERS,
         output=library,

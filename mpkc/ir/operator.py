@@ -1,8 +1,10 @@
 """What every operator defines."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import ClassVar, TypeAlias
 
 from mpkc.ir.formula import Call, Formula, tensors_of, vectors_of, walk
@@ -22,13 +24,15 @@ class Operator(ABC):
     """Maps each row of a step to a row of `output`. Its task is the template `device/tasks/{header}.cuh`."""
 
     header: ClassVar[str]
+    data_dependent: ClassVar[bool] = False  # how long its tasks take depends on the requests
+    pooled: ClassVar[bool] = False  # tasks with equal tiles divide them at run time
 
     name: str = field(compare=False)  # of the node that it came from
     output: Activation
 
     @property
     def kind(self) -> str:
-        return type(self).__name__.lower()
+        return re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).lower()
 
     @abstractmethod
     def operands(self) -> list[Operand | None]:
@@ -42,7 +46,7 @@ class Operator(ABC):
         """Its meaning in float64. For a decoder the rows are the positions of one sequence."""
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
-        """A partition of the output. By default, a task for each row."""
+        """A partition of the output, with repeats if it is pooled. By default, a task for each row."""
         return [Region(row, 1, 0, self.output.width) for row in range(rows)]
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
@@ -59,6 +63,10 @@ class Operator(ABC):
         return []
 
     def inputs(self) -> list[Activation]:
+        return self._inputs
+
+    @cached_property
+    def _inputs(self) -> list[Activation]:
         activations = (value for value in self.operands() if isinstance(value, Activation))
         return list(dict.fromkeys(value for value in activations if value != self.output))
 

@@ -16,6 +16,8 @@ class Task:
     region: Region = Region(0, 0, 0, 0)  # noqa: RUF009 (a tuple)
     cost: int = 0
     accesses: tuple[Access, ...] = ()
+    data_dependent: bool = False
+    pooled: bool = False
 
 
 class Event(NamedTuple):
@@ -41,7 +43,8 @@ class TGraph:
     pairs: int = 0  # of tasks that must be ordered
     direct_pairs: int = 0  # those that no other path implies
     order: tuple[int, ...] = ()  # of the tasks, once linearized; the last event then ends the step
-    workers: tuple[int, ...] = ()  # of each task, once scheduled
+    jit: frozenset[int] = frozenset()  # the tasks that schedulers hand out at run time
+    workers: tuple[int | None, ...] = ()  # of each other task, once scheduled
 
     def network(self) -> "nx.DiGraph[Node]":
         """The bipartite graph."""
@@ -61,7 +64,10 @@ class TGraph:
         for index in self.order or range(len(self.tasks)):
             task = self.tasks[index]
             work = "empty" if task.operator is None else f"operator {task.operator} {task.region}"
-            lines.append(f"task {index}: {work}" + (f" on worker {self.workers[index]}" if self.workers else ""))
+            place = (
+                " just in time" if index in self.jit else f" on worker {self.workers[index]}" if self.workers else ""
+            )
+            lines.append(f"task {index}: {work}{place}")
         for index, event in enumerate(self.events):
             lines.append(f"event {index}: {_ranges(event.producers)} -> {_ranges(event.consumers) or 'end'}")
         return "\n".join(lines) + "\n"

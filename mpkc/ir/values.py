@@ -47,6 +47,15 @@ class Cache:
 
 
 @dataclass(frozen=True)
+class Workspace:
+    """Memory that the tasks of one operator share, and order among themselves. Counts are zero between steps."""
+
+    name: str
+    kind: Literal["activation", "counts"]
+    size_in_bytes: int
+
+
+@dataclass(frozen=True)
 class Weight:
     """A stored tensor. `source` maps it anew on each call, so it takes memory only while it is in use."""
 
@@ -126,4 +135,4 @@ class Constant:
         return "@" + "+".join(dict.fromkeys(piece.weight.name for piece in self.pieces))
 
 
-Operand: TypeAlias = Activation | Constant | Cache
+Operand: TypeAlias = Activation | Constant | Cache | Workspace

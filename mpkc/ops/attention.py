@@ -1,6 +1,6 @@
 """Causal grouped-query attention over a paged cache, with Q/K norm and rotary embeddings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +8,11 @@ import numpy as np
 from mpkc import _runtime
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Cache, Constant, Operand, ceil_div, round_up, row_stride
+from mpkc.ir.values import Activation, Array, Cache, Constant, Operand, Workspace, ceil_div, round_up, row_stride
 from mpkc.ops.norm import RmsNorm
 
 MOST_HEAD_DIM = 256
-TYPICAL_CONTEXT = 128  # for the cost
+MOST_SHARES = 64  # of one context; the task that merges them reads them all
 PARTIAL_FLOATS = 1088  # that fit a warp's scratch
 
 
@@ -38,7 +38,11 @@ class Pairing:
 
 @dataclass(frozen=True)
 class Attention(Operator):
+    """For narrow steps. The tasks of some heads share the step's contexts among them."""
+
     header = "attention"
+    data_dependent = True
+    pooled = True
 
     # Queries, keys and values; or, as its task needs them, one value with a segment of those for each KV head.
     projections: tuple[Activation, ...]
@@ -48,6 +52,7 @@ class Attention(Operator):
     pairing: Pairing
     table: Constant | None = None  # a row for each position
     norms: tuple[RmsNorm, ...] = ()  # of the queries and the keys
+    window: int = 0  # the positions that a query sees, its own included; 0 for all
 
     @property
     def group(self) -> int:
@@ -58,17 +63,31 @@ class Attention(Operator):
         return row_stride((self.group + 2) * self.head_dim)
 
     @property
-    def _padded_dim(self) -> int:
+    def padded_dim(self) -> int:
         return round_up(self.head_dim, 16)
 
     @property
     def _heads_a_task(self) -> int:
         # Heads that share a task share its loads of the cache.
-        return ceil_div(self.group, ceil_div(self.group, min(8, PARTIAL_FLOATS // (self._padded_dim + 8))))
+        return ceil_div(self.group, ceil_div(self.group, min(8, PARTIAL_FLOATS // (self.padded_dim + 8))))
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.output.name, self.kv_heads * _runtime.KV_PAGE_POSITIONS * 2 * self.padded_dim * 2)
+
+    def _shares(self, workers: int) -> int:
+        return max(min(workers // self._head_tiles, MOST_SHARES), 1)
+
+    @property
+    def _head_tiles(self) -> int:
+        return self.kv_heads * ceil_div(self.group, self._heads_a_task)
 
     def operands(self) -> list[Operand | None]:
-        cache = Cache(self.output.name, self.kv_heads * _runtime.KV_PAGE_POSITIONS * 2 * self._padded_dim * 2)
-        return [cache, *self.projections, self.output, self.table, *self.gains()]
+        parts = self._head_tiles * (MOST_SHARES + _runtime.MAX_ROWS)
+        partials = Workspace(self.output.name, "activation", parts * self._heads_a_task * (self.padded_dim + 8) * 4)
+        counts = Workspace(self.output.name, "counts", self._head_tiles * _runtime.MAX_ROWS * 4)
+        gains: Sequence[Constant | None] = self.gains() or (None, None)
+        return [self.cache, *self.projections, self.output, self.table, *gains, partials, counts]
 
     def gains(self) -> list[Constant]:
         return [norm.gain for norm in self.norms]
@@ -76,10 +95,10 @@ class Attention(Operator):
     def tiles(self, rows: int, workers: int) -> list[Region]:
         step, dim = self._heads_a_task, self.head_dim
         return [
-            Region(row, 1, (kv_head * self.group + head) * dim, min(step, self.group - head) * dim)
-            for row in range(rows)
+            Region(0, rows, (kv_head * self.group + head) * dim, min(step, self.group - head) * dim)
             for kv_head in range(self.kv_heads)
             for head in range(0, self.group, step)
+            for _ in range(self._shares(workers))
         ]
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
@@ -87,23 +106,25 @@ class Attention(Operator):
         kv_head = tile.column // (self.group * self.head_dim)
         return [(packed, tile._replace(column=kv_head * self.segment, columns=self.segment))]
 
-    def cost(self, tile: Region) -> int:
-        return TYPICAL_CONTEXT * 2 * self._padded_dim * 2
-
-    def settings(self, rows: int, workers: int) -> Settings:
+    def cache_settings(self) -> Settings:
         return {
             "HeadDim": self.head_dim,
             "KvHeads": self.kv_heads,
             "Group": self.group,
-            "Heads": self._heads_a_task,
-            "Scale": self.scale,
-            "Norm": bool(self.norms),
-            "Epsilon": self.norms[0].epsilon if self.norms else 0.0,
+            "Window": self.window,
             "RotaryDims": self.pairing.dims,
             "Interleaved": self.pairing.interleaved,
         }
 
-    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+    def norm_settings(self) -> Settings:
+        return {"Norm": bool(self.norms), "Epsilon": self.norms[0].epsilon if self.norms else 0.0}
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        own: Settings = {"Heads": self._heads_a_task, "Shares": self._shares(workers), "Scale": self.scale}
+        return self.cache_settings() | self.norm_settings() | own
+
+    def rotated(self, values: Values) -> tuple[Array, Array, Array]:
+        """Queries [position, KV head, group, size], keys and values [position, KV head, size]."""
         length = len(values[self.projections[0]])
         joined = np.concatenate([values[value].reshape(length, self.kv_heads, -1) for value in self.projections], -1)
         heads = joined[..., : (self.group + 2) * self.head_dim].reshape(length, self.kv_heads, -1, self.head_dim)
@@ -113,8 +134,13 @@ class Attention(Operator):
         if self.table:
             table = self.table.read()[:length, None, None]
             query, key = self.pairing.rotate(query, table), self.pairing.rotate(key, table)
-        scores = np.einsum("skgd,tkd->kgst", query, key[:, :, 0]) * self.scale
-        scores = np.where(np.tri(length, dtype=bool), scores, -np.inf)
+        return query, key[:, :, 0], value
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        query, key, value = self.rotated(values)
+        length = len(query)
+        seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(self.window or length), dtype=bool)
+        scores = np.where(seen, np.einsum("skgd,tkd->kgst", query, key) * self.scale, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         weights /= weights.sum(-1, keepdims=True)
         return np.asarray(np.einsum("kgst,tkd->skgd", weights, value)).reshape(length, -1)

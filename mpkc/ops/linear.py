@@ -62,7 +62,7 @@ class Linear(FormulaOperator):
         tiles = self.tiles(rows, workers)
         groups = ceil_div(max(tile.columns for tile in tiles) * len(self.matrices), GROUP_ROWS)
         # With many rows, the staged input leaves fewer registers for weights.
-        passes = ceil_div(groups, 8 if rows <= 4 else 6)
+        passes = ceil_div(groups, 8 if rows <= 2 else 6)
         return {
             **self.formula_settings(),
             "Rows": rows,

@@ -36,9 +36,10 @@ class Embed(Operator):
 
 @dataclass(frozen=True)
 class Sample(Operator):
-    """Picks each row's token from the best columns of the output head's tiles. Its meaning is the logits."""
+    """Checks each row of the head's logits, and picks its token. Its meaning is the logits."""
 
     header = "sample"
+    pooled = True
 
     input: Activation
 
@@ -46,10 +47,10 @@ class Sample(Operator):
         return [self.input]
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
-        return [Region(0, rows, 0, self.output.width)]
+        return [Region(0, rows, 0, self.output.width)] * min(rows, workers)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Tiles": len(split_columns(self.input.width, GROUP_ROWS, workers))}
+        return {"Tiles": len(split_columns(self.input.width, GROUP_ROWS, workers)), "Workers": workers}
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]

@@ -8,6 +8,8 @@ from mpkc.ir.tgraph import Event, Task, TGraph
 
 
 def normalize(tgraph: TGraph) -> TGraph:
+    if all(sum(map(len, side)) == len(frozenset().union(*side)) for side in zip(*tgraph.events, strict=True)):
+        return tgraph
     count = len(tgraph.tasks)
     # Tasks are their index, and events are negative.
     network: nx.DiGraph[int] = nx.DiGraph()

@@ -7,19 +7,22 @@ from mpkc.ir.graph import Graph
 from mpkc.ir.values import Activation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MemoryPlan:
     buffers: dict[Activation, int]
     row_bytes: tuple[int, ...]  # of each buffer
 
 
-def plan_memory(graph: Graph, workers: int) -> MemoryPlan:
-    """Only values of one shape share a buffer, so equal regions are equal addresses."""
+def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
+    """Only values of one shape share a buffer, so equal regions are equal addresses.
+
+    A buffer is not reused by the `rest` operators that follow its last reader.
+    """
     last_use = {value: operator for operator in graph.operators for value in operator.inputs()}
     buffers: dict[Activation, int] = {}
     row_bytes: list[int] = []
     free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
-    for operator in graph.operators:
+    for index, operator in enumerate(graph.operators):
         if operator.output in last_use:
             size = operator.output_row_bytes(workers)
             # The one that has been free the longest is the least likely to add an event.
@@ -28,7 +31,8 @@ def plan_memory(graph: Graph, workers: int) -> MemoryPlan:
             else:
                 buffers[operator.output] = len(row_bytes)
                 row_bytes.append(size)
-        for value in operator.inputs():
-            if last_use[value] is operator:
+        reader = graph.operators[max(index - rest, 0)]
+        for value in reader.inputs() if index >= rest else ():
+            if last_use[value] is reader:
                 free[value.width, row_bytes[buffers[value]]].append(buffers[value])
     return MemoryPlan(buffers, tuple(row_bytes))

@@ -10,9 +10,10 @@ def schedule(tgraph: TGraph, workers: int) -> TGraph:
     """Spreads each operator over different workers, its largest tiles to those that have streamed the least."""
     of_operator = defaultdict(list)
     for index, task in enumerate(tgraph.tasks):
-        of_operator[task.operator].append(index)
+        if index not in tgraph.jit:
+            of_operator[task.operator].append(index)
     loads = [0] * workers
-    chosen = [0] * len(tgraph.tasks)
+    chosen: list[int | None] = [None] * len(tgraph.tasks)
     for indices in of_operator.values():
         indices.sort(key=lambda index: -tgraph.tasks[index].cost)
         for first in range(0, len(indices), workers):

@@ -32,18 +32,24 @@ def _check_form(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
     # So every task leads to the last event, and one step can't overlap the next.
     ends = [event for event in tgraph.events if not event.consumers]
     _require(ends == [tgraph.events[-1]], "the last event is not the only end")
+    _require(all((tgraph.workers[task] is None) == (task in tgraph.jit) for task in tasks), "a task has no worker")
     places = {task: place for place, task in enumerate(tgraph.order)}
     for event in tgraph.events:
         _require(bool(event.producers), "an event has no producer")
         own = [places[task] for task in event.consumers]
         _require(not own or max(own) - min(own) + 1 == len(own), "an event's tasks are not contiguous")
+        _require(len({task in tgraph.jit for task in event.consumers}) <= 1, "an event's tasks are not launched alike")
 
 
 def _check_progress(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
-    """A worker's pages are filled and freed in queue order, so the queues' edges cover their ownership too."""
+    """A worker's pages are filled and freed in queue order, so the queues' edges cover their ownership too.
+
+    Just-in-time tasks add no edge: they are handed out ready, have pages of their own, and a waiting worker takes them.
+    """
     queues = defaultdict(list)
     for task in tgraph.order:
-        queues[tgraph.workers[task]].append(task)
+        if task not in tgraph.jit:
+            queues[tgraph.workers[task]].append(task)
     for queue in queues.values():
         network.add_edges_from(pairwise(queue))
     _require(nx.is_directed_acyclic_graph(network), "events and queues wait for one another in a cycle")
@@ -66,10 +72,11 @@ def _events(nodes: Iterable[Node]) -> list[Event]:
 
 
 def _check_tiles(tgraph: TGraph) -> None:
-    """Nothing orders the tasks of one operator, so they must not conflict."""
-    of_operator = defaultdict(list)
+    """Nothing orders the tasks of one operator, so they must not conflict, unless they divide a tile at run time."""
+    of_operator: defaultdict[int | None, list[tuple[Access, ...]]] = defaultdict(list)
     for task in tgraph.tasks:
-        of_operator[task.operator].append(task.accesses)
+        if not task.pooled or task.accesses not in of_operator[task.operator]:
+            of_operator[task.operator].append(task.accesses)
     for operator in {tuple(tasks) for tasks in of_operator.values()}:
         written = {access.buffer for task in operator for access in task if access.writes}
         shared: list[tuple[int, Access]] = [

@@ -1,4 +1,4 @@
-// What the host and the kernel both read: resolved tasks, the step's plan and the launch arguments.
+// What the host and the workers both read: resolved tasks, the step's plan and the launch arguments.
 #pragma once
 
 #include <cstdint>
@@ -7,14 +7,16 @@ namespace mpkc {
 
 constexpr int kThreads = 384;  // two compute warpgroups, and one of helper warps
 constexpr int kRingPages = 11;
-constexpr int kMaxRows = 16;
+constexpr int kMaxRows = 16;  // of a narrow step, and requests in any step
+constexpr int kMaxWideRows = 4096;
+constexpr int kMaxGraphs = 12;
+constexpr int kMaxWorkers = 256;
 constexpr int kMaxOperands = 11;
 constexpr int kMaxPorts = 16;
 constexpr int kMaxStopTokens = 16;
 constexpr int kKvPagePositions = 64;
 constexpr int kCounterStride = 32;  // one 128-byte line per event counter
 constexpr uint32_t kNone = 0xFFFFFFFF;
-constexpr uint64_t kNoFault = ~0ull;
 
 enum class Element : uint32_t { kBf16, kFp16, kFp32 };
 
@@ -22,40 +24,63 @@ enum class Element : uint32_t { kBf16, kFp16, kFp32 };
 struct alignas(16) Task {
   uint32_t variant;  // which instantiation in the generated source runs it
   uint32_t row, column, columns, rows;
-  uint32_t index;  // in the linearized tGraph
+  uint32_t index;  // among the blob's tasks
   uint32_t tile;   // among its operator's tasks
   uint32_t wait_event, wait_count, trigger_event;
   void* operands[kMaxOperands];
 };
 static_assert(sizeof(Task) == 128);
 
-// One token of one request.
-struct Row {
-  int32_t slot, position, token;
-  float* logits;  // where this position's logits go, or null
+// The rows of one request in a step, which are consecutive positions. In a narrow step it is one row.
+struct alignas(16) Segment {
+  int32_t slot, position, row, rows;
+  int32_t output, outputs;  // its last `outputs` rows need logits, and are the head's rows from `output` on
+  int32_t last_token;       // that of its last row, or -1 if it is in `tokens`
+  const int32_t* tokens;    // by position, in host memory
+  float* logits;            // where they go; null if the best token is enough
 };
 
-struct StepPlan {
+struct alignas(16) StepPlan {
   int32_t rows;  // 0 ends the launch
-  Row row[kMaxRows];
+  int32_t outputs, segment_count;
+  uint32_t graph;
+  uint32_t epoch;  // the steps that this graph has run, with this one; its counters are never reset
+  Segment segments[kMaxRows];
 };
 
-enum class Finish : int32_t { kRunning, kLength, kStop, kNotFinite };
+// Just-in-time tasks reach a worker through a scheduler's queue and then its own. Both are circular.
+constexpr int kMaxSchedulers = 8;
+constexpr int kWorkerQueueDepth = 2;  // the running task and the next; the rest wait for whoever is free first
+constexpr uint32_t kMaxTasks = 1 << 24;
 
-struct Sequence {
-  int32_t position;  // the next one to feed
-  int32_t length;    // tokens known: the prompt, and those generated
-  int32_t limit;     // the length at which it ends
-  Finish finish;
-  int32_t stop_tokens[kMaxStopTokens];  // padded with -1
+struct JitEvent {
+  uint32_t trigger_count;
+  uint32_t first, tasks;  // what it releases, in Launch::tasks. A graph's last event lists the tasks that start a step
 };
 
-// Everything that the host reads back after a launch, in one copy.
-struct State {
-  uint64_t fault;  // the least (step << 32 | task index) at which a worker timed out
-  uint32_t steps;  // decoder steps that this launch finished
-  StepPlan plan;
-  Sequence sequences[kMaxRows];
+struct alignas(128) WorkerQueue {
+  uint64_t entries[kWorkerQueueDepth];
+  alignas(64) uint32_t done;
+};
+
+// What blocks tell one another besides events. It is zero when a launch starts.
+struct Signals {
+  uint64_t fault;  // the complement of the least (step << 32 | task index) at which a worker timed out
+  alignas(128) uint32_t plans_written;
+  alignas(128) uint32_t plans_read;  // summed over the workers
+  alignas(128) StepPlan plan;
+};
+
+// The same for a plan with just-in-time tasks. Each scheduler's entries follow it.
+struct JitSignals {
+  WorkerQueue workers[kMaxWorkers];
+  uint32_t scheduler_tails[kMaxSchedulers][kCounterStride];
+};
+
+struct GraphView {
+  uint32_t rows;
+  uint32_t end_event, end_count;
+  uint32_t jit_pages;  // of the ring; 0 if it has no just-in-time task
 };
 
 // A caller's tensor: contiguous rows.
@@ -64,25 +89,38 @@ struct Port {
   Element element;
 };
 
+struct Serving;  // see serving.h
+struct Mailbox;
+struct Record;
+
+// Blocks below `workers` run tasks. One more, the manager, plans a decoder's steps and holds the schedulers.
 struct Launch {
-  const Task* tasks;            // every worker's queue, one after another
-  const uint32_t* queue_start;  // workers + 1 offsets into `tasks`
-  uint32_t* counters;
-  State* state;
-  uint32_t end_event, end_count;
-  uint32_t epoch;  // steps that this tGraph has run before; counters are never reset
+  const Task* tasks;            // the queues, then the just-in-time tasks
+  const uint32_t* queue_start;  // [graph][worker] offsets into `tasks`, and one for the end
+  uint32_t* counters;           // of all graphs' events
+  Signals* signals;
+  uint32_t workers, graph_count;
+  GraphView graphs[kMaxGraphs];  // by rising rows
   uint32_t max_steps;
   uint32_t loads_in_flight;
   uint32_t jitter_seed;
   uint64_t deadline_ns;
 
-  // Decoders.
-  int32_t* tokens;            // [slot][tokens_per_slot]
-  const int32_t* page_table;  // [slot][pages_per_slot]
-  int32_t tokens_per_slot, pages_per_slot, vocabulary;
+  JitSignals* jit;
+  const JitEvent* jit_events;
+  uint32_t schedulers, scheduler_capacity;
 
-  // Plain graphs, which take `bucket_rows` of `total_rows` a step. Decoders leave `total_rows` at 0.
-  uint32_t total_rows, bucket_rows;
+  // Decoders.
+  Serving* serving;
+  Mailbox* mailbox;
+  Record* const* inbox;
+  int32_t* page_table;  // [slot][pages_per_slot]
+  int32_t* free_pages;
+  float* sampled_logits;  // [segment][vocabulary]
+  int32_t kv_pages, pages_per_slot, max_context, vocabulary, max_batch, step_rows;
+
+  // Plain graphs, which run one graph and take its rows of `total_rows` a step. Decoders leave `total_rows` at 0.
+  uint32_t total_rows, graph, epoch;
   Port ports[kMaxPorts];
 };
 
@@ -91,6 +129,7 @@ struct Kernel {
   void (*entry)(Launch);
   uint32_t shared_bytes;
   uint32_t variants;
+  bool has_jit;
 };
 
 Kernel generated_kernel();

@@ -5,9 +5,17 @@
 
 namespace mpkc {
 
+struct Page {
+  const uint8_t* data;
+  uint32_t index;
+};
+
 class Compute {
  public:
   MPKC_DEVICE Compute(const Launch& launch, Shared& shared) : launch(launch), shared(shared) {}
+
+  // Reads the thread's place anew, so that the compiler keeps nothing that follows from it in registers until here.
+  MPKC_DEVICE void locate() { thread = ptx::thread_index() % kComputeThreads, warp = thread / 32, lane = thread % 32; }
 
   // Returns once the task's event has fired. Every task calls it exactly once; before it, a task may touch
   // only constants, the plan and its pages.
@@ -25,18 +33,20 @@ class Compute {
     ptx::barrier_sync<kComputeBarrier, kComputeThreads>();
   }
 
-  // Every warp takes and releases every page of the task, in the order that its `load` filled them.
-  MPKC_DEVICE const uint8_t* take_page() {
+  // Every warp takes and releases every page of the task, and takes them in the order that its `load` filled them.
+  MPKC_DEVICE Page take_page() {
     wait_until(shared, [&] { return ptx::mbarrier_try_wait(&shared.full[cursor_.page], cursor_.parity); });
-    return shared.ring[cursor_.page];
+    const Page page = {shared.ring[cursor_.page], cursor_.page};
+    cursor_.advance();
+    return page;
   }
-  MPKC_DEVICE void release_page() {
+  template <class... Pages>
+  MPKC_DEVICE void release_pages(Pages... pages) {
     // An arrival can overtake the warp's queued reads, and the next copy would then land under them. The
     // emulator can't show that; benchmarks/accuracy.py does, at batch 16.
     ptx::fence_proxy_async_shared();
     ptx::sync_warp();
-    if (lane == 0) ptx::mbarrier_arrive(&shared.empty[cursor_.page]);
-    cursor_.advance();
+    if (lane == 0) (ptx::mbarrier_arrive(&shared.empty[pages.index]), ...);
   }
 
   template <class T>
@@ -49,16 +59,30 @@ class Compute {
   MPKC_DEVICE int row_end(const Task& task) const { return least<int>(task.row + task.rows, rows()); }
 
   template <class Program>
-  MPKC_DEVICE void run(uint32_t queue_length) {
+  MPKC_DEVICE void run() {
+    RingCursor other;
     for (uint32_t slot = 0;; ++step) {
       ptx::barrier_sync<kGateBarrier, kControlledThreads>();
       if (rows() == 0) return;
-      for (uint32_t i = 0; i < queue_length; ++i, slot ^= 1) {
-        const Task& task = shared.tasks[slot];
-        thread = ptx::thread_index() % kComputeThreads, warp = thread / 32, lane = thread % 32;
+      const uint32_t jit_pages = Program::kHasJit ? shared.jit_pages : 0;
+      if (shared.era_step == step) cursor_ = RingCursor::of(false, jit_pages), other = RingCursor::of(true, jit_pages);
+      if constexpr (!Program::kHasJit) cursor_.first = 0, cursor_.end = kRingPages;
+      uint32_t left = shared.queue_length;
+      if (left == 0 && !jit_pages) report_done();  // or the controller could replace what was just read
+
+      for (; jit_pages || left; --left) {
+        uint32_t running = slot;
+        if (jit_pages) {
+          ptx::barrier_sync<kGateBarrier, kControlledThreads>();
+          if ((running = shared.next_slot) == kNone) break;
+        }
+        const bool jit = Program::kHasJit && running == kJitSlot;
+        const Task& task = shared.tasks[running];
+        if (jit) exchange(cursor_, other);
+        locate();
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::run(task, *this); });
-        ptx::sync_warp();
-        ptx::barrier_arrive<kDoneBarrier, kControlledThreads>();
+        jit ? exchange(cursor_, other) : void(slot ^= 1);
+        report_done();
       }
     }
   }
@@ -69,6 +93,15 @@ class Compute {
   uint32_t step = 0;
 
  private:
+  static MPKC_DEVICE void report_done() {
+    ptx::sync_warp();
+    ptx::barrier_arrive<kDoneBarrier, kControlledThreads>();
+  }
+  static MPKC_DEVICE void exchange(RingCursor& a, RingCursor& b) {
+    const RingCursor kept = a;
+    a = b, b = kept;
+  }
+
   RingCursor cursor_;
 };
 

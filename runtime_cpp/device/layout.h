@@ -1,4 +1,4 @@
-// The one order in which weight matrices lie in GPU memory.
+// The one order in which weight matrices lie in GPU memory, and the two for activations.
 //
 // A matrix [N, K] is padded to [8n, 32k] and cut into blocks of 8 rows by 32 columns, in row-major order.
 // A block is 32 lanes of 16 bytes: the lane's B fragments for two mma.m16n8k16 steps. Any run of columns of
@@ -31,7 +31,17 @@ MPKC_ANYWHERE uint64_t fragment_offset(uint32_t row, uint32_t column, uint32_t d
   return block * 256 + lane * 8 + column % kBlockColumns / 8 * 2 + column % 2;
 }
 
-// Elements from one row of an activation to the next; rows start on 16 bytes.
+// In a narrow step, elements from one row of an activation to the next; rows start on 16 bytes.
 MPKC_ANYWHERE constexpr int row_stride(int width) { return round_up(width, 8); }
+
+// In a wide step, an activation is cut into panels of 128 rows by 64 columns, so that each is one bulk copy. A row's
+// pieces of 8 columns are permuted within its panel, so that ldmatrix meets no bank conflict.
+constexpr int kPanelRows = 128, kPanelColumns = 64;
+
+MPKC_ANYWHERE uint64_t wide_offset(uint32_t row, uint32_t column, uint32_t width) {
+  const uint64_t panel = row / kPanelRows * ceil_div(width, kPanelColumns) + column / kPanelColumns;
+  return panel * kPanelRows * kPanelColumns +
+         (row % kPanelRows * kPanelColumns + (column % kPanelColumns ^ row % 8 * 8));
+}
 
 }  // namespace mpkc

@@ -1,82 +1,136 @@
-// The loader: one thread that streams weights and cached KV into the ring. It never waits for an event,
-// so the memory bus stays busy while the compute warps do.
+// The loader: one thread that streams weights and cached KV into the ring. In a narrow step it never waits for an
+// event, so the memory bus stays busy while the compute warps do. A second loader serves just-in-time tasks.
+//
+// A lone thread waits out the latency of every instruction, and the bus with it, so the path of a page is kept short.
 #pragma once
 
 #include "device/shared.cuh"
 
 namespace mpkc {
 
+// Once a call has returned false or null, the loader has been stopped, and the task's `load` must return.
 class Loader {
  public:
   MPKC_DEVICE Loader(const Launch& launch, Shared& shared) : launch(launch), shared_(shared) {}
 
-  // Fills the next page. False when the worker has halted.
+  // Fills the next page with what this worker alone reads.
   MPKC_DEVICE bool load_page(const void* from, uint32_t bytes) {
     // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
     // Past a ring's worth of pages the task's own hand-over is done, and one more keeps the bus full.
-    const uint32_t most = launch.loads_in_flight + (++task_pages_ > kRingPages);
-    while (flying_ >= most) {
-      if (!wait_until(shared_, [&] { return oldest_landed(); })) return false;
-      retire_oldest();
-    }
-    if (!wait_until(shared_, [&] { return ptx::mbarrier_try_wait(&shared_.empty[next_.page], next_.parity ^ 1); })) {
-      return false;
-    }
+    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_pages_ > kRingPages));
+    if (!await_empty() || !wait([&] { return has_landed(earlier); })) return false;
     ptx::bulk_copy(shared_.ring[next_.page], from, bytes, &shared_.full[next_.page]);
     next_.advance();
-    ++flying_;
     return true;
   }
 
-  // The plan of the step being loaded, for loads that depend on it; null when the worker has halted.
-  // The controller publishes it after the previous step's end event, so that step's KV is visible too.
+  // Fills the next page with up to kMost pieces for a wide step, however many loads are in flight.
+  template <int kMost = 1, int kFromStride = 0, int kToStride = 0>
+  MPKC_DEVICE bool load_wide(const void* from, uint32_t bytes, int pieces = 1) {
+    if (!await_empty()) return false;
+    ptx::bulk_gather<kMost, kFromStride, kToStride>(shared_.ring[next_.page], from, bytes, pieces,
+                                                    &shared_.full[next_.page]);
+    next_.advance();
+    return true;
+  }
+
+  // The plan of the step being loaded, for loads that depend on it. It is published after the previous step's end
+  // event, so that step's KV is visible too.
   MPKC_DEVICE const StepPlan* await_plan() {
-    if (!has_plan_) {
-      if (!wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.steps_planned) > step_; })) return nullptr;
+    if (planned_ <= step_) {
+      if (!wait([&] { return is_planned(); })) return nullptr;
       ptx::fence_proxy_async();  // ordinary stores wrote that KV, and bulk copies will read it
-      has_plan_ = true;
+      planned_ = step_ + 1;
     }
     return &shared_.plan;
   }
 
+  // For loads of what this step has computed. It needs the plan.
+  MPKC_DEVICE bool await_inputs() {
+    const uint32_t event = descriptor_->wait_event, count = descriptor_->wait_count, epoch = shared_.plan.epoch;
+    if (event != kNone && !wait([&] { return has_fired(launch, event, count, epoch); })) return false;
+    ptx::fence_proxy_async();
+    return true;
+  }
+
+  // The running task whole. The copy that `load` gets is fetched a task ahead, and each field used takes registers.
+  MPKC_DEVICE const Task& descriptor() const { return *descriptor_; }
+
   template <class Program>
-  MPKC_DEVICE void run(const Task* queue, uint32_t length) {
-    Task next = queue[0];
-    for (; step_ < launch.max_steps && !ptx::flag_peek(&shared_.halted); has_plan_ = false) {
-      for (uint32_t i = 0; i < length; ++i) {
-        const Task task = next;
-        next = queue[i + 1 < length ? i + 1 : 0];
+  MPKC_DEVICE void run(bool jit) {
+    for (era_ = 2; wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.era) >= era_; }) && !halted();
+         era_ += 2) {
+      next_ = RingCursor::of(jit, Program::kHasJit ? shared_.jit_pages : 0);
+      planned_ = step_ = shared_.era_step;
+      Task next = *queued(0);
+      for (uint32_t i = 0; jit ? await_jit_task() : reach(i); ++i) {
+        descriptor_ = jit ? &shared_.tasks[kJitSlot] : queued(i);
+        const Task task = jit ? shared_.tasks[kJitSlot] : next;
+        if (!jit) next = *queued(i + 1 < shared_.queue_length ? i + 1 : 0);
         jitter(launch, i);
         task_pages_ = 0;
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::load(task, *this); });
+        if (jit) ptx::flag_release(&shared_.jit_loaded, shared_.jit_loaded + 1);
       }
-      ptx::flag_release(&shared_.steps_loaded, ++step_);
+      drain();
+      ptx::flag_release(&shared_.loaders_stopped[jit], era_);
     }
-    drain();
   }
 
   const Launch& launch;
 
  private:
-  MPKC_DEVICE bool oldest_landed() { return ptx::mbarrier_try_wait(&shared_.full[oldest_.page], oldest_.parity); }
-  MPKC_DEVICE void retire_oldest() { oldest_.advance(), --flying_; }
+  MPKC_DEVICE bool halted() const { return ptx::flag_peek(&shared_.halted); }
+  // The controller ends the era when the next step has another graph, and when it halts.
+  MPKC_DEVICE bool stopped() const { return ptx::flag_peek(&shared_.era) != era_; }
+  MPKC_DEVICE bool is_planned() const { return ptx::flag_acquire(&shared_.steps_planned) > step_; }
+  MPKC_DEVICE const Task* queued(uint32_t index) const { return launch.tasks + shared_.queue_first + index; }
+
+  template <class Ready>
+  MPKC_DEVICE bool wait(Ready ready) const {
+    while (__builtin_expect(!ready(), 0)) {
+      if (stopped()) return false;
+      ptx::spin();
+    }
+    return true;
+  }
+
+  // At the end of the queue, it goes on as if the next step had the same graph.
+  MPKC_DEVICE bool reach(uint32_t& index) {
+    for (; index == shared_.queue_length; index = 0) {
+      if (stopped() || !wait([&] { return is_planned(); })) return false;
+      if (!launch.total_rows) ptx::count_relaxed(&launch.signals->plans_read);
+      ptx::flag_release(&shared_.steps_loaded, ++step_);
+      if (step_ == launch.max_steps) return false;
+    }
+    return !stopped();
+  }
+
+  // The controller issues it within its step, so the plan is there, but may be newer than the last fence.
+  MPKC_DEVICE bool await_jit_task() {
+    if (!wait([&] { return ptx::flag_acquire(&shared_.jit_issued) != shared_.jit_loaded; })) return false;
+    step_ = ptx::flag_acquire(&shared_.steps_planned) - 1;
+    return true;
+  }
+
+  MPKC_DEVICE bool await_empty() const {
+    return wait([&] { return ptx::mbarrier_try_wait(&shared_.empty[next_.page], next_.parity ^ 1); });
+  }
+  // True also of a page that has never been filled.
+  MPKC_DEVICE bool has_landed(RingCursor at) const { return ptx::mbarrier_try_wait(&shared_.full[at.page], at.parity); }
 
   // A block must not exit with copies into its shared memory under way. The watchdog may be gone by now.
-  MPKC_DEVICE void drain() {
+  MPKC_DEVICE void drain() const {
     const uint64_t start = ptx::now_ns();
-    while (flying_ && ptx::now_ns() - start < launch.deadline_ns + 1000000000) {
-      if (oldest_landed()) {
-        retire_oldest();
-      } else {
-        ptx::spin();
-      }
+    for (uint32_t count = next_.end - next_.first; count && ptx::now_ns() - start < launch.deadline_ns + 1000000000;) {
+      has_landed(next_.back(count)) ? void(--count) : ptx::spin();
     }
   }
 
   Shared& shared_;
-  RingCursor next_, oldest_;
-  uint32_t flying_ = 0, task_pages_ = 0, step_ = 0;
-  bool has_plan_ = false;
+  const Task* descriptor_ = nullptr;
+  RingCursor next_;
+  uint32_t era_ = 0, task_pages_ = 0, step_ = 0, planned_ = 0;
 };
 
 // For tasks that take no pages.

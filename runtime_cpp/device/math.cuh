@@ -13,6 +13,10 @@ template <class T>
 MPKC_DEVICE constexpr T least(T a, T b) {
   return b < a ? b : a;
 }
+template <class T>
+MPKC_DEVICE constexpr T most(T a, T b) {
+  return b > a ? b : a;
+}
 
 template <class T>
 MPKC_DEVICE float low_half(uint32_t pair) {
@@ -23,11 +27,42 @@ MPKC_DEVICE float high_half(uint32_t pair) {
   return ptx::widen(T{}, uint16_t(pair >> 16));
 }
 
+// Of eight 16-bit values.
+template <class T>
+MPKC_DEVICE float value_at(Words4 piece, int index) {
+  const uint32_t pair = index < 2 ? piece.x : index < 4 ? piece.y : index < 6 ? piece.z : piece.w;
+  return index % 2 ? high_half<T>(pair) : low_half<T>(pair);
+}
+template <class T, class Value>
+MPKC_DEVICE Words4 narrow_piece(Value value) {
+  return {ptx::narrow_pair(T{}, value(0), value(1)), ptx::narrow_pair(T{}, value(2), value(3)),
+          ptx::narrow_pair(T{}, value(4), value(5)), ptx::narrow_pair(T{}, value(6), value(7))};
+}
+MPKC_DEVICE Words4 load_piece(const void* p) { return ptx::load(static_cast<const Words4*>(p)); }
+MPKC_DEVICE void store_piece(void* p, Words4 piece) { *static_cast<Words4*>(p) = piece; }
+
 MPKC_DEVICE float load_float(const float* p) { return ptx::float_of(ptx::load(reinterpret_cast<const uint32_t*>(p))); }
 MPKC_DEVICE int32_t load_int(const int32_t* p) { return ptx::load(reinterpret_cast<const uint32_t*>(p)); }
 
 MPKC_DEVICE float shuffle_xor(float value, int mask) {
   return ptx::float_of(ptx::shuffle_xor(ptx::bits_of(value), mask));
+}
+
+MPKC_DEVICE uint64_t shuffle_wide(uint64_t value, int lane) {
+  const uint64_t high = ptx::shuffle(uint32_t(value >> 32), lane);
+  return high << 32 | ptx::shuffle(uint32_t(value), lane);
+}
+
+// Over this lane and those below it.
+template <class T>
+MPKC_DEVICE T running_sum(T value, int lane) {
+  MPKC_UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int from = (lane - distance) & 31;
+    const T earlier = sizeof(T) == 8 ? T(shuffle_wide(value, from)) : T(ptx::shuffle(uint32_t(value), from));
+    if (lane >= distance) value += earlier;
+  }
+  return value;
 }
 
 // Over each aligned group of kLanes lanes. Every lane gets the same bits.
@@ -49,17 +84,23 @@ MPKC_DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
 MPKC_DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 MPKC_DEVICE float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
 
-// A logit and its token, ordered as an integer: the greater logit wins, then the lower token. NaN counts
-// as infinite, so it wins too and is reported.
+// A logit and its token, ordered as an integer: the greater logit wins, then the lower token.
 struct Candidate {
   uint64_t key = 0;
 
-  static MPKC_DEVICE Candidate of(float logit, uint32_t token) {
-    const uint32_t bits = ptx::bits_of(logit != logit ? INFINITY : logit + 0.0f);
+  static MPKC_DEVICE Candidate ranked(float score, uint32_t token) {
+    const uint32_t bits = ptx::bits_of(score + 0.0f);
     return {uint64_t(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~token};
   }
+  // A logit that isn't finite beats all that are, and so gets reported.
+  static MPKC_DEVICE Candidate of(float logit, uint32_t token) {
+    return ranked(fabsf(logit) < INFINITY ? logit : INFINITY, token);
+  }
+  MPKC_DEVICE float logit() const {
+    return ptx::float_of(key >> 63 ? uint32_t(key >> 32) << 1 >> 1 : ~uint32_t(key >> 32));
+  }
   MPKC_DEVICE uint32_t token() const { return ~uint32_t(key); }
-  MPKC_DEVICE bool finite() const { return key > of(-INFINITY, 0).key && key < of(INFINITY, ~0u).key; }
+  MPKC_DEVICE bool finite() const { return fabsf(logit()) < INFINITY; }
   MPKC_DEVICE void keep_best(Candidate other) { key = other.key > key ? other.key : key; }
   MPKC_DEVICE void keep_best_of_warp() {
     MPKC_UNROLL

@@ -1,9 +1,10 @@
-// The persistent kernel. Each block is a worker that runs its queue of tasks once a step.
+// The persistent kernel. Each block but the manager is a worker, which runs its queue of tasks once a step.
 #pragma once
 
 #include "device/compute.cuh"
 #include "device/controller.cuh"
 #include "device/loader.cuh"
+#include "device/manager/manager.cuh"
 #include "device/watchdog.cuh"
 
 namespace mpkc {
@@ -13,20 +14,16 @@ namespace mpkc {
 template <class Program>
 MPKC_KERNEL(kThreads)
 void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
+  if constexpr (Program::kIsDecoder || Program::kHasJit) {
+    if (uint32_t(ptx::block_index()) == launch.workers) return run_manager<Program>(launch);
+  }
   Shared& shared = *static_cast<Shared*>(ptx::shared_memory());
   const int thread = ptx::thread_index();
-  const uint32_t first = launch.queue_start[ptx::block_index()];
-  const uint32_t length = launch.queue_start[ptx::block_index() + 1] - first;
-  if (length == 0) return;
-
   if (thread == 0) {
-    for (int page = 0; page < kRingPages; ++page) {
-      ptx::mbarrier_init(&shared.full[page], 1);
-      ptx::mbarrier_init(&shared.empty[page], kComputeWarps);
-    }
     shared.steps_planned = shared.steps_loaded = shared.halted = 0;
+    shared.era = shared.loaders_stopped[0] = shared.loaders_stopped[1] = 0;
+    shared.jit_issued = shared.jit_loaded = 0;
     shared.task_index = kNone;
-    ptx::fence_proxy_async();
   }
   ptx::sync_warp();
   ptx::barrier_sync<kStartBarrier, kThreads>();
@@ -34,13 +31,15 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
   // 384 threads start with 168 registers each. The helpers hand theirs to the compute warps.
   if (thread < kComputeThreads) {
     ptx::grow_registers<224>();
-    Compute(launch, shared).run<Program>(length);
+    Compute(launch, shared).run<Program>();
   } else {
     ptx::shrink_registers<56>();
-    if (thread < kComputeThreads + 32) {
-      Controller(launch, shared).run(launch.tasks + first, length);
-    } else if (thread == kComputeThreads + 32) {
-      Loader(launch, shared).run<Program>(launch.tasks + first, length);
+    const int helper = ptx::shuffle((thread - kComputeThreads) / 32, 0);
+    const bool loads_jit = Program::kHasJit && helper == 3;
+    if (helper == 0) {
+      Controller<Program::kHasJit>(launch, shared).run();
+    } else if (helper == 1 || loads_jit) {
+      if (ptx::elect()) Loader(launch, shared).run<Program>(loads_jit);
     } else if (thread == kComputeThreads + 64) {
       run_watchdog(launch, shared);
     }
@@ -49,7 +48,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
 
 template <class Program>
 Kernel kernel_of() {
-  return {megakernel<Program>, sizeof(Shared), Program::kVariants};
+  return {megakernel<Program>, sizeof(Shared), Program::kVariants, Program::kHasJit};
 }
 
 }  // namespace mpkc

@@ -67,7 +67,19 @@ MPKC_DEVICE void spin() {}
 // ---- Warps and barriers ----
 
 MPKC_DEVICE void sync_warp() { __syncwarp(); }
+// True in one lane of a whole warp. Unlike a test of the lane, it lets the compiler issue that lane's copies directly.
+MPKC_DEVICE bool elect() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 MPKC_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+MPKC_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0u, value, lane); }
+MPKC_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+MPKC_DEVICE uint32_t reduce_add(uint32_t value) { return __reduce_add_sync(~0u, value); }
+MPKC_DEVICE uint32_t reduce_min(uint32_t value) { return __reduce_min_sync(~0u, value); }
+MPKC_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+MPKC_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 
 template <int kId, int kCount>
 MPKC_DEVICE void barrier_sync() {
@@ -82,6 +94,9 @@ MPKC_DEVICE void barrier_arrive() {
 
 MPKC_DEVICE void mbarrier_init(uint64_t* barrier, uint32_t count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
+}
+MPKC_DEVICE void mbarrier_invalidate(uint64_t* barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 MPKC_DEVICE void mbarrier_arrive(uint64_t* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -108,6 +123,25 @@ MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t*
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }
+// The same for up to kMost pieces of `bytes` each, which other workers read too and which therefore stay in L2.
+template <int kMost, int kFromStride, int kToStride>
+MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
+  const uint32_t signal = shared_address(barrier), target = shared_address(to);
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(signal), "r"(bytes * pieces) : "memory");
+  const auto copy = [&](int piece) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     target + piece * kToStride),
+                 "l"(static_cast<const char*>(from) + int64_t(piece) * kFromStride), "r"(bytes), "r"(signal)
+                 : "memory");
+  };
+  if (pieces == kMost) {
+    MPKC_UNROLL
+    for (int piece = 0; piece < kMost; ++piece) copy(piece);
+  } else {
+    MPKC_NO_UNROLL
+    for (int piece = 0; piece < pieces; ++piece) copy(piece);
+  }
+}
 // Orders ordinary accesses before it with bulk copies after it.
 MPKC_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
 // The same for shared memory alone, which costs far less.
@@ -120,11 +154,41 @@ MPKC_DEVICE uint32_t load_acquire(const uint32_t* p) {
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
   return value;
 }
+MPKC_DEVICE uint64_t load_acquire(const uint64_t* p) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE uint32_t load_relaxed(const uint32_t* p) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE void store_relaxed(uint32_t* p, uint32_t value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(value) : "memory");
+}
+MPKC_DEVICE void store_release(uint64_t* p, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
+}
+MPKC_DEVICE void count_relaxed(uint32_t* p) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory");
+}
+// These two return the new count.
+MPKC_DEVICE uint32_t increment_relaxed(uint32_t* p) {
+  uint32_t before;
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(p) : "memory");
+  return before + 1;
+}
+MPKC_DEVICE uint32_t increment_acquire_release(uint32_t* p) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(p) : "memory");
+  return before + 1;
+}
 MPKC_DEVICE void increment_release(uint32_t* p) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory");
 }
-MPKC_DEVICE void atomic_min(uint64_t* p, uint64_t value) {
-  asm volatile("red.relaxed.gpu.global.min.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
+MPKC_DEVICE void atomic_max(uint64_t* p, uint64_t value) {
+  asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
 }
 // Loads from L2, and stays where it is written: a load placed before a wait is a prefetch.
 MPKC_DEVICE uint16_t load(const uint16_t* p) {
@@ -142,8 +206,41 @@ MPKC_DEVICE Words2 load(const Words2* p) {
   asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(p) : "memory");
   return value;
 }
+MPKC_DEVICE Words4 load(const Words4* p) {
+  Words4 value;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(p)
+               : "memory");
+  return value;
+}
+
+// ---- Words in mapped host memory ----
+
+MPKC_DEVICE uint32_t host_load(const void* p) {
+  uint32_t value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE uint32_t host_acquire(const void* p) {
+  uint32_t value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE void host_store(void* p, uint32_t value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(p), "r"(value) : "memory");
+}
+MPKC_DEVICE void host_release(void* p, uint32_t value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(p), "r"(value) : "memory");
+}
+MPKC_DEVICE void host_store_wide(uint64_t* p, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
+}
 
 // ---- Flags in shared memory ----
+
+// Returns the value before.
+MPKC_DEVICE uint32_t shared_add(uint32_t* p, uint32_t value) { return atomicAdd(p, value); }
 
 MPKC_DEVICE uint32_t flag_peek(const uint32_t* flag) {
   uint32_t value;
@@ -215,6 +312,11 @@ MPKC_DEVICE uint32_t narrow_pair(Fp16, float low, float high) {
 MPKC_DEVICE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+MPKC_DEVICE float log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 MPKC_DEVICE float reciprocal(float x) {

@@ -16,20 +16,30 @@ constexpr int kBlockScratchBytes = 4096;
 constexpr int kStartBarrier = 0, kComputeBarrier = 1, kGateBarrier = 2, kDoneBarrier = 3;
 constexpr int kControlledThreads = kComputeThreads + 32;
 
+constexpr uint32_t kJitSlot = 2;
+
 struct Shared {
   alignas(128) uint8_t ring[kRingPages][kPageBytes];
   alignas(128) uint8_t warp_scratch[kComputeWarps][kWarpScratchBytes];
   alignas(128) uint8_t block_scratch[kBlockScratchBytes];
-  Task tasks[2];  // the running task and the next, alternating
+  Task tasks[3];  // the queue's running task and its next, alternating; then kJitSlot
   StepPlan plan;
   uint64_t full[kRingPages], empty[kRingPages];
   uint32_t steps_planned, steps_loaded;
+
+  // An era is a run of steps with one graph. Its number is even, and is raised by one to stop the loaders.
+  uint32_t era, era_step;
+  uint32_t queue_first, queue_length, jit_pages;
+  uint32_t loaders_stopped[2];  // the last era that each has left
+
+  uint32_t jit_issued, jit_loaded;
+  uint32_t next_slot;   // in a graph with just-in-time tasks, which of `tasks` runs; kNone ends the step
   uint32_t task_index;  // what the controller waits for or on
   uint32_t halted;      // the launch is over, or its deadline has passed
 };
 static_assert(sizeof(Shared) <= 227 * 1024, "the ring and scratch areas exceed the 227 KB that one block may have");
 
-// Every wait in the kernel is this loop, and the watchdog (watchdog.cuh) is its deadline. A halted worker
+// Every wait in a worker is this loop, and the watchdog (watchdog.cuh) is its deadline. A halted worker
 // falls through its remaining waits rather than leaving, so no warp is stranded at a barrier; it signals
 // nothing, and the host discards what it wrote.
 template <class Ready>
@@ -41,13 +51,28 @@ MPKC_DEVICE bool wait_until(const Shared& shared, Ready ready) {
   return true;
 }
 
-// A place in the ring. Pages are filled and consumed in queue order, so a page is never held for a task
-// behind one that needs it.
-struct RingCursor {
-  uint32_t page = 0, parity = 0;
+// The signed difference stays right when the counter wraps around.
+MPKC_DEVICE bool has_fired(const Launch& launch, uint32_t event, uint32_t count, uint32_t epoch) {
+  return int32_t(ptx::load_acquire(launch.counters + event * kCounterStride) - epoch * count) >= 0;
+}
 
+// A place in the ring. Pages are filled and consumed in queue order, so a page is never held for a task behind one
+// that needs it. Just-in-time tasks jump the queue, so they have the ring's last pages to themselves.
+struct RingCursor {
+  uint32_t first = 0, end = kRingPages, page = 0, parity = 0;
+
+  static MPKC_DEVICE RingCursor of(bool jit, uint32_t jit_pages) {
+    const uint32_t border = kRingPages - jit_pages;
+    return jit ? RingCursor{border, kRingPages, border} : RingCursor{0, border};
+  }
+  // At most a whole turn.
+  MPKC_DEVICE RingCursor back(uint32_t count) const {
+    count = least(count, end - first);
+    return page >= first + count ? RingCursor{first, end, page - count, parity}
+                                 : RingCursor{first, end, page + end - first - count, parity ^ 1};
+  }
   MPKC_DEVICE void advance() {
-    if (++page == kRingPages) page = 0, parity ^= 1;
+    if (++page == end) page = first, parity ^= 1;
   }
 };
 

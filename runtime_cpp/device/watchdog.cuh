@@ -16,7 +16,7 @@ MPKC_DEVICE void run_watchdog(const Launch& launch, Shared& shared) {
     if (current != place) {
       place = current, since = now;
     } else if (int64_t(now - since) > int64_t(launch.deadline_ns)) {
-      ptx::atomic_min(&launch.state->fault, place);
+      ptx::atomic_max(&launch.signals->fault, ~place);
       ptx::flag_set(&shared.halted, 1);
     }
   }

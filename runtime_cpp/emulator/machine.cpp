@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/serving.h"
 #include "src/error.h"
 
 namespace mpkc::emulator {
@@ -20,7 +21,7 @@ Machine::Machine(const Kernel& kernel, int blocks, const Launch& launch)
       blocks_(blocks),
       stack_bytes_(kStackBytes * kThreads * blocks),
       alive_(kThreads * blocks),
-      random_(launch.jitter_seed * 7919u + launch.epoch + 1) {
+      random_(launch.jitter_seed * 7919u + launch.epoch + (launch.serving ? launch.serving->statistics.steps : 0) + 1) {
   void* stacks =
       mmap(nullptr, stack_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (stacks == MAP_FAILED)
@@ -41,11 +42,11 @@ Machine::Machine(const Kernel& kernel, int blocks, const Launch& launch)
 
 Machine::~Machine() { munmap(stacks_, stack_bytes_); }
 
-void Machine::run() {
-  current_ = this;
-  warp_ = choose_warp();
-  host_.switch_to(warp_->fibers[lane_]);
+void Machine::run(const std::atomic<bool>& abandoned) {
+  current_ = this, abandoned_ = &abandoned;
+  if ((warp_ = choose_warp())) host_.switch_to(warp_->fibers[lane_]);
   current_ = nullptr;
+  if (abandoned) return;
   if (alive_) fail(MPKC_DEVICE_ERROR, alive_, " emulated threads wait at a barrier that the others never reach");
   if (!copies_.empty()) fail(MPKC_DEVICE_ERROR, "the kernel ended with bulk copies under way");
 }
@@ -88,7 +89,7 @@ void Machine::notify_all() {
 }
 
 Warp* Machine::choose_warp() {
-  for (;;) {
+  while (!abandoned_->load(std::memory_order_relaxed)) {
     if (!copies_.empty() && (queue_.empty() || random_() % 16 == 0)) land_a_copy();
     if (queue_.empty()) {
       if (copies_.empty() && !pass_time()) return nullptr;
@@ -103,6 +104,7 @@ Warp* Machine::choose_warp() {
     lane_ = random_() % 32;
     return warp;
   }
+  return nullptr;
 }
 
 // The clock moves only while every thread waits, and then ever faster: a deadlock meets its deadline at once,
@@ -122,16 +124,15 @@ void Machine::arrive(Block& block, Mbarrier& barrier) {
   notify(block);
 }
 
-void Machine::start_copy(void* to, const void* from, uint32_t bytes, Mbarrier& barrier) {
-  const char* source = static_cast<const char*>(from);
-  copies_.push_back({warp_->block, to, {source, source + bytes}, &barrier});
-  std::memset(to, 0xFF, bytes);
+void Machine::start_copy(void* to, std::vector<char> bytes, Mbarrier& barrier) {
+  std::memset(to, 0xFF, bytes.size());
+  copies_.push_back({warp_->block, to, std::move(bytes), &barrier});
 }
 
 void Machine::land_a_copy() {
   std::swap(copies_[random_() % copies_.size()], copies_.back());
   const Copy& copy = copies_.back();
-  std::memcpy(copy.to, copy.bytes.data(), copy.bytes.size());
+  std::copy(copy.bytes.begin(), copy.bytes.end(), static_cast<char*>(copy.to));
   arrive(*copy.block, *copy.barrier);
   copies_.pop_back();
 }

@@ -1,6 +1,7 @@
 // An emulated GPU: a fiber per thread, run one warp at a time in a seeded random order.
 #pragma once
 
+#include <atomic>
 #include <random>
 #include <vector>
 
@@ -45,7 +46,8 @@ class Machine {
  public:
   Machine(const Kernel& kernel, int blocks, const Launch& launch);
   ~Machine();
-  void run();
+  // Once `abandoned` is set, it returns at once, with the kernel wherever it was.
+  void run(const std::atomic<bool>& abandoned);
 
   static Machine& current() { return *current_; }
   Warp& warp() { return *warp_; }
@@ -62,8 +64,8 @@ class Machine {
   void note_progress() { idle_tick_ = 0; }
 
   void arrive(Block& block, Mbarrier& barrier);
-  // Reads the source now and lands later; until then the destination holds NaN.
-  void start_copy(void* to, const void* from, uint32_t bytes, Mbarrier& barrier);
+  // The source has been read, and lands later; until then the destination holds NaN.
+  void start_copy(void* to, std::vector<char> bytes, Mbarrier& barrier);
 
  private:
   struct Copy {
@@ -84,6 +86,7 @@ class Machine {
   std::vector<Block> blocks_;
   char* stacks_;
   size_t stack_bytes_;
+  const std::atomic<bool>* abandoned_ = nullptr;
   Fiber host_;
   Warp* warp_ = nullptr;
   int lane_ = 0, quantum_ = 0, alive_;

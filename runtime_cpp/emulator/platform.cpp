@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <future>
+#include <thread>
 
 #include "emulator/machine.h"
 #include "src/error.h"
@@ -15,8 +17,7 @@ DeviceScope::DeviceScope(int device) {
 DeviceScope::~DeviceScope() = default;
 
 Properties properties(const Kernel&) {
-  constexpr uint32_t kMostWorkers = 256;
-  return {"CPU emulator", 0, kMostWorkers, uint64_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE)};
+  return {"CPU emulator", 0, kMaxWorkers + 1, uint64_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE)};
 }
 
 bool is_local(int device_type, int) { return device_type == 1; }
@@ -29,7 +30,10 @@ Memory allocate(uint64_t bytes) {
   return Memory(static_cast<char*>(std::memset(data, 0xFF, bytes)));
 }
 
-void clear(void* data, uint64_t bytes, Stream) { std::memset(data, 0, bytes); }
+void ReleaseMapped::operator()(char* data) const { std::free(data); }
+MappedMemory allocate_mapped(uint64_t bytes) { return MappedMemory(allocate(bytes).release()); }
+
+void fill(void* data, uint8_t byte, uint64_t bytes, Stream) { std::memset(data, byte, bytes); }
 void upload(void* to, const void* from, uint64_t bytes, Stream) { std::memcpy(to, from, bytes); }
 void download(void* to, const void* from, uint64_t bytes, Stream) { std::memcpy(to, from, bytes); }
 void synchronize(Stream) {}
@@ -38,8 +42,32 @@ void pack(const PackJob& job) {
   for (uint64_t item = 0; item < job.size(); ++item) job.move(item);
 }
 
-void launch(const Kernel& kernel, uint32_t workers, const Launch& arguments, Stream) {
-  emulator::Machine(kernel, workers, arguments).run();
+void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream) {
+  emulator::Machine(kernel, blocks, arguments).run(std::atomic<bool>(false));
 }
+
+struct Background::State {
+  std::atomic<bool> abandoned = false;
+  std::future<void> running;
+};
+
+Background::Background() : state_(new State) {}
+Background::~Background() { state_->abandoned = true; }
+Stream Background::stream() const { return nullptr; }
+
+void Background::launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments) {
+  const std::atomic<bool>* abandoned = &state_->abandoned;
+  state_->running =
+      std::async(std::launch::async, [=] { emulator::Machine(kernel, blocks, arguments).run(*abandoned); });
+}
+
+bool Background::finished() {
+  if (state_->running.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+  state_->running.get();
+  return true;
+}
+
+// Spinning would take a core from the emulator.
+void pause(bool) { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 
 }  // namespace mpkc::platform

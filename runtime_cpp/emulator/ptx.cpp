@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <utility>
 
 #include "emulator/machine.h"
@@ -19,11 +21,13 @@ void converge(Operands& operands, Execute execute) {
   machine.wake(warp, std::exchange(warp.gathered, 0));
 }
 
-// The GPU would fault, and a CPU wouldn't notice.
-void require_alignment(uintptr_t value, const char* instruction) {
-  if (value % 16 == 0) return;
-  std::fprintf(stderr, "mpkc emulator: %s needs 16-byte alignment\n", instruction);
-  std::abort();
+template <class Combine>
+uint32_t reduce(uint32_t value, Combine combine) {
+  converge(value, [&](auto of) {
+    for (int lane = 1; lane < 32; ++lane) of(0) = combine(of(0), of(lane));
+    for (int lane = 1; lane < 32; ++lane) of(lane) = of(0);
+  });
+  return value;
 }
 
 template <bool kTransposed>
@@ -32,7 +36,7 @@ Words4 load_matrices(const void* row) {
     const uint16_t* row;
     uint32_t result[4];
   } mine{static_cast<const uint16_t*>(row), {}};
-  require_alignment(reinterpret_cast<uintptr_t>(row), "ldmatrix");
+  require_alignment(reinterpret_cast<uintptr_t>(row), 16, "ldmatrix");
   converge(mine, [](auto of) {
     for (int matrix = 0; matrix < 4; ++matrix) {
       const auto at = [&](int r, int c) -> uint32_t {
@@ -79,6 +83,13 @@ Block& this_block() { return *Machine::current().warp().block; }
 
 }  // namespace
 
+void report_misalignment(int bytes, const char* instruction) {
+  std::fprintf(stderr, "mpkc emulator: %s needs %d-byte alignment\n", instruction, bytes);
+  std::abort();
+}
+
+void signal() { Machine::current().notify_all(); }
+
 void barrier(int id, int threads, bool wait) {
   Machine& machine = Machine::current();
   Block& block = this_block();
@@ -111,26 +122,35 @@ void sync_warp() {
   converge(nothing, [](auto) {});
 }
 
-uint32_t shuffle_xor(uint32_t value, int mask) {
-  Words2 mine{value, 0};
-  converge(mine, [&](auto of) {
-    for (int lane = 0; lane < 32; ++lane) of(lane).y = of(lane ^ mask).x;
+uint32_t shuffle(uint32_t value, int from) {
+  struct Operands {
+    uint32_t value, from, result;
+  } mine{value, uint32_t(from), 0};
+  converge(mine, [](auto of) {
+    for (int lane = 0; lane < 32; ++lane) of(lane).result = of(of(lane).from % 32).value;
   });
-  return mine.y;
+  return mine.result;
+}
+
+uint32_t ballot(bool vote) { return reduce_add(uint32_t(vote) << Machine::current().lane()); }
+uint32_t reduce_add(uint32_t value) { return reduce(value, std::plus<>()); }
+uint32_t reduce_min(uint32_t value) {
+  return reduce(value, [](uint32_t a, uint32_t b) { return std::min(a, b); });
 }
 
 void mbarrier_init(uint64_t* barrier, uint32_t count) { as_mbarrier(barrier) = {uint16_t(count), uint16_t(count), 0}; }
 void mbarrier_arrive(uint64_t* barrier) { Machine::current().arrive(this_block(), as_mbarrier(barrier)); }
 bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) { return as_mbarrier(barrier).phase != parity; }
 
-void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
-  require_alignment(reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes, "cp.async.bulk");
-  Machine::current().start_copy(to, from, bytes, as_mbarrier(barrier));
-}
-
-void increment_release(uint32_t* p) {
-  ++*p;
-  Machine::current().notify_all();
+void copy_pieces(void* to, uint32_t to_stride, const void* from, uint32_t from_stride, uint32_t bytes, uint32_t pieces,
+                 uint64_t* barrier) {
+  const uintptr_t all =
+      reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | to_stride | from_stride | bytes;
+  require_alignment(all, 16, "cp.async.bulk");
+  std::vector<char> image(pieces ? (pieces - 1) * to_stride + bytes : 0, char(0xFF));
+  for (uint64_t i = 0; i < pieces; ++i)
+    std::memcpy(&image[i * to_stride], static_cast<const char*>(from) + i * from_stride, bytes);
+  Machine::current().start_copy(to, std::move(image), as_mbarrier(barrier));
 }
 
 void flag_set(uint32_t* flag, uint32_t value) {

@@ -13,7 +13,15 @@
 
 namespace mpkc::emulator {
 void barrier(int id, int threads, bool wait);
+// Wakes whoever polls global memory.
+void signal();
+
+// The GPU would fault, and a CPU wouldn't notice.
+[[noreturn]] void report_misalignment(int bytes, const char* instruction);
+inline void require_alignment(uintptr_t value, int bytes, const char* instruction) {
+  if (value % bytes) report_misalignment(bytes, instruction);
 }
+}  // namespace mpkc::emulator
 
 namespace mpkc::ptx {
 
@@ -31,7 +39,14 @@ void sleep_ns(uint32_t ns);
 void spin();
 
 void sync_warp();
-uint32_t shuffle_xor(uint32_t value, int mask);
+uint32_t shuffle(uint32_t value, int lane);
+inline uint32_t shuffle_xor(uint32_t value, int mask) { return shuffle(value, thread_index() % 32 ^ mask); }
+inline bool elect() { return thread_index() % 32 == 0; }
+uint32_t ballot(bool vote);
+uint32_t reduce_add(uint32_t value);
+uint32_t reduce_min(uint32_t value);
+inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
+inline int lowest_bit(uint32_t bits) { return __builtin_ffs(bits) - 1; }
 
 template <int kId, int kCount>
 void barrier_sync() {
@@ -43,20 +58,53 @@ void barrier_arrive() {
 }
 
 void mbarrier_init(uint64_t* barrier, uint32_t count);
+inline void mbarrier_invalidate(uint64_t* barrier) { *barrier = ~0ull; }
 void mbarrier_arrive(uint64_t* barrier);
 bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity);
-void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier);
+void copy_pieces(void* to, uint32_t to_stride, const void* from, uint32_t from_stride, uint32_t bytes, uint32_t pieces,
+                 uint64_t* barrier);
+inline void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+  copy_pieces(to, 0, from, 0, bytes, 1, barrier);
+}
+template <int kMost, int kFromStride, int kToStride>
+void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
+  copy_pieces(to, kToStride, from, kFromStride, bytes, pieces, barrier);
+}
 inline void fence_proxy_async() {}
 inline void fence_proxy_async_shared() {}
 
-inline uint32_t load_acquire(const uint32_t* p) { return *p; }
-void increment_release(uint32_t* p);
-inline void atomic_min(uint64_t* p, uint64_t value) { *p = value < *p ? value : *p; }
 template <class T>
 T load(const T* p) {
+  emulator::require_alignment(reinterpret_cast<uintptr_t>(p), sizeof(T), "a load");
   return *p;
 }
+template <class T>
+T load_acquire(const T* p) {
+  return *p;
+}
+inline uint32_t load_relaxed(const uint32_t* p) { return *p; }
+inline void store_relaxed(uint32_t* p, uint32_t value) { *p = value, emulator::signal(); }
+inline void store_release(uint64_t* p, uint64_t value) { *p = value, emulator::signal(); }
+inline uint32_t increment_relaxed(uint32_t* p) { return emulator::signal(), ++*p; }
+inline uint32_t increment_acquire_release(uint32_t* p) { return increment_relaxed(p); }
+inline void count_relaxed(uint32_t* p) { increment_relaxed(p); }
+inline void increment_release(uint32_t* p) { increment_relaxed(p); }
+inline void atomic_max(uint64_t* p, uint64_t value) { *p = value > *p ? value : *p; }
 
+// The host's threads really do run meanwhile.
+inline uint32_t host_load(const void* p) { return __atomic_load_n(static_cast<const uint32_t*>(p), __ATOMIC_RELAXED); }
+inline uint32_t host_acquire(const void* p) {
+  return __atomic_load_n(static_cast<const uint32_t*>(p), __ATOMIC_ACQUIRE);
+}
+inline void host_store(void* p, uint32_t value) {
+  __atomic_store_n(static_cast<uint32_t*>(p), value, __ATOMIC_RELAXED);
+}
+inline void host_release(void* p, uint32_t value) {
+  __atomic_store_n(static_cast<uint32_t*>(p), value, __ATOMIC_RELEASE);
+}
+inline void host_store_wide(uint64_t* p, uint64_t value) { __atomic_store_n(p, value, __ATOMIC_RELAXED); }
+
+inline uint32_t shared_add(uint32_t* p, uint32_t value) { return (*p += value) - value; }
 inline uint32_t flag_peek(const uint32_t* flag) { return *flag; }
 inline uint32_t flag_acquire(const uint32_t* flag) { return *flag; }
 void flag_set(uint32_t* flag, uint32_t value);
@@ -68,6 +116,7 @@ void mma(Bf16, float (&c)[4], Words4 a, uint32_t b0, uint32_t b1);
 void mma(Fp16, float (&c)[4], Words4 a, uint32_t b0, uint32_t b1);
 
 inline float exp2(float x) { return std::exp2(x); }
+inline float log2(float x) { return std::log2(x); }
 inline float reciprocal(float x) { return 1.0f / x; }
 inline float rsqrt(float x) { return 1.0f / std::sqrt(x); }
 

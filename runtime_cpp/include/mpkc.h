@@ -1,7 +1,7 @@
 /* The C API of a compiled model. Every libmodel.so exports these functions and keeps no global state.
  *
- * Calls on one handle are serialised, so any thread may make them. A struct that starts with `size` may grow
- * in later releases: zero it, then set `size` to its sizeof. */
+ * Any thread may make any call at any time, but for mpkc_destroy, which must be a handle's last. A struct that starts
+ * with `size` may grow in later releases: zero it, then set `size` to its sizeof. */
 #ifndef MPKC_H
 #define MPKC_H
 
@@ -48,7 +48,8 @@ typedef enum mpkc_status {
   MPKC_DEADLINE = 6,   /* a wait in the kernel timed out; the handle stays usable */
   MPKC_NOT_FINITE = 7, /* the logits hold NaN or infinity */
   MPKC_BUILD_FAILED = 8,
-  MPKC_INTERNAL_ERROR = 9
+  MPKC_INTERNAL_ERROR = 9,
+  MPKC_INTERRUPTED = 10 /* see mpkc_options.interrupted */
 } mpkc_status;
 
 /* Filled when a call fails. Every function accepts null instead. */
@@ -61,6 +62,9 @@ typedef struct mpkc_named_tensor {
   mpkc_tensor tensor;
 } mpkc_named_tensor;
 
+/* What activations and KV pages hold at first. No result depends on it. */
+typedef enum mpkc_fill { MPKC_FILL_NOTHING = 0, MPKC_FILL_ZERO = 1, MPKC_FILL_NAN = 2 } mpkc_fill;
+
 /* Zero selects the default of each field. */
 typedef struct mpkc_options {
   size_t size;
@@ -70,6 +74,13 @@ typedef struct mpkc_options {
   uint32_t loads_in_flight;         /* bulk copies that a worker keeps under way; one more within long tasks */
   const mpkc_named_tensor* weights; /* used in place of stored weights of these names; copied */
   size_t weight_count;
+  uint64_t kv_positions;   /* that all requests share; default max_batch contexts, or as many as fit */
+  uint32_t step_rows;      /* the most tokens in a step, but each request gets one; default --prefill-rows */
+  uint32_t steps_a_launch; /* after which a busy kernel lets others have the GPU; default 64 */
+  uint32_t fill;           /* an mpkc_fill */
+  /* A decoder's mpkc_run and mpkc_sequence_append call it every 20 ms, and give up if it returns nonzero. */
+  int (*interrupted)(void* context);
+  void* interrupted_context;
 } mpkc_options;
 
 typedef struct mpkc_info {
@@ -79,7 +90,21 @@ typedef struct mpkc_info {
   int32_t port_count;
   uint64_t device_bytes;
   const char* device_name; /* lives as long as the handle */
+  uint64_t kv_positions;
+  int32_t step_rows;
 } mpkc_info;
+
+/* Totals since the model was loaded. */
+typedef struct mpkc_statistics {
+  size_t size;
+  int32_t is_running; /* whether the kernel is on the GPU now */
+  uint64_t launches, steps;
+  uint64_t wide_steps;        /* those in which a request had several tokens */
+  uint64_t rows;              /* tokens fed, those fed again included */
+  uint64_t preemptions;       /* running requests that lost their KV */
+  uint64_t evictions;         /* kept sequences that did */
+  uint64_t kv_positions_held; /* after the last step, in whole pages */
+} mpkc_statistics;
 
 /* An input or output. Its tensor has any leading dimensions, the same for all ports, then `row_shape`. */
 typedef struct mpkc_port {
@@ -97,6 +122,11 @@ typedef struct mpkc_request {
   int32_t ignore_eos;         /* don't stop at the model's own end-of-text tokens */
   const int32_t* stop_tokens; /* at most 16, with those of the model */
   size_t stop_token_count;
+  uint64_t sequence; /* if not 0, the request continues this sequence, which keeps its tokens */
+  uint64_t seed;     /* with a token's position, it decides the draw */
+  float temperature; /* 0 takes the best token */
+  int32_t top_k;     /* then only the k most likely tokens stay; 0 for all */
+  float top_p;       /* then only the most likely that hold this share of what is left; 0 or 1 for all */
 } mpkc_request;
 
 typedef enum mpkc_finish {
@@ -115,20 +145,45 @@ MPKC_API mpkc_status mpkc_describe_port(mpkc_model* model, int32_t index, mpkc_p
 
 /* Takes a tensor for every port, on the host or on the model's GPU, and returns when the outputs are written.
  * `stream` is a cudaStream_t, or null. A decoder maps int32 or int64 `input_ids` [batch, length] to float32
- * `logits` [batch, length, vocabulary], from an empty cache; it must have no request running. */
+ * `logits` [batch, length, vocabulary], from an empty cache. */
 MPKC_API mpkc_status mpkc_run(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream,
                               mpkc_error* error);
 
-/* Queues a request for greedy decoding. */
+/* Queues a request. A busy kernel admits it between two steps. An idle one starts at the next poll or wait, so requests
+ * that are submitted together are always scheduled alike. */
 MPKC_API mpkc_status mpkc_submit(mpkc_model* model, const mpkc_request* request, uint64_t* id, mpkc_error* error);
-/* Runs up to `max_steps` steps of all requests in one launch, and waits for it. */
+/* Keeps the kernel running until a poll of one of `ids` has something to say, or `timeout_ms` have passed (UINT32_MAX:
+ * never). `ready`, if not null, gets a flag for each id. A launch has `max_steps` at most; 0 means steps_a_launch. */
+MPKC_API mpkc_status mpkc_wait(mpkc_model* model, const uint64_t* ids, size_t count, uint8_t* ready,
+                               uint32_t timeout_ms, uint32_t max_steps, mpkc_error* error);
+/* Launches up to `max_steps` steps of all requests, after the work on `stream`, and waits for them. If a launch is
+ * running, it waits for that one instead. */
 MPKC_API mpkc_status mpkc_advance(mpkc_model* model, uint32_t max_steps, void* stream, mpkc_error* error);
-/* Hands over up to `capacity` tokens that were generated since the last poll. Once `finish` is not
- * MPKC_RUNNING, or the request's own failure is returned, the id is forgotten. */
+/* Hands over up to `capacity` tokens that were generated since the last poll. It never waits; if there are none, it
+ * sees that the kernel is running. Once `finish` is not MPKC_RUNNING, or the request's own failure is returned, the id
+ * is forgotten. */
 MPKC_API mpkc_status mpkc_poll(mpkc_model* model, uint64_t id, int32_t* tokens, size_t capacity, size_t* count,
                                mpkc_finish* finish, mpkc_error* error);
 /* Ends a request and forgets its id. */
 MPKC_API mpkc_status mpkc_cancel(mpkc_model* model, uint64_t id, mpkc_error* error);
+MPKC_API mpkc_status mpkc_get_statistics(mpkc_model* model, mpkc_statistics* statistics, mpkc_error* error);
+
+/* A sequence is tokens whose KV is kept between requests, of which it has one at a time. It gains a request's own
+ * tokens and those that are polled; a failed request leaves it as it was. When room runs short, its KV is computed
+ * again. */
+MPKC_API mpkc_status mpkc_sequence_open(mpkc_model* model, uint64_t* sequence, mpkc_error* error);
+/* Feeds tokens and waits. `logits`, if not null, is float32 [count, vocabulary] and gets those after each token, as
+ * log-probabilities if `log_softmax`. */
+MPKC_API mpkc_status mpkc_sequence_append(mpkc_model* model, uint64_t sequence, const int32_t* tokens, size_t count,
+                                          const mpkc_tensor* logits, int32_t log_softmax, void* stream,
+                                          mpkc_error* error);
+/* Gives the length, and the first `capacity` tokens. */
+MPKC_API mpkc_status mpkc_sequence_tokens(mpkc_model* model, uint64_t sequence, int32_t* tokens, size_t capacity,
+                                          size_t* length, mpkc_error* error);
+/* Rolls back to the first `length` tokens. */
+MPKC_API mpkc_status mpkc_sequence_truncate(mpkc_model* model, uint64_t sequence, size_t length, mpkc_error* error);
+/* Cancels its request, if it has one, and frees its KV. */
+MPKC_API mpkc_status mpkc_sequence_close(mpkc_model* model, uint64_t sequence, mpkc_error* error);
 
 #ifdef __cplusplus
 }

@@ -44,25 +44,38 @@ class Model {
     checked(mpkc_run, handle(), tensors.data(), tensors.size(), stream);
   }
 
-  // Returns the new tokens.
+  // Returns the new tokens, which are chosen greedily.
   std::vector<int32_t> generate(const std::vector<int32_t>& prompt, int32_t max_new_tokens, void* stream = nullptr) {
     mpkc_request request = {};
-    request.size = sizeof request;
     request.tokens = prompt.data();
     request.token_count = prompt.size();
     request.max_new_tokens = max_new_tokens;
+    if (stream) checked(mpkc_advance, handle(), 0, stream);
+    std::vector<int32_t> tokens;
+    this->stream(request, [&](int32_t token) { tokens.push_back(token); });
+    return tokens;
+  }
+
+  // Calls `on_token` with each new token as it comes. If that throws, the request is cancelled.
+  template <class OnToken>
+  mpkc_finish stream(mpkc_request request, OnToken on_token) {
+    request.size = sizeof request;
     uint64_t id;
     checked(mpkc_submit, handle(), &request, &id);
-    std::vector<int32_t> tokens;
-    for (mpkc_finish finish = MPKC_RUNNING; finish == MPKC_RUNNING;) {
-      constexpr uint32_t kSteps = 64;
-      int32_t fresh[kSteps];
-      size_t count;
-      checked(mpkc_advance, handle(), kSteps, stream);
-      checked(mpkc_poll, handle(), id, fresh, kSteps, &count, &finish);
-      tokens.insert(tokens.end(), fresh, fresh + count);
+    mpkc_finish finish = MPKC_RUNNING;
+    try {
+      while (finish == MPKC_RUNNING) {
+        int32_t token;
+        size_t count;
+        checked(mpkc_wait, handle(), &id, 1, nullptr, UINT32_MAX, 0);
+        checked(mpkc_poll, handle(), id, &token, 1, &count, &finish);
+        if (count) on_token(token);
+      }
+    } catch (...) {
+      mpkc_cancel(handle(), id, nullptr);
+      throw;
     }
-    return tokens;
+    return finish;
   }
 
  private:

@@ -3,129 +3,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <cstring>
-#include <deque>
-
+#include "device/layout.h"
+#include "python/loaded_model.h"
 #include "src/blob.h"
 #include "src/builder.h"
 #include "src/error.h"
-#include "src/library.h"
-
-namespace py = pybind11;
-using namespace py::literals;
 
 namespace mpkc {
 namespace {
-
-// Takes a dict of DLPack capsules or NumPy arrays, which must outlive it. NumPy can't export bfloat16 or read-only
-// arrays through DLPack.
-class Tensors {
- public:
-  explicit Tensors(const py::dict& values) {
-    for (const auto& [name, value] : values) {
-      const bool is_array = py::isinstance<py::array>(value);
-      list.push_back({names_.emplace_back(name.cast<std::string>()).c_str(),
-                      is_array ? from_array(value.cast<py::array>()) : from_capsule(value)});
-    }
-  }
-
-  static mpkc_tensor from_capsule(py::handle capsule) {
-    void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
-    if (!managed) throw py::error_already_set();
-    return *static_cast<mpkc_tensor*>(managed);
-  }
-
-  std::vector<mpkc_named_tensor> list;
-
- private:
-  mpkc_tensor from_array(const py::array& array) {
-    if (!(array.flags() & py::array::c_style)) fail(MPKC_INVALID_ARGUMENT, "'", names_.back(), "' is not contiguous");
-    const std::string type = py::str(array.dtype().attr("name"));
-    constexpr uint8_t kOpaque = 3;
-    const uint8_t code = type == "bfloat16"            ? 4
-                         : type.rfind("float", 0) == 0 ? 2
-                         : type.rfind("int", 0) == 0   ? 0
-                                                       : kOpaque;
-    std::vector<int64_t>& shape = shapes_.emplace_back(array.shape(), array.shape() + array.ndim());
-    return {const_cast<void*>(array.data()),
-            {1, 0},
-            int32_t(array.ndim()),
-            {code, uint8_t(array.itemsize() * 8), 1},
-            shape.data(),
-            nullptr,
-            0};
-  }
-
-  std::deque<std::string> names_;
-  std::deque<std::vector<int64_t>> shapes_;
-};
-
-class LoadedModel {
- public:
-  LoadedModel(const std::string& library, const std::string& folder, const py::dict& weights, int32_t device,
-              uint32_t deadline_ms, uint32_t jitter_seed, uint32_t loads_in_flight)
-      : library_(library) {
-    const Tensors bound(weights);
-    const mpkc_options options{sizeof options,    device,           deadline_ms, jitter_seed, loads_in_flight,
-                               bound.list.data(), bound.list.size()};
-    call(library_.create, folder.c_str(), &options, &handle_);
-  }
-  LoadedModel(const LoadedModel&) = delete;
-  ~LoadedModel() { library_.destroy(handle_); }
-
-  py::dict describe() {
-    mpkc_info info = {};
-    info.size = sizeof info;
-    call(library_.describe, handle_, &info);
-    py::list ports;
-    for (int32_t i = 0; i < info.port_count; ++i) {
-      mpkc_port port;
-      call(library_.describe_port, handle_, i, &port);
-      const std::vector<int64_t> shape(port.row_shape, port.row_shape + port.row_rank);
-      ports.append(py::make_tuple(port.name, bool(port.is_output), shape));
-    }
-    return py::dict("is_decoder"_a = bool(info.is_decoder), "is_emulated"_a = bool(info.is_emulated),
-                    "max_batch"_a = info.max_batch, "max_context"_a = info.max_context,
-                    "vocabulary"_a = info.vocabulary, "device_bytes"_a = info.device_bytes,
-                    "device_name"_a = info.device_name, "ports"_a = ports);
-  }
-
-  void run(const py::dict& values, uintptr_t stream) {
-    const Tensors tensors(values);
-    call(library_.run, handle_, tensors.list.data(), tensors.list.size(), reinterpret_cast<void*>(stream));
-  }
-
-  uint64_t submit(const std::vector<int32_t>& tokens, int32_t max_new_tokens, const std::vector<int32_t>& stops,
-                  bool ignore_eos) {
-    const mpkc_request request{sizeof request, tokens.data(), tokens.size(), max_new_tokens,
-                               ignore_eos,     stops.data(),  stops.size()};
-    uint64_t id;
-    call(library_.submit, handle_, &request, &id);
-    return id;
-  }
-
-  void advance(uint32_t max_steps) { call(library_.advance, handle_, max_steps, nullptr); }
-  void cancel(uint64_t id) { call(library_.cancel, handle_, id); }
-
-  std::pair<std::vector<int32_t>, int> poll(uint64_t id) {
-    std::vector<int32_t> tokens(4096);
-    size_t count;
-    mpkc_finish finish;
-    call(library_.poll, handle_, id, tokens.data(), tokens.size(), &count, &finish);
-    tokens.resize(count);
-    return {tokens, finish};
-  }
-
- private:
-  template <class... Arguments>
-  static void call(Arguments... arguments) {
-    const py::gil_scoped_release unlocked;
-    checked(arguments...);
-  }
-
-  const Library library_;
-  mpkc_model* handle_ = nullptr;
-};
 
 template <class Record>
 py::array_t<Record> as_array(const std::vector<Record>& records) {
@@ -165,7 +50,7 @@ void define_format(py::module_& module) {
                "tasks"_a = py::dtype::of<format::Task>(), "events"_a = py::dtype::of<format::Event>());
   module.attr("BUFFER_KINDS") =
       py::dict("activation"_a = +format::kActivation, "cache"_a = +format::kCache, "matrix"_a = +format::kMatrix,
-               "vector"_a = +format::kVector, "table"_a = +format::kTable);
+               "vector"_a = +format::kVector, "table"_a = +format::kTable, "counts"_a = +format::kCounts);
   module.attr("ELEMENTS") = py::dict("bf16"_a = uint32_t(Element::kBf16), "fp16"_a = uint32_t(Element::kFp16),
                                      "fp32"_a = uint32_t(Element::kFp32));
   module.attr("MAGIC") = py::bytes(format::kMagic);
@@ -173,6 +58,10 @@ void define_format(py::module_& module) {
   module.attr("CHECKSUM_START") = format::kChecksumStart;
   module.attr("NONE") = kNone;
   module.attr("MAX_ROWS") = kMaxRows;
+  module.attr("MAX_WIDE_ROWS") = kMaxWideRows;
+  module.attr("PANEL_ROWS") = kPanelRows;
+  module.attr("PANEL_COLUMNS") = kPanelColumns;
+  module.attr("MAX_WORKERS") = kMaxWorkers;
   module.attr("MAX_ROW_RANK") = format::kMaxRowRank;
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_PORTS") = kMaxPorts;
@@ -212,12 +101,17 @@ PYBIND11_MODULE(_runtime, module) {
   });
 
   py::class_<LoadedModel>(module, "Model")
-      .def(py::init<std::string, std::string, py::dict, int32_t, uint32_t, uint32_t, uint32_t>(), "library"_a,
-           "folder"_a, "weights"_a, "device"_a, "deadline_ms"_a, "jitter_seed"_a, "loads_in_flight"_a)
+      .def(py::init<std::string, std::string, py::dict, py::kwargs>())
       .def("describe", &LoadedModel::describe)
+      .def("statistics", &LoadedModel::statistics)
       .def("run", &LoadedModel::run)
       .def("submit", &LoadedModel::submit)
-      .def("advance", &LoadedModel::advance)
+      .def("wait", &LoadedModel::wait)
       .def("poll", &LoadedModel::poll)
-      .def("cancel", &LoadedModel::cancel);
+      .def("cancel", &LoadedModel::cancel)
+      .def("open_sequence", &LoadedModel::open_sequence)
+      .def("append", &LoadedModel::append)
+      .def("sequence_tokens", &LoadedModel::sequence_tokens)
+      .def("truncate", &LoadedModel::truncate)
+      .def("close_sequence", &LoadedModel::close_sequence);
 }

@@ -1,5 +1,7 @@
 #include "src/blob.h"
 
+#include <algorithm>
+
 #include "device/layout.h"
 #include "src/file.h"
 
@@ -43,9 +45,9 @@ class BlobReader {
       fail(MPKC_BAD_ARTIFACT, file_.path, " is not a graph.bin written by mpkc");
     }
     require(size >= sizeof header, "it is cut short");
-    if (header.version != format::kVersion) {
-      fail(MPKC_BAD_ARTIFACT, file_.path, " has format version ", header.version, ", and this release reads version ",
-           format::kVersion, "; upgrade mpkc or compile the model again");
+    if (header.version < format::kOldestVersion || header.version > format::kVersion) {
+      fail(MPKC_BAD_ARTIFACT, file_.path, " has format version ", header.version,
+           ", and this release reads up to version ", format::kVersion, "; upgrade mpkc or compile the model again");
     }
     require(header.bytes == size, size < header.bytes ? "it is cut short" : "it is longer than its header says");
     bytes_.resize(size);
@@ -84,7 +86,7 @@ class BlobReader {
       require(weight.element <= uint32_t(Element::kFp32) && weight.rows && weight.columns, "a weight is malformed");
     }
     for (const format::Buffer& buffer : blob_.buffers) {
-      require(buffer.kind <= format::kTable && buffer.bytes - 1 < 1ull << 40 && buffer.columns < 1u << 30,
+      require(buffer.kind <= format::kCounts && buffer.bytes - 1 < 1ull << 40 && buffer.columns < 1u << 30,
               "a buffer is malformed");
     }
     for (const format::Piece& piece : blob_.pieces) {
@@ -98,7 +100,7 @@ class BlobReader {
           buffer.kind == format::kMatrix
               ? buffer.bytes / (uint64_t(ceil_div(buffer.columns, kBlockColumns)) * kBlockBytes) * kGroupRows
               : buffer.bytes / (uint64_t(buffer.columns) * (buffer.kind == format::kTable ? 4 : 2));
-      require(buffer.kind >= format::kMatrix && piece.destination + uint64_t(piece.count - 1) * piece.step < rows,
+      require(is_constant(buffer) && piece.destination + uint64_t(piece.count - 1) * piece.step < rows,
               "a piece lies outside its buffer");
     }
     for (const format::Operator& op : blob_.operators) {
@@ -113,21 +115,26 @@ class BlobReader {
     uint64_t tasks = 0, events = 0;
     uint32_t rows = 0;
     for (const format::Graph& graph : blob_.graphs) {
-      require(graph.rows > rows && graph.rows <= kMaxRows, "a graph's row count is out of range");
+      const bool wide = blob_.model.is_decoder && rows && graph.rows == std::max<uint32_t>(kPanelRows, 2 * rows);
+      require(graph.rows > rows && graph.rows <= (wide ? kMaxWideRows : kMaxRows),
+              "a graph's row count is out of range");
       require(graph.event_count && tasks + graph.task_count <= blob_.tasks.size() &&
                   events + graph.event_count <= blob_.events.size(),
               "a graph lies outside the tasks or events");
       check_graph(graph, blob_.tasks.data() + tasks, blob_.events.data() + events);
       tasks += graph.task_count, events += graph.event_count, rows = graph.rows;
     }
-    require(rows, "it has no graph");
+    require(rows && blob_.graphs.size() <= kMaxGraphs && tasks == blob_.tasks.size() && tasks < kMaxTasks,
+            "the number of graphs or tasks is out of range");
+    require(!blob_.model.is_decoder || blob_.header.version < 2 || rows >= kPanelRows, "a decoder has no wide graph");
   }
 
   void check_graph(const format::Graph& graph, const format::Task* tasks, const format::Event* events) const {
     std::vector<uint32_t> triggers(graph.event_count);
     for (uint32_t i = 0; i < graph.task_count; ++i) {
       const format::Task& task = tasks[i];
-      require(task.operator_index < blob_.operators.size() && task.worker < blob_.model.workers &&
+      require(task.operator_index < blob_.operators.size() &&
+                  (task.worker < blob_.model.workers || task.worker == kNone) &&
                   uint64_t(task.row) + task.rows <= graph.rows,
               "a task's operator, worker or rows are out of range");
       require(
@@ -136,6 +143,11 @@ class BlobReader {
       require(task.wait_event == kNone ||
                   (events[task.wait_event].first_task <= i && i <= events[task.wait_event].last_task),
               "a task lies outside its event's range");
+      // A scheduler hands out all that an event releases, as one range.
+      const uint32_t first = task.wait_event == kNone ? 0 : events[task.wait_event].first_task;
+      require((task.worker == kNone) == (tasks[first].worker == kNone) &&
+                  (task.worker != kNone || i == first || tasks[i - 1].wait_event == task.wait_event),
+              "an event's tasks are not launched alike");
       ++triggers[task.trigger_event];
     }
     for (uint32_t i = 0; i < graph.event_count; ++i) {
@@ -151,5 +163,10 @@ class BlobReader {
 }  // namespace
 
 Blob::Blob(const std::string& path) { BlobReader(path, *this).read(); }
+
+uint32_t Blob::max_batch() const {
+  return std::find_if(graphs.rbegin(), graphs.rend(), [](const format::Graph& graph) { return graph.rows <= kMaxRows; })
+      ->rows;
+}
 
 }  // namespace mpkc

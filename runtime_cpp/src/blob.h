@@ -14,7 +14,7 @@ struct Blob {
 
   const char* text_at(uint32_t offset) const { return &text[offset]; }
   std::string build_id() const { return {header.build_id, sizeof header.build_id}; }
-  uint32_t max_batch() const { return graphs.back().rows; }
+  uint32_t max_batch() const;  // the rows of the largest narrow graph
 
   format::Header header;
   format::Model model;

@@ -1,15 +1,18 @@
-// The boundary: locks the handle, selects its device, and turns exceptions into a status.
+// The boundary: selects the handle's device, and turns exceptions into a status.
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
-#include <mutex>
 
-#include "src/decoder.h"
 #include "src/plain.h"
+#include "src/scorer.h"
 
 struct mpkc_model {
   mpkc_model(const char* folder, const mpkc_options& options) : device(options.device), session(folder, options) {
-    if (session.blob.model.is_decoder) requests.emplace(session);
+    if (session.blob.model.is_decoder) {
+      scorer.emplace(session, requests.emplace(session, options));
+    } else {
+      plain.emplace(session);
+    }
   }
 
   mpkc::Decoder& decoder() {
@@ -18,9 +21,10 @@ struct mpkc_model {
   }
 
   const int device;
-  std::mutex mutex;
   mpkc::Session session;
-  std::optional<mpkc::Decoder> requests;
+  std::optional<mpkc::Plain> plain;
+  std::optional<mpkc::Scorer> scorer;
+  std::optional<mpkc::Decoder> requests;  // last, so that the kernel stops first
 };
 
 namespace mpkc {
@@ -53,8 +57,7 @@ T* given(T* pointer, const char* name) {
 template <class Body>
 mpkc_status with_model(mpkc_model* model, mpkc_error* error, Body body) {
   return guarded(error, [&] {
-    const std::lock_guard<std::mutex> lock(given(model, "model")->mutex);
-    const platform::DeviceScope scope(model->device);
+    const platform::DeviceScope scope(given(model, "model")->device);
     body();
   });
 }
@@ -94,6 +97,8 @@ mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error)
     all.port_count = blob.ports.size();
     all.device_bytes = model->session.device_bytes();
     all.device_name = model->session.device_name.c_str();
+    all.step_rows = model->requests ? model->requests->step_rows() : all.max_batch;
+    all.kv_positions = uint64_t(model->session.kv_pages()) * mpkc::kKvPagePositions;
     std::memcpy(info, &all, all.size);
   });
 }
@@ -112,7 +117,7 @@ mpkc_status mpkc_run(mpkc_model* model, const mpkc_named_tensor* tensors, size_t
                      mpkc_error* error) {
   return mpkc::with_model(model, error, [&] {
     const std::vector<mpkc::Tensor> ports = model->session.match_ports(tensors, count);
-    model->requests ? model->requests->score(ports[0], ports[1], stream) : run_plain(model->session, ports, stream);
+    model->scorer ? model->scorer->run(ports[0], ports[1], stream) : model->plain->run(ports, stream);
   });
 }
 
@@ -124,7 +129,18 @@ mpkc_status mpkc_submit(mpkc_model* model, const mpkc_request* request, uint64_t
 }
 
 mpkc_status mpkc_advance(mpkc_model* model, uint32_t max_steps, void* stream, mpkc_error* error) {
-  return mpkc::with_model(model, error, [&] { model->decoder().advance(max_steps, stream); });
+  return mpkc::with_model(model, error, [&] {
+    if (stream) mpkc::platform::synchronize(stream);
+    model->decoder().advance(max_steps);
+  });
+}
+
+mpkc_status mpkc_wait(mpkc_model* model, const uint64_t* ids, size_t count, uint8_t* ready, uint32_t timeout_ms,
+                      uint32_t max_steps, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    if (count) mpkc::given(ids, "ids");
+    model->decoder().wait(ids, count, ready, timeout_ms, max_steps);
+  });
 }
 
 mpkc_status mpkc_poll(mpkc_model* model, uint64_t id, int32_t* tokens, size_t capacity, size_t* count,
@@ -138,4 +154,50 @@ mpkc_status mpkc_poll(mpkc_model* model, uint64_t id, int32_t* tokens, size_t ca
 
 mpkc_status mpkc_cancel(mpkc_model* model, uint64_t id, mpkc_error* error) {
   return mpkc::with_model(model, error, [&] { model->decoder().cancel(id); });
+}
+
+mpkc_status mpkc_get_statistics(mpkc_model* model, mpkc_statistics* statistics, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    const size_t size = mpkc::sized(statistics, "statistics").size;
+    mpkc_statistics all = model->decoder().statistics();
+    all.size = size;
+    std::memcpy(statistics, &all, size);
+  });
+}
+
+mpkc_status mpkc_sequence_open(mpkc_model* model, uint64_t* sequence, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    mpkc::given(sequence, "sequence");
+    *sequence = model->decoder().open_sequence();
+  });
+}
+
+mpkc_status mpkc_sequence_append(mpkc_model* model, uint64_t sequence, const int32_t* tokens, size_t count,
+                                 const mpkc_tensor* logits, int32_t log_softmax, void* stream, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    model->decoder();
+    if (count) mpkc::given(tokens, "tokens");
+    std::optional<mpkc::Tensor> output;
+    if (logits) output.emplace(mpkc_named_tensor{"logits", *logits});
+    const mpkc::Purpose purpose = log_softmax ? mpkc::Purpose::kLogProbabilities : mpkc::Purpose::kLogits;
+    model->scorer->append(sequence, tokens, count, output ? &*output : nullptr, purpose, stream);
+  });
+}
+
+mpkc_status mpkc_sequence_tokens(mpkc_model* model, uint64_t sequence, int32_t* tokens, size_t capacity, size_t* length,
+                                 mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    if (capacity) mpkc::given(tokens, "tokens");
+    const std::vector<int32_t> all = model->decoder().sequence_tokens(sequence);
+    *mpkc::given(length, "length") = all.size();
+    std::copy_n(all.begin(), std::min(capacity, all.size()), tokens);
+  });
+}
+
+mpkc_status mpkc_sequence_truncate(mpkc_model* model, uint64_t sequence, size_t length, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] { model->decoder().truncate_sequence(sequence, length); });
+}
+
+mpkc_status mpkc_sequence_close(mpkc_model* model, uint64_t sequence, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] { model->decoder().close_sequence(sequence); });
 }

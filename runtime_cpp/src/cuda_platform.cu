@@ -1,6 +1,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "src/error.h"
 #include "src/platform.h"
@@ -72,8 +73,16 @@ Memory allocate(uint64_t bytes) {
   return Memory(data);
 }
 
-void clear(void* data, uint64_t bytes, Stream stream) {
-  check(cudaMemsetAsync(data, 0, bytes, cudaStream_t(stream)), "clear memory");
+void ReleaseMapped::operator()(char* data) const { cudaFreeHost(data); }
+
+MappedMemory allocate_mapped(uint64_t bytes) {
+  char* data;
+  check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), join("map ", bytes, " bytes of host memory").c_str());
+  return MappedMemory(data);
+}
+
+void fill(void* data, uint8_t byte, uint64_t bytes, Stream stream) {
+  check(cudaMemsetAsync(data, byte, bytes, cudaStream_t(stream)), "fill memory");
 }
 
 void upload(void* to, const void* from, uint64_t bytes, Stream stream) {
@@ -93,11 +102,41 @@ void pack(const PackJob& job) {
   check(cudaGetLastError(), "pack a weight");
 }
 
-void launch(const Kernel& kernel, uint32_t workers, const Launch& arguments, Stream stream) {
+void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream stream) {
   void* pointers[] = {const_cast<Launch*>(&arguments)};
-  check(cudaLaunchCooperativeKernel(reinterpret_cast<void*>(kernel.entry), workers, kThreads, pointers,
+  check(cudaLaunchCooperativeKernel(reinterpret_cast<void*>(kernel.entry), blocks, kThreads, pointers,
                                     kernel.shared_bytes, cudaStream_t(stream)),
         "launch the kernel");
+}
+
+struct Background::State {
+  cudaStream_t stream;
+};
+
+Background::Background() : state_(new State) {
+  check(cudaStreamCreateWithFlags(&state_->stream, cudaStreamNonBlocking), "create a stream");
+}
+
+Background::~Background() {
+  cudaStreamSynchronize(state_->stream);
+  cudaStreamDestroy(state_->stream);
+}
+
+Stream Background::stream() const { return state_->stream; }
+
+void Background::launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments) {
+  platform::launch(kernel, blocks, arguments, stream());
+}
+
+bool Background::finished() {
+  const cudaError_t result = cudaStreamQuery(state_->stream);
+  if (result == cudaErrorNotReady) return false;
+  check(result, "run the kernel");
+  return true;
+}
+
+void pause(bool eager) {
+  eager ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(50));
 }
 
 }  // namespace mpkc::platform

@@ -1,53 +1,42 @@
 #include "src/decoder.h"
 
 #include <algorithm>
-#include <numeric>
+#include <chrono>
+#include <cmath>
 #include <set>
-
-#include "src/weights.h"
 
 namespace mpkc {
 
-Decoder::Decoder(Session& session)
+Decoder::Decoder(Session& session, const mpkc_options& options)
     : session_(session),
       model_(session.blob.model),
-      tokens_(platform::allocate(uint64_t(session.blob.max_batch()) * (model_.max_context + 1) * 4)),
-      page_table_(platform::allocate(uint64_t(session.kv_pages()) * 4)),
-      free_slots_(session.blob.max_batch()),
-      free_pages_(session.kv_pages()) {
-  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-  std::iota(free_pages_.begin(), free_pages_.end(), 0);
-}
-
-// The last token generated is never fed, so a slot holds one more than the context.
-int32_t* Decoder::tokens_of(int slot) const {
-  return reinterpret_cast<int32_t*>(tokens_.get()) + uint64_t(slot) * (model_.max_context + 1);
-}
+      interrupted_(options.interrupted),
+      interrupted_context_(options.interrupted_context),
+      engine_(session, options) {}
 
 void Decoder::check_token(int64_t token, const char* role) const {
   if (token >= 0 && token < model_.vocabulary) return;
   fail(MPKC_INVALID_ARGUMENT, "the ", role, " ", token, " is outside the vocabulary of ", model_.vocabulary);
 }
 
-template <class Integer>
-Decoder::Request Decoder::new_request(const Integer* tokens, size_t count, int32_t max_new_tokens) const {
-  if (count == 0 || !tokens) fail(MPKC_INVALID_ARGUMENT, "the prompt is empty");
-  if (count > model_.max_context) {
-    fail(MPKC_INVALID_ARGUMENT, "the prompt has ", count, " tokens, and the model was compiled with --max-context ",
-         model_.max_context);
-  }
-  if (max_new_tokens < 0) fail(MPKC_INVALID_ARGUMENT, "max_new_tokens is negative");
-  for (size_t i = 0; i < count; ++i) check_token(tokens[i], "token");
-  Request request;
-  request.tokens.assign(tokens, tokens + count);
-  request.delivered = request.sequence.length = count;
-  request.sequence.limit = std::min<uint64_t>(count + max_new_tokens, model_.max_context + 1);
-  std::fill_n(request.sequence.stop_tokens, kMaxStopTokens, -1);
-  return request;
+void Decoder::check_length(size_t length) const {
+  if (length == 0) fail(MPKC_INVALID_ARGUMENT, "the prompt is empty");
+  if (length <= model_.max_context) return;
+  fail(MPKC_INVALID_ARGUMENT, "the prompt has ", length, " tokens, and the model was compiled with --max-context ",
+       model_.max_context);
 }
 
-uint64_t Decoder::submit(const mpkc_request& given) {
-  Request request = new_request(given.tokens, given.token_count, given.max_new_tokens);
+void Decoder::check_interruption() const {
+  if (interrupted_ && interrupted_(interrupted_context_)) fail(MPKC_INTERRUPTED, "the call was interrupted");
+}
+
+Sampling Decoder::sampling_of(const mpkc_request& given, Purpose purpose) const {
+  if (!std::isfinite(given.temperature) || given.temperature < 0) {
+    fail(MPKC_INVALID_ARGUMENT, "the temperature must be finite and not negative, and is ", given.temperature);
+  }
+  if (given.top_k < 0) fail(MPKC_INVALID_ARGUMENT, "top_k is negative; 0 keeps every token");
+  if (!(given.top_p >= 0 && given.top_p <= 1))
+    fail(MPKC_INVALID_ARGUMENT, "top_p must be from 0 to 1, not ", given.top_p);
   if (given.stop_token_count && !given.stop_tokens) fail(MPKC_INVALID_ARGUMENT, "the list of stop tokens is null");
   std::set<int32_t> stops(given.stop_tokens, given.stop_tokens + given.stop_token_count);
   for (int32_t token : stops) check_token(token, "stop token");
@@ -55,9 +44,34 @@ uint64_t Decoder::submit(const mpkc_request& given) {
   if (stops.size() > kMaxStopTokens) {
     fail(MPKC_INVALID_ARGUMENT, "a request may have ", kMaxStopTokens, " stop tokens, and this has ", stops.size());
   }
-  std::copy(stops.begin(), stops.end(), request.sequence.stop_tokens);
-  if (given.max_new_tokens == 0) request.sequence.finish = Finish::kLength;
-  requests_.emplace(next_id_, std::move(request));
+  Sampling sampling = {given.seed, purpose, given.temperature, given.top_k, given.top_p ? given.top_p : 1, {}};
+  std::fill(std::copy(stops.begin(), stops.end(), sampling.stop_tokens), std::end(sampling.stop_tokens), -1);
+  return sampling;
+}
+
+uint64_t Decoder::submit(const mpkc_request& given, float* logits, Purpose purpose) {
+  const Lock lock(mutex_);
+  Sequence alone;
+  Sequence& sequence = given.sequence ? find_sequence(given.sequence, true) : alone;
+  const size_t before = sequence.tokens.size(), count = given.tokens ? given.token_count : 0;
+  check_length(std::max(before + count, count));
+  if (count != given.token_count) fail(MPKC_INVALID_ARGUMENT, "the list of tokens is null");
+  if (given.max_new_tokens < 0) fail(MPKC_INVALID_ARGUMENT, "max_new_tokens is negative");
+  for (size_t i = 0; i < count; ++i) check_token(given.tokens[i], "token");
+  std::vector<int32_t> tokens = sequence.tokens;
+  tokens.insert(tokens.end(), given.tokens, given.tokens + count);
+
+  Record record = {};
+  record.sampling = sampling_of(given, purpose);
+  record.sequence = given.sequence, record.logits = logits, record.logits_from = before;
+  record.length = record.known = tokens.size();
+  // The last token generated is never fed, so it may lie beyond the context.
+  record.limit = std::min<uint64_t>(tokens.size() + given.max_new_tokens, model_.max_context + 1);
+  record.reusable = std::min(sequence.reusable, tokens.size() - 1);
+  const bool computes = given.max_new_tokens || (given.sequence && count);
+  requests_[next_id_] = {computes ? engine_.add(record, tokens.data()) : nullptr, record.length, given.sequence,
+                         before};
+  sequence.tokens = std::move(tokens), sequence.request = next_id_;
   return next_id_++;
 }
 
@@ -67,142 +81,168 @@ Decoder::Request& Decoder::find(uint64_t id) {
   return found->second;
 }
 
-// Reserves every page that the request can reach. The pool has a whole context for each slot.
-bool Decoder::admit(Request& request, platform::Stream stream) {
-  if (free_slots_.empty()) return false;
-  const int slot = free_slots_.back();
-  const int pages = ceil_div(std::min<int>(request.sequence.limit, model_.max_context), kKvPagePositions);
-  request.pages.assign(free_pages_.rbegin(), free_pages_.rbegin() + pages);
-  platform::upload(page_table_.get() + uint64_t(slot) * session_.pages_per_slot() * 4, request.pages.data(), pages * 4,
-                   stream);
-  platform::upload(tokens_of(slot), request.tokens.data(), request.tokens.size() * 4, stream);
-  free_pages_.resize(free_pages_.size() - pages);
-  free_slots_.pop_back();
-  request.slot = slot;
-  return true;
+bool Decoder::has_news(uint64_t id) const {
+  const auto found = requests_.find(id);
+  if (found == requests_.end() || !found->second.job) return true;
+  const Job& job = *found->second.job;
+  return !job.open() || acquire(job.record.known) > found->second.delivered;
 }
 
-void Decoder::release(Request& request) {
-  if (request.slot < 0) return;
-  free_slots_.push_back(request.slot);
-  free_pages_.insert(free_pages_.end(), request.pages.begin(), request.pages.end());
-  request.slot = -1;
-}
-
-void Decoder::advance(uint32_t max_steps, platform::Stream stream) {
-  std::vector<Request*> running;
-  for (auto& [id, request] : requests_) {
-    if (!request.open()) continue;
-    if (request.slot < 0 && !admit(request, stream)) {
-      // Others wait, so return when a slot is sure to be free.
-      for (const Request* r : running) {
-        max_steps = std::min<uint32_t>(max_steps, r->sequence.limit - 1 - r->sequence.position);
-      }
-      break;
-    }
-    running.push_back(&request);
-  }
-  if (!running.empty() && max_steps) run_steps(running, max_steps, stream);
-}
-
-void Decoder::run_steps(const std::vector<Request*>& running, uint32_t max_steps, platform::Stream stream) {
-  State state = {};
-  for (const Request* request : running) {
-    const int32_t position = request->sequence.position;
-    state.plan.row[state.plan.rows++] = {request->slot, position, request->tokens[position], request->logits};
-    state.sequences[request->slot] = request->sequence;
-  }
-  Launch arguments = {};
-  arguments.max_steps = max_steps;
-  arguments.tokens = tokens_of(0);
-  arguments.page_table = reinterpret_cast<const int32_t*>(page_table_.get());
-  arguments.tokens_per_slot = model_.max_context + 1;
-  arguments.pages_per_slot = session_.pages_per_slot();
-  arguments.vocabulary = model_.vocabulary;
-  try {
-    session_.launch(arguments, running.size(), state, stream);
-  } catch (const Error& error) {
-    for (Request* request : running) request->failure.emplace(error), release(*request);
-    throw;
-  }
-  for (Request* request : running) {
-    const Sequence& sequence = request->sequence = state.sequences[request->slot];
-    if (const size_t known = request->tokens.size(), fresh = sequence.length - known; fresh) {
-      request->tokens.resize(sequence.length);
-      platform::download(&request->tokens[known], tokens_of(request->slot) + known, fresh * 4, stream);
-    }
-    if (sequence.finish == Finish::kNotFinite) {
-      const char* remedy = Element(model_.element) == Element::kFp16 ? ", or try --dtype bf16" : "";
-      request->failure.emplace(MPKC_NOT_FINITE, join("the logits at position ", sequence.position - 1,
-                                                     " hold NaN or infinity; check the weights", remedy));
-    }
-    if (!request->open()) release(*request);
-  }
+std::optional<Error> Decoder::failure_of(const Job& job) const {
+  if (job.failure || job.record.finish != Finish::kNotFinite) return job.failure;
+  const char* remedy = Element(model_.element) == Element::kFp16 ? ", or try --dtype bf16" : "";
+  return Error(MPKC_NOT_FINITE, join("the logits at position ", job.record.not_finite_at,
+                                     " hold NaN or infinity; check the weights", remedy));
 }
 
 mpkc_finish Decoder::poll(uint64_t id, int32_t* tokens, size_t capacity, size_t& count) {
+  const Lock lock(mutex_);
+  count = 0;
   Request& request = find(id);
-  count = std::min(capacity, request.tokens.size() - request.delivered);
-  std::copy_n(request.tokens.begin() + request.delivered, count, tokens);
+  const std::shared_ptr<Job> job = request.job;
+  if (!job) return end(id, false), MPKC_FINISH_LENGTH;
+  if (!has_news(id)) engine_.keep_running(0);
+
+  const bool open = job->open();  // first, so that no token comes after it
+  const int32_t known = acquire(job->record.known), *const fresh = tokens_of(job->record) + request.delivered;
+  count = std::min<size_t>(capacity, known - request.delivered);
+  std::copy_n(fresh, count, tokens);
+  if (request.sequence) std::copy_n(fresh, count, std::back_inserter(sequences_.at(request.sequence).tokens));
   request.delivered += count;
-  // A failure is reported on its own, after the tokens that came before it.
-  if (request.open() || request.delivered < request.tokens.size() || (request.failure && count)) return MPKC_RUNNING;
-  const Request ended = std::move(requests_.extract(id).mapped());
-  if (ended.failure) throw *ended.failure;
-  return ended.sequence.finish == Finish::kStop ? MPKC_FINISH_STOP : MPKC_FINISH_LENGTH;
+  if (open || request.delivered < known) return MPKC_RUNNING;
+
+  const std::optional<Error> failure = failure_of(*job);
+  if (failure && count) return MPKC_RUNNING;  // it is reported on its own, after the tokens that came before it
+  end(id, bool(failure));
+  if (failure) throw *failure;
+  return job->record.finish == Finish::kStop ? MPKC_FINISH_STOP : MPKC_FINISH_LENGTH;
+}
+
+void Decoder::end(uint64_t id, bool failed) {
+  const Request request = std::move(requests_.extract(id).mapped());
+  if (!request.sequence) return;
+  Sequence& sequence = sequences_.at(request.sequence);
+  sequence.request = 0;
+  if (failed) sequence.tokens.resize(request.length_before);
+  if (!request.job) return;
+  // Unless it has been admitted, the kernel may still hold KV of tokens that were rolled back.
+  const Record& record = request.job->record;
+  sequence.reusable = !failed && acquire(record.stage) != Stage::kWaiting ? sequence.tokens.size() : record.reusable;
 }
 
 void Decoder::cancel(uint64_t id) {
-  release(find(id));
-  requests_.erase(id);
+  bool writes = false;
+  {
+    const Lock lock(mutex_);
+    if (Job* job = find(id).job.get()) writes = job->record.logits && job->open(), engine_.cancel(*job);
+    if (!writes) return end(id, false);
+  }
+  const auto has_stopped = [&] {
+    engine_.collect();
+    if (engine_.running() && acquire(find(id).job->record.finish) == Finish::kRunning) return false;
+    return end(id, false), true;
+  };
+  repeat_until(has_stopped, kNone);
 }
 
-void Decoder::score(const Tensor& ids, const Tensor& logits, platform::Stream stream) {
-  if (ids.shape.size() != 2) {
-    fail(MPKC_INVALID_ARGUMENT, "'", ids.name, "' must be [batch, length], not ", to_string(ids.shape));
-  }
-  const Shape expected{ids.shape[0], ids.shape[1], model_.vocabulary};
-  if (logits.shape != expected || logits.element() != Element::kFp32) {
-    fail(MPKC_INVALID_ARGUMENT, "'", logits.name, "' must be float32 of the shape ", to_string(expected));
-  }
-  const size_t slots = session_.blob.max_batch(), batch = ids.shape[0], length = ids.shape[1];
-  if (free_slots_.size() < slots) fail(MPKC_INVALID_ARGUMENT, "requests are running; finish or cancel them first");
-  if (ids.size == 0) fail(MPKC_INVALID_ARGUMENT, "'", ids.name, "' is empty");
-  const std::vector<int64_t> tokens = ids.integers(stream);
-  for (size_t first = 0; first < batch; first += slots) {
-    float* to = reinterpret_cast<float*>(logits.data) + first * length * model_.vocabulary;
-    score_group(&tokens[first * length], std::min(slots, batch - first), length, logits, to, stream);
+bool Decoder::repeat_until(const std::function<bool()>& done, uint32_t timeout_ms) {
+  struct Counted {
+    std::atomic<int>& count;
+    const bool first = count++ == 0;
+    ~Counted() { --count; }
+  } const waiter{waiters_};
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(timeout_ms);
+  for (;; platform::pause(waiter.first)) {
+    if (const Lock lock(mutex_); done()) return true;
+    if (timeout_ms != kNone && std::chrono::steady_clock::now() >= deadline) return false;
   }
 }
 
-void Decoder::score_group(const int64_t* ids, size_t batch, size_t length, const Tensor& logits, float* to,
-                          platform::Stream stream) {
-  std::vector<Request> requests;
-  std::vector<Request*> running;
-  for (size_t i = 0; i < batch; ++i) requests.push_back(new_request(ids + i * length, length, 0));
-  // Logits for the host pass through a staging area, a few steps at a time.
-  const size_t width = model_.vocabulary;
-  const size_t chunk = logits.local ? length : std::clamp<size_t>(kStagingBytes / (batch * width * 4), 1, length);
-  const platform::Memory staged = logits.local ? nullptr : platform::allocate(batch * chunk * width * 4);
-  try {
-    for (size_t i = 0; i < batch; ++i) {
-      requests[i].logits = (staged ? reinterpret_cast<float*>(staged.get()) : to) + i * chunk * width;
-      admit(requests[i], stream);
-      running.push_back(&requests[i]);
+bool Decoder::wait(const uint64_t* ids, size_t count, uint8_t* ready, uint32_t timeout_ms, uint32_t max_steps) {
+  const auto any_news = [&] {
+    engine_.keep_running(max_steps);
+    bool any = count == 0;
+    for (size_t i = 0; i < count; ++i) {
+      const bool news = has_news(ids[i]);
+      if (ready) ready[i] = news;
+      any |= news;
     }
-    for (size_t position = 0; position < length; position += chunk) {
-      const size_t steps = std::min(chunk, length - position);
-      run_steps(running, steps, stream);
-      for (size_t i = 0; i < batch; ++i) {
-        if (requests[i].failure) throw *requests[i].failure;
-        if (staged)
-          platform::download(to + (i * length + position) * width, requests[i].logits, steps * width * 4, stream);
-      }
-    }
-  } catch (...) {
-    for (Request& request : requests) release(request);
-    throw;
+    return any;
+  };
+  return repeat_until(any_news, timeout_ms);
+}
+
+void Decoder::advance(uint32_t max_steps) {
+  if (max_steps == 0) return;
+  uint64_t launch;
+  {
+    const Lock lock(mutex_);
+    engine_.keep_running(max_steps);
+    if (!engine_.running()) return;
+    launch = engine_.launches();
   }
+  const auto has_ended = [&] {
+    engine_.collect();
+    if (engine_.running()) return engine_.launches() != launch;
+    if (engine_.last_failure()) throw *engine_.last_failure();
+    return true;
+  };
+  repeat_until(has_ended, kNone);
+}
+
+uint64_t Decoder::open_sequence() {
+  const Lock lock(mutex_);
+  sequences_[next_id_];
+  return next_id_++;
+}
+
+Decoder::Sequence& Decoder::find_sequence(uint64_t id, bool idle) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) fail(MPKC_INVALID_ARGUMENT, "sequence ", id, " is unknown, or has been closed");
+  if (idle && found->second.request)
+    fail(MPKC_INVALID_ARGUMENT, "the sequence has a request running; finish or cancel it first");
+  return found->second;
+}
+
+std::vector<int32_t> Decoder::sequence_tokens(uint64_t id) {
+  const Lock lock(mutex_);
+  return find_sequence(id, false).tokens;
+}
+
+void Decoder::truncate_sequence(uint64_t id, size_t length) {
+  const Lock lock(mutex_);
+  Sequence& sequence = find_sequence(id, true);
+  if (length > sequence.tokens.size()) {
+    fail(MPKC_INVALID_ARGUMENT, "the sequence has ", sequence.tokens.size(), " tokens, so it can't keep ", length);
+  }
+  sequence.tokens.resize(length);
+  sequence.reusable = std::min(sequence.reusable, length);
+}
+
+void Decoder::close_sequence(uint64_t id) {
+  const Lock lock(mutex_);
+  if (const uint64_t request = find_sequence(id, false).request) {
+    const Job* job = find(request).job.get();
+    if (job && job->record.logits) fail(MPKC_INVALID_ARGUMENT, "another thread is appending to the sequence");
+    end(request, false);
+  }
+  engine_.drop(id);
+  sequences_.erase(id);
+}
+
+mpkc_statistics Decoder::statistics() {
+  const Lock lock(mutex_);
+  engine_.collect();
+  const Statistics own = engine_.statistics();
+  return {sizeof(mpkc_statistics),
+          engine_.running(),
+          engine_.launches(),
+          own.steps,
+          own.wide_steps,
+          own.rows,
+          own.preemptions,
+          own.evictions,
+          (session_.kv_pages() - own.free_pages) * kKvPagePositions};
 }
 
 }  // namespace mpkc

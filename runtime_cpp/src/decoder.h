@@ -1,54 +1,74 @@
-// A decoder's requests. The host gives them slots and KV pages between launches; the kernel does the rest.
+// A decoder's requests and kept sequences, by the ids that callers know. Any thread may make any call.
 #pragma once
 
-#include <map>
-#include <optional>
+#include <atomic>
+#include <functional>
+#include <mutex>
 
-#include "src/error.h"
-#include "src/session.h"
+#include "src/engine.h"
 
 namespace mpkc {
 
 class Decoder {
  public:
-  explicit Decoder(Session& session);
+  Decoder(Session& session, const mpkc_options& options);
 
-  uint64_t submit(const mpkc_request& request);
-  void advance(uint32_t max_steps, platform::Stream stream);
+  // With `logits`, device memory, the request writes those of its own tokens there, and generates none.
+  uint64_t submit(const mpkc_request& request, float* logits = nullptr, Purpose purpose = Purpose::kTokens);
   mpkc_finish poll(uint64_t id, int32_t* tokens, size_t capacity, size_t& count);
+  // `ready` may be null. False if the time ran out.
+  bool wait(const uint64_t* ids, size_t count, uint8_t* ready, uint32_t timeout_ms, uint32_t max_steps);
+  void advance(uint32_t max_steps);
+  // Once it returns, the kernel writes no more of the request's logits.
   void cancel(uint64_t id);
-  // The logits after every token of every sequence.
-  void score(const Tensor& ids, const Tensor& logits, platform::Stream stream);
+
+  uint64_t open_sequence();
+  std::vector<int32_t> sequence_tokens(uint64_t id);
+  void truncate_sequence(uint64_t id, size_t length);
+  void close_sequence(uint64_t id);
+
+  // Throws unless the token is in the vocabulary, or the length within the context.
+  void check_token(int64_t token, const char* role) const;
+  void check_length(size_t length) const;
+  // Throws if the caller's `interrupted` says so.
+  void check_interruption() const;
+
+  int32_t step_rows() const { return engine_.step_rows(); }
+  mpkc_statistics statistics();
 
  private:
-  struct Request {
-    std::vector<int32_t> tokens;
-    size_t delivered;
-    Sequence sequence = {};
-    float* logits = nullptr;  // where the next launch starts to store them
-    int slot = -1;
-    std::vector<int32_t> pages;
-    std::optional<Error> failure;
+  using Lock = std::lock_guard<std::mutex>;
 
-    bool open() const { return sequence.finish == Finish::kRunning && !failure; }
+  struct Request {
+    std::shared_ptr<Job> job;  // null if there is nothing to compute
+    int32_t delivered;
+    uint64_t sequence;
+    size_t length_before;  // of the sequence
+  };
+  struct Sequence {
+    std::vector<int32_t> tokens;
+    size_t reusable = 0;  // leading tokens that whatever KV the kernel holds of it agrees with
+    uint64_t request = 0;
   };
 
-  template <class Integer>
-  Request new_request(const Integer* tokens, size_t count, int32_t max_new_tokens) const;
-  void check_token(int64_t token, const char* role) const;
+  Sampling sampling_of(const mpkc_request& request, Purpose purpose) const;
   Request& find(uint64_t id);
-  bool admit(Request& request, platform::Stream stream);
-  void release(Request& request);
-  void run_steps(const std::vector<Request*>& running, uint32_t max_steps, platform::Stream stream);
-  void score_group(const int64_t* ids, size_t batch, size_t length, const Tensor& logits, float* to,
-                   platform::Stream stream);
-  int32_t* tokens_of(int slot) const;
+  Sequence& find_sequence(uint64_t id, bool idle);
+  bool has_news(uint64_t id) const;
+  std::optional<Error> failure_of(const Job& job) const;
+  void end(uint64_t id, bool failed);
+  // Calls `done` under the lock until it is true.
+  bool repeat_until(const std::function<bool()>& done, uint32_t timeout_ms);
 
-  Session& session_;
+  const Session& session_;
   const format::Model& model_;
-  platform::Memory tokens_, page_table_;
-  std::vector<int32_t> free_slots_, free_pages_;
-  std::map<uint64_t, Request> requests_;  // in order of arrival
+  int (*const interrupted_)(void*);
+  void* const interrupted_context_;
+  std::mutex mutex_;
+  std::atomic<int> waiters_ = 0;
+  Engine engine_;
+  std::map<uint64_t, Request> requests_;
+  std::map<uint64_t, Sequence> sequences_;
   uint64_t next_id_ = 1;
 };
 

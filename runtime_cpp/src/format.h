@@ -11,11 +11,12 @@ namespace mpkc::format {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 constexpr char kMagic[] = "MPKCGRPH";
-constexpr uint32_t kVersion = 1;
+// Version 2 has the records of version 1, and allows more values in them.
+constexpr uint32_t kVersion = 2, kOldestVersion = 1;
 constexpr int kMaxRowRank = 4;
 
 enum Section { kModel, kText, kPorts, kWeights, kBuffers, kPieces, kOperators, kGraphs, kTasks, kEvents, kSections };
-enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable };
+enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable, kCounts };
 
 struct Header {
   char magic[8];
@@ -55,6 +56,8 @@ struct Buffer {
   uint64_t bytes;    // for a cache, of one page
 };
 
+inline bool is_constant(const Buffer& buffer) { return buffer.kind >= kMatrix && buffer.kind <= kTable; }
+
 // Row `start + i` of a weight (its column, if transposed) becomes row `destination + i * step` of a buffer.
 struct Piece {
   uint32_t weight, buffer, transposed, start, count, destination, step;
@@ -76,7 +79,7 @@ struct Task {
   uint32_t operator_index, tile;
   uint32_t row, rows, column, columns;
   uint32_t wait_event, trigger_event;  // within the graph; the first may be kNone
-  uint32_t worker;
+  uint32_t worker;                     // kNone if it is handed out just in time
 };
 
 struct Event {

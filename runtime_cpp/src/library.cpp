@@ -55,6 +55,14 @@ Library::Library(const std::string& path) {
   find(advance, "mpkc_advance");
   find(poll, "mpkc_poll");
   find(cancel, "mpkc_cancel");
+  if (!dlsym(handle, "mpkc_wait")) return;
+  find(wait, "mpkc_wait");
+  find(get_statistics, "mpkc_get_statistics");
+  find(sequence_open, "mpkc_sequence_open");
+  find(sequence_append, "mpkc_sequence_append");
+  find(sequence_tokens, "mpkc_sequence_tokens");
+  find(sequence_truncate, "mpkc_sequence_truncate");
+  find(sequence_close, "mpkc_sequence_close");
 }
 
 }  // namespace mpkc

@@ -20,6 +20,15 @@ struct Library {
   decltype(&mpkc_advance) advance;
   decltype(&mpkc_poll) poll;
   decltype(&mpkc_cancel) cancel;
+
+  // A library of format 1 has none of these.
+  decltype(&mpkc_wait) wait = nullptr;
+  decltype(&mpkc_get_statistics) get_statistics = nullptr;
+  decltype(&mpkc_sequence_open) sequence_open = nullptr;
+  decltype(&mpkc_sequence_append) sequence_append = nullptr;
+  decltype(&mpkc_sequence_tokens) sequence_tokens = nullptr;
+  decltype(&mpkc_sequence_truncate) sequence_truncate = nullptr;
+  decltype(&mpkc_sequence_close) sequence_close = nullptr;
 };
 
 }  // namespace mpkc

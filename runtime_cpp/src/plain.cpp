@@ -1,6 +1,7 @@
 #include "src/plain.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "src/error.h"
 
@@ -27,11 +28,11 @@ uint32_t count_rows(const Blob& blob, const std::vector<Tensor>& tensors) {
 
 }  // namespace
 
-void run_plain(Session& session, const std::vector<Tensor>& tensors, platform::Stream stream) {
-  const std::vector<format::Port>& ports = session.blob.ports;
-  Launch arguments = {};
-  arguments.total_rows = count_rows(session.blob, tensors);
-  if (arguments.total_rows == 0) return;
+void Plain::run(const std::vector<Tensor>& tensors, platform::Stream stream) {
+  const std::vector<format::Port>& ports = session_.blob.ports;
+  const uint32_t rows = count_rows(session_.blob, tensors);
+  if (rows == 0) return;
+  std::vector<Port> bound(tensors.size());
   std::vector<platform::Memory> staged(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Tensor& tensor = tensors[i];
@@ -41,17 +42,32 @@ void run_plain(Session& session, const std::vector<Tensor>& tensors, platform::S
         fail(MPKC_INVALID_ARGUMENT, "the output '", tensor.name, "' shares memory with '", other.name, "'");
       }
     }
-    arguments.ports[i] = {tensor.data, tensor.element()};
+    bound[i] = {tensor.data, tensor.element()};
     if (tensor.local) continue;
     staged[i] = platform::allocate(tensor.bytes);
-    arguments.ports[i].data = staged[i].get();
+    bound[i].data = staged[i].get();
     if (!ports[i].is_output) platform::upload(staged[i].get(), tensor.data, tensor.bytes, stream);
   }
-  State state = {};
-  session.launch(arguments, arguments.total_rows, state, stream);
+  launch(rows, bound, stream);
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (staged[i] && ports[i].is_output) platform::download(tensors[i].data, staged[i].get(), tensors[i].bytes, stream);
   }
+}
+
+void Plain::launch(uint32_t rows, const std::vector<Port>& ports, platform::Stream stream) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  std::vector<uint32_t> epochs = std::exchange(epochs_, {});
+  Launch arguments = session_.prepare_launch(epochs.empty(), stream);
+  epochs.resize(arguments.graph_count);
+  while (arguments.graph + 1 < arguments.graph_count && arguments.graphs[arguments.graph].rows < rows)
+    ++arguments.graph;
+  arguments.total_rows = rows, arguments.max_steps = ceil_div(rows, arguments.graphs[arguments.graph].rows);
+  arguments.epoch = epochs[arguments.graph];
+  std::copy(ports.begin(), ports.end(), arguments.ports);
+  platform::launch(session_.kernel, session_.blocks(), arguments, stream);
+  if (const std::optional<Error> fault = session_.read_fault(stream)) throw *fault;
+  epochs[arguments.graph] += arguments.max_steps;
+  epochs_ = std::move(epochs);
 }
 
 }  // namespace mpkc

@@ -40,13 +40,39 @@ using Memory = std::unique_ptr<char, Release>;
 // The contents are undefined; on the emulator they are NaN.
 Memory allocate(uint64_t bytes);
 
-void clear(void* data, uint64_t bytes, Stream stream);
+struct ReleaseMapped {
+  void operator()(char* data) const;
+};
+using MappedMemory = std::unique_ptr<char, ReleaseMapped>;
+// Host memory that a running kernel reads and writes at the same addresses.
+MappedMemory allocate_mapped(uint64_t bytes);
+
+void fill(void* data, uint8_t byte, uint64_t bytes, Stream stream);
 // Both return once the host's memory is free to use.
 void upload(void* to, const void* from, uint64_t bytes, Stream stream);
 void download(void* to, const void* from, uint64_t bytes, Stream stream);
 void synchronize(Stream stream);
 
 void pack(const PackJob& job);
-void launch(const Kernel& kernel, uint32_t workers, const Launch& arguments, Stream stream);
+void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream stream);
+
+// A stream that waits for no other, on which a launch runs while the host goes on. Destroying it waits for that.
+class Background {
+ public:
+  Background();
+  ~Background();
+
+  Stream stream() const;
+  void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments);
+  // Of the last launch, until it has said so once. Throws if the device failed.
+  bool finished();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Between two looks at what the kernel has written. An eager pause keeps the core.
+void pause(bool eager);
 
 }  // namespace mpkc::platform

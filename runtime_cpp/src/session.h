@@ -1,8 +1,10 @@
-// An artifact on a device: its memory, its workers' queues, and launches of the kernel.
+// An artifact on a device: its memory, and what every launch of its kernel needs.
 #pragma once
 
-#include "src/blob.h"
-#include "src/platform.h"
+#include <optional>
+
+#include "src/error.h"
+#include "src/queues.h"
 #include "src/tensor.h"
 
 namespace mpkc {
@@ -11,38 +13,39 @@ class Session {
  public:
   Session(const std::string& folder, const mpkc_options& options);
 
-  // Runs the smallest tGraph that holds `rows` and waits for it. `state` goes to the device and comes back.
-  void launch(Launch arguments, uint32_t rows, State& state, platform::Stream stream);
+  // Clears what a launch starts from, and gives the arguments that don't depend on its work. `afresh` is for the first
+  // launch and for one after a failure: it also sets every counter back to zero.
+  Launch prepare_launch(bool afresh, platform::Stream stream);
+  // After a launch: the deadline that it passed, if any.
+  std::optional<Error> read_fault(platform::Stream stream) const;
   // The caller's tensors in the order of the ports.
   std::vector<Tensor> match_ports(const mpkc_named_tensor* tensors, size_t count) const;
+  // Filled as the options ask.
+  platform::Memory allocate(uint64_t bytes) const;
 
+  uint32_t blocks() const { return blob.model.workers + (blob.model.is_decoder || kernel.has_jit); }
   uint32_t pages_per_slot() const { return ceil_div(blob.model.max_context, kKvPagePositions); }
-  uint32_t kv_pages() const { return pages_per_slot() * blob.max_batch(); }
+  uint32_t kv_pages() const { return kv_pages_; }
   uint64_t device_bytes() const;
 
   const Blob blob;
+  const Kernel kernel = generated_kernel();
   std::string device_name;
 
  private:
-  struct Plan {
-    format::Graph graph;
-    const format::Task* tasks;
-    const format::Event* events;
-    platform::Memory queues, queue_start, counters;
-    uint32_t epoch = 0;
-    bool dirty = true;  // the counters must be cleared: it is new, or a launch failed
-  };
-
   uint64_t size_of(const format::Buffer& buffer) const;
-  void check_fit(const std::string& folder);
-  void upload_queues(Plan& plan) const;
-  [[noreturn]] void report_fault(const Plan& plan, uint64_t fault) const;
+  uint64_t counter_bytes() const { return blob.events.size() * kCounterStride * 4; }
+  platform::Properties check_device(const std::string& folder) const;
+  void size_cache(uint64_t positions, const platform::Properties& device);
 
-  const Kernel kernel_ = generated_kernel();
-  const uint32_t deadline_ms_, jitter_seed_, loads_in_flight_;
+  const uint32_t deadline_ms_;
+  const mpkc_fill fill_;
+  uint32_t kv_pages_ = 0;
   std::vector<platform::Memory> buffers_;
-  std::vector<Plan> plans_;
-  platform::Memory state_;
+  std::optional<Queues> queues_;
+  platform::Memory counters_, signals_;
+  uint64_t signal_bytes_ = sizeof(Signals);
+  Launch common_ = {};
 };
 
 }  // namespace mpkc

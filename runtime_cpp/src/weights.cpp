@@ -120,7 +120,7 @@ void load_weights(const Blob& blob, const std::string& folder, const std::vector
   const std::vector<const Tensor*> matches = match_names(blob, bound);
   for (size_t i = 0; i < buffers.size(); ++i) {
     // Tasks multiply the padding too.
-    if (blob.buffers[i].kind >= format::kMatrix) platform::clear(buffers[i].get(), blob.buffers[i].bytes, nullptr);
+    if (is_constant(blob.buffers[i])) platform::fill(buffers[i].get(), 0, blob.buffers[i].bytes, nullptr);
   }
   WeightLoader loader(blob, folder, buffers);
   for (size_t i = 0; i < matches.size(); ++i) loader.load(i, matches[i]);

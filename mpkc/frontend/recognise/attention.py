@@ -34,6 +34,7 @@ class Found:
     dim: int
     scale: float
     table: Array  # for the new tokens, as `Pairing.rotate` takes it
+    reach: int  # the positions that a query sees, its own included; 0 if each of this trace sees all before it
 
 
 def is_attention(node: Node) -> bool:
@@ -55,7 +56,7 @@ class AttentionFinder:
         self.t, self.window, self.expander = t, window, Expander(t)
         self.heads = HeadFinder(self.expander, window)
         self.caches: list[Node] = []  # each concat(past, new) that an attention reads
-        self._scales: dict[Sum, float] = {}
+        self._masks: dict[Sum, tuple[float, int]] = {}
 
     def find(self, node: Node) -> Found:
         """`node` has the heads of each token side by side."""
@@ -88,8 +89,9 @@ class AttentionFinder:
             raise sources[0].refuse(
                 "attention scores must be scaled products of queries and keys as wide as the values"
             )
-        if scores not in self._scales:
-            self._scales[scores] = _causal_scale(softmax, scores, window.past + token, earlier)
+        if scores not in self._masks:
+            self._masks[scores] = _scale_and_reach(softmax, scores, window.past + token, earlier)
+        scale, reach = self._masks[scores]
 
         (queries, queries_at), (keys, keys_at) = _operands(sources[0], dots[0].at, own_dim)
         query = self.heads.find(queries, queries_at, heads, dim)
@@ -98,8 +100,7 @@ class AttentionFinder:
         if value.norm or value.pairing.dims or np.any(value.own * value_factor != 1) or value.count != key.count:
             raise values.refuse("values must be used as their projection gives them, with as many heads as the keys")
         table, factor = _shared_table(sources[0], query, key)
-        scale = float(np.float32(self._scales[scores] * key_factor * factor))
-        return Found(query, key, value, dim, scale, table)
+        return Found(query, key, value, dim, float(np.float32(scale * key_factor * factor)), table, reach)
 
     def _cached(self, node: Node, at: Coordinates, heads: int, dim: int) -> tuple[Heads, float]:
         """Keys or values, and the factor that is applied after the cache."""
@@ -132,18 +133,24 @@ def _operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node,
     return [(value, broadcast_from(own, value.shape)) for value, own in zip(product.inputs, places, strict=True)]
 
 
-def _causal_scale(softmax: Node, scores: Sum, position: Array, earlier: Array) -> float:
+def _scale_and_reach(softmax: Node, scores: Sum, position: Array, earlier: Array) -> tuple[float, int]:
+    """The last query suggests both, and every score must then agree."""
     scale, offset = scores.total(lambda term: term.source is not None), scores.total(lambda term: term.source is None)
-    right = np.where(earlier <= position, (offset == 0) & (scale == scale.flat[0]), offset <= MASKED)
+    last = np.broadcast_to(offset, np.broadcast_shapes(offset.shape, earlier.shape))[-1, -1, -1, :, -1]
+    reach = int(np.argmax(last[::-1] <= MASKED))
+    seen = earlier <= position
+    if reach:
+        seen &= earlier > position - reach
+    right = np.where(seen, (offset == 0) & (scale == scale.flat[-1]), offset <= MASKED)
     if not right.all():
         wrong = np.unravel_index(np.argmin(right), right.shape)
         query, key = int(position.flat[wrong[QUERY]]), int(wrong[KEY])
-        how = "isn't hidden from" if key > query else "is hidden from, or biased for,"
+        how = "is hidden from, or biased for," if seen[0, 0, wrong[QUERY], key, 0] else "isn't hidden from"
         raise UnsupportedError(
-            f"the attention at {softmax.origin} is not supported: its mask is not plainly causal, "
-            f"as position {key} {how} position {query}"
+            f"the attention at {softmax.origin} is not supported: its mask is neither plainly causal nor a sliding "
+            f"window, as position {key} {how} position {query}"
         )
-    return float(scale.flat[0])
+    return float(scale.flat[-1]), reach
 
 
 def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import permutations
 
 import numpy as np
@@ -12,12 +12,12 @@ from mpkc.frontend.node import Depends, Node
 from mpkc.frontend.program import InputSpec, Program
 from mpkc.frontend.recognise.attention import AttentionFinder
 from mpkc.frontend.recognise.heads import Window
+from mpkc.frontend.recognise.positions import Sighting, Survey
 from mpkc.frontend.recognise.rows import RowFinder
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.graph import Graph, Port
 from mpkc.ir.operator import Operator
-from mpkc.ir.values import Activation, Array, Constant, Weight
-from mpkc.ops.attention import Attention
+from mpkc.ir.values import Activation
 from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT, Embed
 
 log = logging.getLogger("mpkc")
@@ -31,7 +31,7 @@ FORM = "token ids [batch, length], and optionally positions, a padding mask and 
 class _Trace:
     window: Window
     operators: list[Operator]
-    tables: dict[Activation, Array]
+    sightings: dict[Activation, Sighting]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Decoder:
         for name, node in zip(self.program.output_names, outputs, strict=True):
             if node is not logits[0] and node not in attention.caches:
                 raise UnsupportedError(f"the output '{name}' is neither the logits nor a cache; export without it")
-        return _Trace(window, operators, finder.tables)
+        return _Trace(window, operators, finder.sightings)
 
     def _input(self, t: Tracer, spec: InputSpec, window: Window) -> Node:
         batch, end = window.batch, window.past + window.new
@@ -101,12 +101,12 @@ def recognise_decoder(program: Program, sizes: Mapping[str, int], context: int |
         context = context or length
     context = context or _longest_context(decoder, first, wanted)
 
-    tables = _RotaryTables(context)
-    tables.add(first)
+    survey = Survey(context)
+    survey.add(first.window, first.sightings)
     log.info("checking the model at %d positions", context)
     for window in dict.fromkeys(_windows(decoder, context)):
         try:
-            tables.add(_trace_like(decoder, window, first))
+            survey.add(window, _trace_like(decoder, window, first).sightings)
         except UnsupportedError as error:
             raise UnsupportedError(f"{error}; a lower --max-context may avoid that") from error
 
@@ -115,7 +115,7 @@ def recognise_decoder(program: Program, sizes: Mapping[str, int], context: int |
         if isinstance(operator, Embed) and operator.table.rows < vocabulary:
             raise UnsupportedError(f"the model has {vocabulary} logits, and embeds only {operator.table.rows} tokens")
     ports = Port(TOKENS_PORT, False, ()), Port(LOGITS_PORT, True, (vocabulary,))
-    return Graph(tuple(map(tables.attach, first.operators)), ports, context)
+    return Graph(tuple(map(survey.complete, first.operators)), ports, context)
 
 
 def _check_inputs(program: Program, sizes: Mapping[str, int]) -> None:
@@ -191,38 +191,3 @@ def _windows(decoder: _Decoder, context: int) -> Iterator[Window]:
         past = max(start - 1, 0)
         yield decoder.window(1, past, min(start + step, context) - past)
     yield decoder.window(1, context - 1, 1)
-
-
-class _RotaryTables:
-    """Joins the rows that the traces found, which must agree where they meet."""
-
-    def __init__(self, context: int) -> None:
-        self.context = context
-        self.parts: dict[Activation, list[Weight]] = {}
-        self.starts: list[int] = []
-        self.joined: dict[tuple[Weight, ...], Constant] = {}
-
-    def add(self, trace: _Trace) -> None:
-        self.starts.append(trace.window.past)
-        distinct: dict[Weight, Weight] = {}
-        for output, rows in trace.tables.items():
-            part = Weight.derive("rotary", rows)
-            self.parts.setdefault(output, []).append(distinct.setdefault(part, part))
-
-    def attach(self, operator: Operator) -> Operator:
-        if not isinstance(operator, Attention) or not operator.pairing.dims:
-            return operator
-        parts = tuple(self.parts[operator.output])
-        if parts not in self.joined:
-            table = np.full((self.context, parts[0].shape[1]), np.nan, np.float32)
-            for start, part in zip(self.starts, parts, strict=True):
-                rows = part.read()[: self.context - start]
-                own = table[start : start + len(rows)]
-                if np.any(np.abs(own - rows) > 1e-5):
-                    raise UnsupportedError(
-                        f"the attention at {operator.name} is not supported: its rotary angles change with the total "
-                        "length, as those of LongRoPE do; a --max-context below that threshold works"
-                    )
-                own[:] = rows
-            self.joined[parts] = Constant.of("table", Weight.derive("rotary", table))
-        return replace(operator, table=self.joined[parts])

@@ -9,10 +9,11 @@ from mpkc.frontend.recognise.affine import LAYOUT_OPS, before_layout, follow_lay
 from mpkc.frontend.recognise.attention import AttentionFinder, is_attention
 from mpkc.frontend.recognise.heads import Heads
 from mpkc.frontend.recognise.patterns import find_norm
+from mpkc.frontend.recognise.positions import Sighting
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.formula import FUNCTIONS, PRODUCT, Call, Formula
 from mpkc.ir.operator import Operator
-from mpkc.ir.values import Activation, Array, Constant, Weight
+from mpkc.ir.values import Activation, Constant, Weight
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise, Input, Output
 from mpkc.ops.linear import Linear
@@ -25,7 +26,8 @@ class RowFinder:
 
     def __init__(self, t: Tracer, rows: int, inputs: Sequence[Node], attention: AttentionFinder | None = None) -> None:
         self.t, self.rows, self.inputs, self.attention = t, rows, inputs, attention
-        self.tables: dict[Activation, Array] = {}  # the rotary factors of each attention, which it doesn't have yet
+        # What each attention doesn't have yet, because it takes all traces to know.
+        self.sightings: dict[Activation, Sighting] = {}
         self._values: dict[Node, Activation] = {}
         self._pending: list[Node] = []
 
@@ -95,7 +97,7 @@ class RowFinder:
         if not self.attention:
             raise before_layout(node).refuse("it multiplies two computed tensors, outside the attention of a decoder")
         found = self.attention.find(node)
-        self.tables[output] = found.table
+        self.sightings[output] = Sighting(found.table, found.reach)
         projections = tuple(self._value(heads.projection) for heads in (found.query, found.key, found.value))
         if projections[0].width != output.width:
             raise before_layout(node).refuse("each head must have a query of its own")

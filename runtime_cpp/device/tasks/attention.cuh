@@ -1,76 +1,61 @@
-// Causal grouped-query attention of one row over its paged cache, with Q/K norm, RoPE and the KV append.
+// Causal grouped-query attention for a narrow step, with Q/K norm, RoPE and the KV append.
 //
-// A task is up to Op::kHeads query heads of one KV head; they are the rows of operand A. The cache is
-// [page][KV head][tile][K, V][8 dimensions at a time][16 positions][8], so a run of tiles is one bulk copy
-// and ldmatrix reads it without bank conflicts. Warps take tiles in turn, each with its own running softmax.
+// A task has up to Op::kHeads query heads of one KV head, which are the rows of operand A, and a share of the step's
+// contexts. Warps take tiles in turn, each with its own running softmax. Where tasks share a context, each stores its
+// partial result, and the last to do so merges them all, in a fixed order.
 //
-// Rows of one step belong to different requests, so the only key of this step that a row needs is its own.
+// Rows of a narrow step belong to different requests, so the only key of this step that a row needs is its own.
 #pragma once
 
-#include "device/compute.cuh"
-#include "device/layout.h"
-#include "device/loader.cuh"
+#include "device/tasks/shares.cuh"
 
 namespace mpkc {
 
-// Op: Type, kHeadDim, kKvHeads, kGroup (query heads a KV head), kHeads, kScale, kNorm, kEpsilon,
-//     kRotaryDims, kInterleaved.
-// Operands: cache, input, output, rotary table [position][cos, signed sin][kRotaryDims], Q gain, K gain.
-// An input row has, for each KV head, its queries, key and value, padded to 8 columns.
+// Op: those of KvCache, and Type, kHeads, kShares, kScale, kNorm, kEpsilon.
+// Operands: cache, input, output, rotary table [position][cos, signed sin][kRotaryDims], Q gain, K gain,
+//           partial results [heads' task][share + row][kHeads][kStride], their counts [heads' task][row].
 template <class Op>
 struct Attention {
   using T = typename Op::Type;
-  static constexpr int kDim = Op::kHeadDim, kPaddedDim = round_up(kDim, 16), kSteps = kPaddedDim / 16;
-  static constexpr int kSegment = row_stride((Op::kGroup + 2) * kDim);
+  using Cache = KvCache<Op>;
+  static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kSteps = Cache::kSteps;
+  static constexpr int kTilePositions = Cache::kTilePositions, kSpanTiles = Cache::kSpanTiles;
 
-  static constexpr int kTilePositions = 16, kKvPageTiles = kKvPagePositions / kTilePositions;
-  static constexpr int kKeyBytes = kTilePositions * kPaddedDim * 2, kTileBytes = 2 * kKeyBytes;
-  static constexpr int kRingPageTiles = kTileBytes * 4 <= kPageBytes ? 4 : kTileBytes * 2 <= kPageBytes ? 2 : 1;
-
-  // The new vectors in block scratch: queries, key, value. A warp's partial result has the same stride, with
-  // its maximum and sum in the padding.
+  // The new vectors in block scratch: queries, key, value. A partial result has the same stride, with its maximum
+  // and sum in the padding.
   static constexpr int kKey = Op::kHeads, kValue = kKey + 1, kStride = kPaddedDim + 8;
   static constexpr int kVectorsAWarp = ceil_div(kValue + 1, kComputeWarps), kDimsALane = ceil_div(kPaddedDim, 32);
-  static_assert(kTileBytes <= kPageBytes, "a head may have 256 dimensions at most");
   static_assert(Op::kHeads <= 8 && Op::kHeads * kStride * 4 <= kWarpScratchBytes &&
-                    (kValue + 1) * kStride * 2 <= kBlockScratchBytes,
+                    (kValue + 1) * kStride * 2 + 4 <= kBlockScratchBytes,
                 "a task's heads must fit the scratch areas");
 
   static MPKC_DEVICE int kv_head_of(const Task& task) { return task.column / (Op::kGroup * kDim); }
-  static MPKC_DEVICE int tiles_of(const Row& row) { return row.position / kTilePositions + 1; }
-  static MPKC_DEVICE const int32_t* pages_of(const Launch& launch, const Row& row) {
-    return launch.page_table + row.slot * launch.pages_per_slot;
-  }
-  static MPKC_DEVICE uint8_t* tile_at(const Task& task, int page, int tile) {
-    const uint64_t head = uint64_t(page) * Op::kKvHeads + kv_head_of(task);
-    return operand<uint8_t>(task, 0) + (head * kKvPageTiles + tile % kKvPageTiles) * kTileBytes;
-  }
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
     const StepPlan* plan = loader.await_plan();
-    if (!plan || int(task.row) >= plan->rows) return;
-    const int32_t* pages = pages_of(loader.launch, plan->row[task.row]);
-    const int tiles = tiles_of(plan->row[task.row]);
-    int page = 0, next_page = *pages;
-    MPKC_NO_UNROLL
-    for (int tile = 0; tile < tiles; tile += kRingPageTiles) {
-      if (tile % kKvPageTiles == 0) {
-        page = next_page;
-        if (tile + kKvPageTiles < tiles) next_page = *++pages;
-      }
-      if (!loader.load_page(tile_at(task, page, tile), least(tiles - tile, +kRingPageTiles) * kTileBytes)) return;
+    if (!plan) return;
+    const auto load = [&](const void* from, uint32_t bytes) { return loader.load_page(from, bytes); };
+    Share<Op> share(*plan, task.tile % Op::kShares);
+    for (Part part = {}; share.next(part);) {
+      const int slot = plan->segments[part.row].slot;
+      if (!Cache::load_spans(task, loader.launch, slot, kv_head_of(task), part.first, part.end, load)) return;
     }
   }
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    if (int(task.row) >= self.rows()) return self.await_inputs();
-    const Row& row = self.shared.plan.row[task.row];
     const int heads = Op::kGroup % Op::kHeads == 0 ? Op::kHeads : task.columns / kDim;
-    prepare_vectors(task, self, row, heads);
-    self.sync();
-    attend(self, row, heads);
-    self.sync();
-    merge(task, self, heads);
+    Share<Op> share(self.shared.plan, task.tile % Op::kShares);
+    bool waited = false;
+    for (Part part = {}; share.next(part); waited = true) {
+      prepare_vectors(task, self, part, heads, waited);
+      self.sync();
+      attend(self, part, heads);
+      self.sync();
+      merge_warps(task, self, part, heads);
+      if (part.first_share != part.last_share && is_last_to_store(task, self, part))
+        merge_parts(task, self, part, heads);
+    }
+    if (!waited) self.await_inputs();
   }
 
  private:
@@ -78,17 +63,12 @@ struct Attention {
     return reinterpret_cast<uint16_t*>(self.shared.block_scratch) + index * kStride;
   }
 
-  // The dimension that RoPE mixes into this one.
-  static MPKC_DEVICE int partner_of(int dim) {
-    constexpr int kHalf = Op::kRotaryDims / 2;
-    return dim >= Op::kRotaryDims ? dim : Op::kInterleaved ? dim ^ 1 : dim < kHalf ? dim + kHalf : dim - kHalf;
-  }
-
   // Normalises and rotates the new queries and key, and appends the key and value to the cache.
-  static MPKC_DEVICE void prepare_vectors(const Task& task, Compute& self, const Row& row, int heads) {
+  static MPKC_DEVICE void prepare_vectors(const Task& task, Compute& self, const Part& part, int heads, bool waited) {
     // Nothing here depends on the input, so it is loaded while waiting for it.
-    const int page = load_int(pages_of(self.launch, row) + row.position / kKvPagePositions);
-    const float* angles = operand<float>(task, 3) + uint64_t(row.position) * 2 * Op::kRotaryDims;
+    const Segment& row = self.shared.plan.segments[part.row];
+    const int position = row.position, page = Cache::page_of(self.launch, row.slot, position);
+    const float* angles = operand<float>(task, 3) + uint64_t(position) * 2 * Op::kRotaryDims;
     float cosines[kDimsALane], sines[kDimsALane];
     uint16_t gains[kVectorsAWarp][kDimsALane][2];
     MPKC_UNROLL
@@ -100,13 +80,15 @@ struct Attention {
         MPKC_UNROLL
         for (int v = 0; v < kVectorsAWarp; ++v) {
           const uint16_t* gain = operand(task, v * kComputeWarps + self.warp < kKey ? 4 : 5);
-          gains[v][i][0] = ptx::load(gain + dim), gains[v][i][1] = ptx::load(gain + partner_of(dim));
+          gains[v][i][0] = ptx::load(gain + dim), gains[v][i][1] = ptx::load(gain + Cache::partner_of(dim));
         }
       }
     }
     const int first_head = task.column / kDim % Op::kGroup;
-    const uint16_t* segment = operand(task, 1) + (task.row * Op::kKvHeads + kv_head_of(task)) * kSegment;
-    self.await_inputs();
+    const uint16_t* segment = operand(task, 1) + (part.row * Op::kKvHeads + kv_head_of(task)) * Cache::kSegment;
+    // The other tasks of this KV head and row use their own copy of the key and value.
+    const bool appends = first_head == 0 && part.end > position;
+    if (!waited) self.await_inputs();
 
     MPKC_UNROLL
     for (int v = 0; v < kVectorsAWarp; ++v) {
@@ -117,7 +99,7 @@ struct Attention {
       MPKC_UNROLL
       for (int i = 0; i < kDimsALane; ++i) {
         const int dim = least(i * 32 + self.lane, kDim - 1);
-        own[i] = ptx::load(source + dim), other[i] = ptx::load(source + partner_of(dim));
+        own[i] = ptx::load(source + dim), other[i] = ptx::load(source + Cache::partner_of(dim));
       }
       float scale = 1;
       if constexpr (Op::kNorm) {
@@ -128,11 +110,7 @@ struct Attention {
         }
         scale = ptx::rsqrt(warp_sum(squares) * (1.0f / kDim) + Op::kEpsilon);
       }
-      // The group's other tasks use their own copy of the key and value.
-      const bool appends = index >= kKey && first_head == 0;
-      uint16_t* cached = reinterpret_cast<uint16_t*>(tile_at(task, page, row.position / kTilePositions) +
-                                                     (index == kValue ? kKeyBytes : 0)) +
-                         row.position % kTilePositions * 8;
+      uint8_t* tile = Cache::tile_at(task, page, kv_head_of(task), position);
       MPKC_UNROLL
       for (int i = 0; i < kDimsALane; ++i) {
         const int dim = i * 32 + self.lane;
@@ -142,7 +120,7 @@ struct Attention {
         const uint16_t bits = dim >= kDim ? 0 : index == kValue ? own[i] : rotated;
         if (dim < kPaddedDim) {
           vector_at(self, index)[dim] = bits;
-          if (appends) cached[dim / 8 * kTilePositions * 8 + dim % 8] = bits;
+          if (appends && index >= kKey) *Cache::element_at(tile, index == kValue, position, dim) = bits;
         }
       }
     }
@@ -152,23 +130,26 @@ struct Attention {
     float top = -INFINITY, sum = 0, output[2 * kSteps][4] = {};
   };
 
-  static MPKC_DEVICE void attend(Compute& self, const Row& row, int heads) {
-    const int head = self.lane / 4, tiles = tiles_of(row), position = row.position;
+  static MPKC_DEVICE void attend(Compute& self, const Part& part, int heads) {
+    const int head = self.lane / 4, position = self.shared.plan.segments[part.row].position;
     Words2 queries[kSteps];
     const uint32_t* query = reinterpret_cast<const uint32_t*>(vector_at(self, least(head, heads - 1))) + self.lane % 4;
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) queries[step] = {query[step * 8], query[step * 8 + 4]};
 
     Softmax softmax;
+    const uint32_t first_tile = part.first / kTilePositions, end_tile = ceil_div(part.end, kTilePositions);
     MPKC_NO_UNROLL
-    for (int first = 0; first < tiles; first += kRingPageTiles) {
-      const uint8_t* page = self.take_page();
-      const int within = self.warp % kRingPageTiles, tile = first + within;
-      if (tile % kComputeWarps == self.warp && tile < tiles) {
+    for (uint32_t span = first_tile - first_tile % kSpanTiles; span < end_tile; span += kSpanTiles) {
+      const Page page = self.take_page();
+      const uint32_t within = self.warp % kSpanTiles, tile = span + within;
+      if (int(tile % kComputeWarps) == self.warp && tile >= first_tile && tile < end_tile) {
+        const int start = tile * kTilePositions;
         ptx::sync_warp();
-        attend_tile(self, page + within * kTileBytes, position - tile * kTilePositions, queries, softmax);
+        attend_tile(self, page.data + within * Cache::kTileBytes, part.first - start, position - start, queries,
+                    softmax);
       }
-      self.release_page();
+      self.release_pages(page);
     }
 
     const float sum = warp_sum<4>(softmax.sum);
@@ -182,9 +163,9 @@ struct Attention {
     if (self.lane % 4 == 0) partial[kPaddedDim] = softmax.top, partial[kPaddedDim + 1] = sum;
   }
 
-  // `newest` is this step's position, counted from the tile's first.
-  static MPKC_DEVICE void attend_tile(Compute& self, const uint8_t* tile, int newest, const Words2 (&queries)[kSteps],
-                                      Softmax& softmax) {
+  // `oldest` is the first position seen and `newest` is this step's, both counted from the tile's first.
+  static MPKC_DEVICE void attend_tile(Compute& self, const uint8_t* tile, int oldest, int newest,
+                                      const Words2 (&queries)[kSteps], Softmax& softmax) {
     // From the newest position on, the copy holds leftovers, perhaps NaN. Those lanes point ldmatrix at the
     // new key and value instead, which supplies the newest position and keeps the masked ones finite.
     const bool cached = self.lane % 16 < newest;
@@ -192,7 +173,7 @@ struct Attention {
       return reinterpret_cast<const uint8_t*>(vector_at(self, index) + self.lane / 16 * 8);
     };
     const uint8_t* keys = cached ? tile + self.lane * 16 : fresh(kKey);
-    const uint8_t* values = cached ? tile + kKeyBytes + self.lane * 16 : fresh(kValue);
+    const uint8_t* values = cached ? tile + Cache::kKeyBytes + self.lane * 16 : fresh(kValue);
     const int step_bytes = cached ? 512 : 32;
 
     float dots[2][2][4] = {};
@@ -206,7 +187,8 @@ struct Attention {
     MPKC_UNROLL
     for (int i = 0; i < 4; ++i) {
       const float score = (dots[i / 2][0][i % 2] + dots[i / 2][1][i % 2]) * (Op::kScale * kLog2E);
-      scores[i] = i / 2 * 8 + self.lane % 4 * 2 + i % 2 <= newest ? score : -INFINITY;
+      const int at = i / 2 * 8 + self.lane % 4 * 2 + i % 2;
+      scores[i] = at <= newest && (!Op::kWindow || at >= oldest) ? score : -INFINITY;
     }
     const float top = fmaxf(softmax.top, warp_max<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]))));
     const float keep = ptx::exp2(softmax.top - top);
@@ -227,15 +209,21 @@ struct Attention {
     }
   }
 
-  static MPKC_DEVICE void merge(const Task& task, Compute& self, int heads) {
-    uint16_t* output = operand(task, 2) + task.row * row_stride(Op::kKvHeads * Op::kGroup * kDim) + task.column;
+  static MPKC_DEVICE uint16_t* output_of(const Task& task, const Part& part) {
+    return operand(task, 2) + part.row * row_stride(Op::kKvHeads * Op::kGroup * kDim) + task.column;
+  }
+  // Rows and shares rise together, so their sum tells the parts apart.
+  static MPKC_DEVICE float* partial_of(const Task& task, const Part& part, int share) {
+    const int index = task.tile / Op::kShares * (Op::kShares + kMaxRows) + share + part.row;
+    return operand<float>(task, 6) + index * Op::kHeads * kStride;
+  }
+
+  static MPKC_DEVICE void merge_warps(const Task& task, Compute& self, const Part& part, int heads) {
     MPKC_UNROLL
     for (int i = 0; i < ceil_div(Op::kHeads * kDim, kComputeThreads); ++i) {
-      const int item = i * kComputeThreads + self.thread;
+      const int item = i * kComputeThreads + self.thread, head = item / kDim, dim = item % kDim;
       if (item >= heads * kDim) break;
-      const auto partial = [&](int warp, int column) {
-        return self.scratch<float>(warp)[item / kDim * kStride + column];
-      };
+      const auto partial = [&](int warp, int column) { return self.scratch<float>(warp)[head * kStride + column]; };
       float top = -INFINITY, sum = 0, value = 0;
       MPKC_UNROLL
       for (int warp = 0; warp < kComputeWarps; ++warp) top = fmaxf(top, partial(warp, kPaddedDim));
@@ -243,9 +231,65 @@ struct Attention {
       for (int warp = 0; warp < kComputeWarps; ++warp) {
         const float weight = ptx::exp2(partial(warp, kPaddedDim) - top);
         sum += weight * partial(warp, kPaddedDim + 1);
-        value += weight * partial(warp, item % kDim);
+        value += weight * partial(warp, dim);
       }
-      output[item] = ptx::narrow(T{}, value * ptx::reciprocal(sum));
+      if (part.first_share == part.last_share) {
+        output_of(task, part)[item] = ptx::narrow(T{}, value * ptx::reciprocal(sum));
+      } else {
+        float* stored = partial_of(task, part, task.tile % Op::kShares) + head * kStride;
+        stored[dim] = value;
+        if (dim == 0) stored[kPaddedDim] = top, stored[kPaddedDim + 1] = sum;
+      }
+    }
+  }
+
+  // The last one leaves the count at zero for the next step.
+  static MPKC_DEVICE bool is_last_to_store(const Task& task, Compute& self, const Part& part) {
+    uint32_t& is_last = *reinterpret_cast<uint32_t*>(vector_at(self, kValue + 1));
+    self.sync();
+    if (self.thread == 0) {
+      uint32_t* count = operand<uint32_t>(task, 7) + task.tile / Op::kShares * kMaxRows + part.row;
+      is_last = int(ptx::increment_acquire_release(count)) == part.last_share - part.first_share + 1;
+      if (is_last) ptx::store_relaxed(count, 0);
+    }
+    self.sync();
+    return is_last;
+  }
+
+  static MPKC_DEVICE void merge_parts(const Task& task, Compute& self, const Part& part, int heads) {
+    constexpr int kBatch = 16, kQuads = ceil_div(kDim, 4);
+    MPKC_NO_UNROLL
+    for (int item = self.thread; item < heads * kQuads; item += kComputeThreads) {
+      const int head = item / kQuads, dim = item % kQuads * 4;
+      float top = -INFINITY, sum = 0, values[4] = {};
+      MPKC_NO_UNROLL
+      for (int first = part.first_share; first <= part.last_share; first += kBatch) {
+        Words2 totals[kBatch];
+        Words4 quads[kBatch];
+        MPKC_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const float* stored = partial_of(task, part, least(first + i, part.last_share)) + head * kStride;
+          totals[i] = ptx::load(reinterpret_cast<const Words2*>(stored + kPaddedDim)),
+          quads[i] = load_piece(stored + dim);
+        }
+        const float before = top;
+        MPKC_UNROLL
+        for (int i = 0; i < kBatch; ++i) top = fmaxf(top, ptx::float_of(totals[i].x));
+        const float keep = ptx::exp2(before - top);
+        sum *= keep, values[0] *= keep, values[1] *= keep, values[2] *= keep, values[3] *= keep;
+        MPKC_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const float weight = first + i <= part.last_share ? ptx::exp2(ptx::float_of(totals[i].x) - top) : 0;
+          sum += weight * ptx::float_of(totals[i].y);
+          values[0] += weight * ptx::float_of(quads[i].x), values[1] += weight * ptx::float_of(quads[i].y);
+          values[2] += weight * ptx::float_of(quads[i].z), values[3] += weight * ptx::float_of(quads[i].w);
+        }
+      }
+      MPKC_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (dim + i < kDim)
+          output_of(task, part)[head * kDim + dim + i] = ptx::narrow(T{}, values[i] * ptx::reciprocal(sum));
+      }
     }
   }
 };

@@ -30,7 +30,7 @@ struct Elementwise : LoadsNothing {
 };
 
 MPKC_DEVICE uint64_t port_index(const Compute& self, int row, int column, int width) {
-  return (uint64_t(self.step) * self.launch.bucket_rows + row) * width + column;
+  return (uint64_t(self.step) * self.launch.graphs[self.launch.graph].rows + row) * width + column;
 }
 
 // Op: Type, kWidth, kPort. Operands: output.

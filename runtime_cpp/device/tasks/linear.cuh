@@ -72,14 +72,14 @@ struct Linear {
     const int rows = kRows == 1 ? 1 : self.rows(), groups = groups_of(task);
     const float gain_bound = bound_gains(task, self);
     Candidate best[kItems];
-    float squares[kRows];
+    float squares[kRows] = {};
 
     MPKC_NO_UNROLL
     for (int group = 0; group < groups; group += kGroups) {
       const int column = task.column + group * kGroupRows / Op::kProducts;
       const int outputs = least<int>(task.column + task.columns - column, +kPassOutputs);
       const bool stages = group == 0 || !kStagedOnce;
-      FormulaOperands<Op, 4> operands[kItems];
+      FormulaOperands<Op, 4> operands[kItems] = {};
       float sums[kGroups][kChains][4] = {};
       if (stages) {
         MPKC_UNROLL
@@ -89,7 +89,7 @@ struct Linear {
       MPKC_NO_UNROLL
       for (int chunk = 0; chunk < kChunks; chunk += kRoundChunks) {
         const bool new_stage = stages && chunk % kStageChunks == 0;
-        Words2 gains[kStageChunks];
+        Words2 gains[kStageChunks] = {};
         Words4 weights[kRoundChunks][kGroups][kWarpBlocks];
         if (Op::kNorm && new_stage) load_gains(task, self, chunk, gains);
         take_weights(self, chunk, groups - group, weights);
@@ -108,7 +108,7 @@ struct Linear {
         const float value = finish(self, row, at, operands[i]);
         if constexpr (Op::kArgmax) {
           best[i].keep_best(Candidate::of(value, column + at));
-          if (float* logits = self.shared.plan.row[row].logits) logits[column + at] = value;
+          if (float* logits = self.shared.plan.segments[row].logits) logits[column + at] = value;
         } else {
           operand(task, 2)[row * row_stride(Op::kWidth) + column + at] = ptx::narrow(T{}, value);
         }
@@ -173,10 +173,11 @@ struct Linear {
       MPKC_UNROLL
       for (int g = 0; g < kGroups; ++g) {
         if (has_chunk(first, c) && (g == 0 || g < groups)) {
-          const Words4* mine = reinterpret_cast<const Words4*>(self.take_page()) + self.warp * kWarpBlocks * 32;
+          const Page page = self.take_page();
+          const Words4* mine = reinterpret_cast<const Words4*>(page.data) + self.warp * kWarpBlocks * 32;
           MPKC_UNROLL
           for (int b = 0; b < kWarpBlocks; ++b) weights[c][g][b] = mine[b * 32 + self.lane];
-          self.release_page();
+          self.release_pages(page);
         } else {
           MPKC_UNROLL
           for (int b = 0; b < kWarpBlocks; ++b) weights[c][g][b] = {};

@@ -1,0 +1,163 @@
+"""Requests to a decoder, and the tokens that come back."""
+
+import secrets
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypedDict
+
+from mpkc.arguments import as_integer, as_number, as_tokens, nth_seed
+from mpkc.errors import InputError, MpkcError
+
+if TYPE_CHECKING:
+    from mpkc.model import Model
+    from mpkc.sequence import Sequence as KeptSequence
+
+Tokens: TypeAlias = Sequence[int]
+FinishReason: TypeAlias = Literal["length", "stop", "cancelled", "error"]
+
+FINISH_REASONS: dict[int, FinishReason] = {1: "length", 2: "stop"}
+WAIT_MS = 20  # between two waits, Python notices Ctrl-C
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: Tokens
+    max_new_tokens: int = 32
+    stop_tokens: Tokens = ()
+    ignore_eos: bool = False  # go on past the model's own end-of-text tokens
+    temperature: float = 0  # 0 takes the best token
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1
+    seed: int | None = None  # None takes a random one
+
+
+class Options(TypedDict, total=False):
+    """The rest of a request, as keyword arguments."""
+
+    stop_tokens: Tokens
+    ignore_eos: bool
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class Update:
+    """New tokens of the request at `index`. Its last update has a `finish_reason`."""
+
+    index: int
+    tokens: list[int]
+    finish_reason: FinishReason | None
+    error: MpkcError | None = None
+
+
+class Generation:
+    """A running request. Iterating gives its tokens as they come. Any thread may cancel it, as dropping it does."""
+
+    def __init__(self, model: "Model", request: Request, sequence: "KeptSequence | None" = None) -> None:
+        self.tokens: list[int] = []  # those handed over so far
+        self.finish_reason: FinishReason | None = "error"
+        self._model, self._sequence, self._lock = model, sequence, threading.RLock()
+        if not 0 < (top_p := as_number("top_p", request.top_p)) <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {request.top_p}")
+        self._id = model._handle.submit(
+            as_tokens(request.tokens),
+            as_tokens(request.stop_tokens),
+            max_new_tokens=as_integer("max_new_tokens", request.max_new_tokens),
+            ignore_eos=bool(request.ignore_eos),
+            temperature=as_number("the temperature", request.temperature),
+            top_k=as_integer("top_k", request.top_k),
+            top_p=top_p,
+            seed=secrets.randbits(64) if request.seed is None else nth_seed(request.seed, 0),
+            sequence=0 if sequence is None else sequence._id,
+        )
+        self.finish_reason = None
+
+    def _start(self) -> Self:
+        """Sees that the kernel is running, as every poll does."""
+        self._model._handle.wait([], 0, 0)
+        return self
+
+    def poll(self) -> list[int]:
+        """The tokens since the last poll, without waiting. It raises the request's failure, once."""
+        with self._lock:
+            if self.finish_reason:
+                return []
+            try:
+                tokens, finish = self._model._handle.poll(self._id)
+            except MpkcError:
+                self.finish_reason = "error"
+                raise
+            self.tokens += tokens
+            self.finish_reason = FINISH_REASONS.get(finish)
+            return tokens
+
+    def __iter__(self) -> Iterator[int]:
+        while not self.finish_reason:
+            if self._model._handle.wait([self._id], WAIT_MS, 0):
+                yield from self.poll()
+
+    def result(self) -> list[int]:
+        """Waits for the end, and gives all its tokens."""
+        for _ in self:
+            pass
+        return self.tokens
+
+    def cancel(self) -> None:
+        with self._lock:
+            if not self.finish_reason:
+                self.finish_reason = "cancelled"
+                with suppress(InputError):  # it has gone with its sequence or its model
+                    self._model._handle.cancel(self._id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
+
+
+def serve(
+    model: "Model", requests: Iterable[Request], steps_a_launch: int | None, keep_going: bool
+) -> Iterator[Update]:
+    """See `Model.serve`."""
+    if steps_a_launch is not None and as_integer("steps_a_launch", steps_a_launch) < 1:
+        raise InputError(f"steps_a_launch must be at least 1, not {steps_a_launch}")
+    running: dict[int, tuple[int, Generation]] = {}
+    refused = []
+    try:
+        for index, request in enumerate(requests):
+            try:
+                generation = Generation(model, request)
+                running[generation._id] = index, generation
+            except InputError as error:
+                if not keep_going:
+                    raise InputError(f"request {index + 1}: {error}") from None
+                refused.append(Update(index, [], "error", error))
+        yield from refused
+        while running:
+            # Requests are admitted in order, so only the oldest can have tokens.
+            oldest = list(islice(running, 2 * model.max_batch))
+            for number in model._handle.wait(oldest, WAIT_MS, steps_a_launch or 0):
+                index, generation = running[number]
+                try:
+                    update = Update(index, generation.poll(), generation.finish_reason)
+                except MpkcError as error:
+                    if not keep_going:
+                        raise
+                    update = Update(index, [], "error", error)
+                if update.finish_reason:
+                    del running[number]
+                if update.tokens or update.finish_reason:
+                    yield update
+    finally:
+        # The youngest first, or a waiting one could be admitted in the place of one just cancelled.
+        for _, generation in reversed(running.values()):
+            generation.cancel()

@@ -1,0 +1,177 @@
+"""The forms that operators take in wide steps, where a request has many rows and the matmuls are compute-bound."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from mpkc._runtime import MAX_WIDE_ROWS, PANEL_COLUMNS, PANEL_ROWS
+from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.regions import Region
+from mpkc.ir.values import Activation, Array, Operand, ceil_div, round_up
+from mpkc.ops.attention import Attention
+from mpkc.ops.elementwise import Elementwise
+from mpkc.ops.linear import GROUP_ROWS, Linear
+from mpkc.ops.norm import Norm
+from mpkc.ops.tiling import split_columns
+from mpkc.ops.tokens import Embed
+
+PIECE_COLUMNS = 8  # that a thread moves at once
+LEAST_ROWS = 8  # of a task that gives each warp a row
+PASS_GROUPS = (4, 8, 12, 16, 24, 32)  # that the warps of a linear can divide
+
+
+def _row_tiles(rows: int, most: int) -> list[tuple[int, int]]:
+    """(first, count); a power of two, so that no tile straddles a panel unless it holds whole ones."""
+    count = max(1 << (ceil_div(rows, max(most, 1)) - 1).bit_length(), LEAST_ROWS)
+    return [(first, count) for first in range(0, rows, count)]
+
+
+@dataclass(frozen=True)
+class Wide(Operator):
+    """Its output lies in panels, as device/layout.h says. By default, a task takes some whole rows."""
+
+    @classmethod
+    def of(cls, narrow: Operator, **changes: Any) -> Self:
+        return cls(**{own.name: getattr(narrow, own.name) for own in fields(narrow)} | changes)
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        return [Region(first, count, 0, self.output.width) for first, count in _row_tiles(rows, workers)]
+
+    def output_row_bytes(self, workers: int) -> int:
+        return round_up(self.output.width, PANEL_COLUMNS) * 2
+
+
+@dataclass(frozen=True)
+class WideEmbed(Wide, Embed):
+    pass
+
+
+@dataclass(frozen=True)
+class WideNorm(Wide, Norm):
+    header = "wide_rows"
+
+
+@dataclass(frozen=True)
+class WideElementwise(Wide, Elementwise):
+    header = "wide_rows"
+
+
+@dataclass(frozen=True)
+class Gather(Wide):
+    """Moves the rows that need logits to the front, so that the head skips the others. Its meaning is its input."""
+
+    header = "wide_rows"
+
+    input: Activation
+
+    def operands(self) -> list[Operand | None]:
+        return [self.input, self.output]
+
+    def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
+        return [(self.input, tile._replace(row=0, rows=MAX_WIDE_ROWS))]
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return {"Width": self.output.width}
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return values[self.input]
+
+
+@dataclass(frozen=True)
+class WideLinear(Wide, Linear):
+    """It has no norm. As the head, it stores logits where their requests say, and its output only orders its tasks."""
+
+    header = "wide_linear"
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        # The head mostly has a few rows, so only its columns are cut.
+        bands = [(0, rows)] if self.argmax else _row_tiles(rows, min(rows // PANEL_ROWS, workers))
+        segment = self.output.width // self.segments
+        granule = max(PIECE_COLUMNS, PASS_GROUPS[0] * GROUP_ROWS // len(self.matrices))
+        cuts = split_columns(segment, granule, max(workers // (len(bands) * self.segments), 1))
+        # Tasks that read the same weights are neighbours, and so run at the same time.
+        return [
+            Region(*band, i * segment + first, count)
+            for i in range(self.segments)
+            for first, count in cuts
+            for band in bands
+        ]
+
+    def output_row_bytes(self, workers: int) -> int:
+        return 2 * PIECE_COLUMNS if self.argmax else super().output_row_bytes(workers)
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        groups = ceil_div(max(tile.columns for tile in self.tiles(rows, workers)) * len(self.matrices), GROUP_ROWS)
+        # Loading its input costs a pass about as much as eight more groups.
+        size = min(PASS_GROUPS, key=lambda size: ceil_div(groups, size) * (size + 8))
+        own: Settings = {"Depth": self.input.width, "Groups": size, "Products": len(self.matrices)}
+        return self.formula_settings() | own | {"Logits": self.argmax}
+
+    def fault(self) -> str | None:
+        return "it has a norm" if self.norm else super().fault()
+
+
+@dataclass(frozen=True)
+class Append(Wide):
+    """Stores an attention's new keys and values. Its output is the rotated queries, each padded to 16 dimensions."""
+
+    header = "append"
+
+    attention: Attention
+
+    def operands(self) -> list[Operand | None]:
+        own = self.attention
+        return [own.cache, *own.projections, self.output, own.table, *own.gains()]
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        heads = self.attention.kv_heads
+        width, bands = self.output.width // heads, _row_tiles(rows, workers // heads)
+        return [Region(*band, head * width, width) for head in range(heads) for band in bands]
+
+    def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
+        segment = self.attention.segment
+        column = tile.column // tile.columns * segment
+        return [(self.attention.projections[0], tile._replace(column=column, columns=segment))]
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return self.attention.cache_settings() | self.attention.norm_settings()
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        queries = self.attention.rotated(values)[0]
+        padding = self.attention.padded_dim - self.attention.head_dim
+        return np.pad(queries, [(0, 0), (0, 0), (0, 0), (0, padding)]).reshape(len(queries), -1)
+
+    def __str__(self) -> str:
+        return f"{self.output}[{self.output.width}] = append(for {self.attention.output})"
+
+
+@dataclass(frozen=True)
+class WideAttention(Wide, Attention):
+    """Reads only its `queries`, and the cache. The tasks of a KV head share the step's blocks of queries."""
+
+    header = "wide_attention"
+
+    queries: Activation | None = None
+
+    def operands(self) -> list[Operand | None]:
+        return [self.cache, self.queries, self.output]
+
+    def _shares(self, workers: int) -> int:
+        return max(workers // self.kv_heads, 1)
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        width = self.group * self.head_dim
+        return [
+            Region(0, rows, head * width, width) for head in range(self.kv_heads) for _ in range(self._shares(workers))
+        ]
+
+    def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
+        width = self.group * self.padded_dim
+        return [
+            (value, tile._replace(column=tile.column // tile.columns * width, columns=width)) for value in self.inputs()
+        ]
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return self.cache_settings() | {"Shares": self._shares(workers), "Scale": self.scale}

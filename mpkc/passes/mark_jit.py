@@ -1,0 +1,26 @@
+"""Chooses the tasks that schedulers hand out at run time. All that one event releases are launched alike."""
+
+from collections import Counter
+from dataclasses import replace
+
+from mpkc.ir.tgraph import Event, TGraph
+from mpkc.target import Launch
+
+
+def mark_jit(tgraph: TGraph, launch: Launch) -> TGraph:
+    """A hybrid marks data-dependent tasks, and those that inherit their uneven ends: all up to the next barrier."""
+    if launch != "hybrid":
+        return replace(tgraph, jit=frozenset(tgraph.order if launch == "jit" else ()))
+    sizes = Counter(task.operator for task in tgraph.tasks)
+
+    def is_barrier(event: Event) -> bool:
+        """Whether it waits for the whole of each operator that triggers it."""
+        own = Counter(tgraph.tasks[task].operator for task in event.producers)
+        return all(count == sizes[operator] for operator, count in own.items())
+
+    jit: set[int] = set()
+    for event in tgraph.events:
+        inherits = not jit.isdisjoint(event.producers) and not is_barrier(event)
+        if inherits or any(tgraph.tasks[task].data_dependent for task in event.consumers):
+            jit |= event.consumers
+    return replace(tgraph, jit=frozenset(jit))

@@ -1,0 +1,51 @@
+"""Turns a decoder's finished Graph into that of its wide steps, on the same weights and caches."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mpkc.ir.formula import PRODUCT, Call, substitute
+from mpkc.ir.graph import Graph
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation
+from mpkc.ops.attention import Attention
+from mpkc.ops.elementwise import Elementwise
+from mpkc.ops.linear import Linear
+from mpkc.ops.norm import Norm, RmsNorm
+from mpkc.ops.tokens import Embed
+from mpkc.ops.wide import Append, Gather, Wide, WideAttention, WideElementwise, WideEmbed, WideLinear, WideNorm
+
+ROW_FORMS: dict[type[Operator], type[Wide]] = {Embed: WideEmbed, Norm: WideNorm, Elementwise: WideElementwise}
+
+Normalised = dict[tuple[Activation, RmsNorm], Activation]
+
+
+def widen(graph: Graph) -> Graph:
+    operators: list[Operator] = []
+    normalised: Normalised = {}
+    for operator in graph.operators:
+        if isinstance(operator, Linear):
+            operators += _linear(operator, normalised)
+        elif isinstance(operator, Attention):
+            width = operator.kv_heads * operator.group * operator.padded_dim
+            queries = Activation(f"{operator.output.name}.queries", width)
+            operators += [Append(operator.name, queries, operator), WideAttention.of(operator, queries=queries)]
+        else:
+            operators.append(form.of(operator) if (form := ROW_FORMS.get(type(operator))) else operator)
+    return graph.with_operators(operators)
+
+
+def _linear(linear: Linear, normalised: Normalised) -> Iterator[Operator]:
+    # With many rows, each task recomputing the norm would cost more than the hand-over that it saves.
+    if norm := linear.norm:
+        source = linear.input
+        if (source, norm) not in normalised:
+            normalised[source, norm] = output = Activation(f"{linear.output.name}.input", source.width)
+            yield WideNorm(linear.name, output, Call("mul", (PRODUCT, norm.gain)), source, norm.epsilon)
+        linear = replace(linear, input=normalised[source, norm], norm=None)
+    if linear.argmax:
+        gathered = {value: Activation(f"{value.name}.gathered", value.width) for value in linear.inputs()}
+        yield from (Gather(linear.name, output, value) for value, output in gathered.items())
+        linear = replace(
+            linear, input=gathered[linear.input], formula=substitute(linear.formula, dict(gathered.items()))
+        )
+    yield WideLinear.of(linear)

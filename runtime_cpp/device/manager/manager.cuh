@@ -1,0 +1,46 @@
+// The block that runs no tasks: the planner's warp, the listener, and the schedulers' warps.
+#pragma once
+
+#include "device/manager/planner.cuh"
+#include "device/manager/scheduler.cuh"
+#include "device/shared.cuh"
+
+namespace mpkc {
+
+// A read of host memory takes microseconds, so this thread makes it in the planner's place.
+MPKC_DEVICE void run_listener(const Launch& launch, Desk& desk) {
+  while (!ptx::flag_peek(&desk.over)) {
+    if (launch.mailbox) {
+      const uint32_t bell = ptx::host_acquire(&launch.mailbox->bell);
+      if (bell != ptx::flag_peek(&desk.bell)) ptx::flag_release(&desk.bell, bell);
+    }
+    if (ptx::load_acquire(&launch.signals->fault)) ptx::flag_set(&desk.over, 1);
+    ptx::sleep_ns(2000);
+  }
+}
+
+template <class Program>
+MPKC_DEVICE void run_manager(const Launch& launch) {
+  Desk& desk = *static_cast<Desk*>(ptx::shared_memory());
+  const int thread = ptx::thread_index(), warp = thread / 32, lane = thread % 32;
+  if (thread == 0) desk.bell = desk.over = 0;
+  ptx::sync_warp();
+  ptx::barrier_sync<kStartBarrier, kThreads>();
+
+  if (warp == 0) {
+    if constexpr (Program::kIsDecoder) {
+      Planner(launch, desk, lane).run();
+    } else {
+      const GraphView& graph = launch.graphs[launch.graph];
+      const uint32_t last = launch.epoch + launch.max_steps;
+      warp_wait(desk, lane, [&] { return has_fired(launch, graph.end_event, graph.end_count, last); });
+    }
+    if (lane == 0) ptx::flag_set(&desk.over, 1);
+  } else if (warp == 1) {
+    if (lane == 0) run_listener(launch, desk);
+  } else if constexpr (Program::kHasJit) {
+    if (uint32_t(warp - 2) < launch.schedulers) run_scheduler(launch, desk, warp - 2, lane);
+  }
+}
+
+}  // namespace mpkc

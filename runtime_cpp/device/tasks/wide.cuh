@@ -1,0 +1,72 @@
+// What the tasks of wide steps share. They move activations in pieces of 8 columns, and columns past an activation's
+// width may hold anything.
+#pragma once
+
+#include "device/compute.cuh"
+#include "device/layout.h"
+
+namespace mpkc {
+
+MPKC_DEVICE const Segment& segment_of_row(const StepPlan& plan, int row) {
+  const Segment* segment = plan.segments;
+  while (row >= segment->row + segment->rows) ++segment;
+  return *segment;
+}
+
+// For a row of the head. Null where a narrow step's row needs no logits.
+MPKC_DEVICE const Segment* segment_of_output(const StepPlan& plan, int output) {
+  MPKC_NO_UNROLL
+  for (const Segment* segment = plan.segments; segment < plan.segments + plan.segment_count; ++segment) {
+    if (output >= segment->output && output < segment->output + segment->outputs) return segment;
+  }
+  return nullptr;
+}
+
+// Waits for the task's inputs, then gives each warp its rows in turn.
+template <class Visit>
+MPKC_DEVICE void for_each_row(const Task& task, Compute& self, int used_rows, Visit visit) {
+  self.await_inputs();
+  MPKC_NO_UNROLL
+  for (int row = task.row + self.warp; row < least<int>(task.row + task.rows, used_rows); row += kComputeWarps)
+    visit(row);
+}
+
+// Over a row, by one warp. Several loads are under way before the first is used.
+template <int kWidth, class Load, class Use>
+MPKC_DEVICE void for_each_piece(const Compute& self, Load load, Use use) {
+  constexpr int kTurns = ceil_div(kWidth, 256), kBatch = kTurns < 8 ? kTurns : 8;
+  MPKC_NO_UNROLL
+  for (int first = self.lane * 8; first < kWidth; first += kBatch * 256) {
+    decltype(load(0)) loaded[kBatch];
+    MPKC_UNROLL
+    for (int i = 0; i < kBatch; ++i) loaded[i] = load(least(first + i * 256, row_stride(kWidth) - 8));
+    MPKC_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * 256 < kWidth) use(first + i * 256, loaded[i]);
+    }
+  }
+}
+
+// FormulaOperands for a piece.
+template <class Op, int kFirst>
+struct FormulaPieces {
+  static constexpr int kCount = Op::kTensors + Op::kVectors;
+  Words4 pieces[kCount + 1];
+
+  MPKC_DEVICE void load(const Task& task, int row, int column) {
+    MPKC_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      pieces[i] =
+          load_piece(operand(task, kFirst + i) + (i < Op::kTensors ? wide_offset(row, column, Op::kWidth) : column));
+    }
+  }
+
+  MPKC_DEVICE float apply(int index, const float* products) const {
+    float values[kCount + 1];
+    MPKC_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = value_at<typename Op::Type>(pieces[i], index);
+    return Op::formula(products, values, values + Op::kTensors);
+  }
+};
+
+}  // namespace mpkc

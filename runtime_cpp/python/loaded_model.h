@@ -1,0 +1,168 @@
+// A model's C API for Python. No call holds the GIL.
+#pragma once
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <cstddef>
+
+#include "python/tensors.h"
+#include "src/library.h"
+
+using namespace py::literals;
+
+namespace mpkc {
+
+class LoadedModel {
+ public:
+  using Tokens = std::vector<int32_t>;
+
+  LoadedModel(const std::string& library, const std::string& folder, const py::dict& weights, const py::kwargs& given)
+      : library_(library) {
+    const Tensors bound(weights);
+    mpkc_options options = {};
+    options.weights = bound.list.data(), options.weight_count = bound.list.size();
+    take(given, "device", options.device), take(given, "deadline_ms", options.deadline_ms);
+    take(given, "jitter_seed", options.jitter_seed), take(given, "loads_in_flight", options.loads_in_flight);
+    take(given, "kv_positions", options.kv_positions), take(given, "step_rows", options.step_rows);
+    take(given, "steps_a_launch", options.steps_a_launch), take(given, "fill", options.fill);
+    options.interrupted = [](void*) {
+      const py::gil_scoped_acquire locked;
+      return PyErr_CheckSignals();
+    };
+    if (options.kv_positions || options.step_rows || options.steps_a_launch || options.fill) require_serving();
+    options.size = serves() ? sizeof options : offsetof(mpkc_options, kv_positions);
+    call(library_.create, folder.c_str(), &options, &handle_);
+  }
+  LoadedModel(const LoadedModel&) = delete;
+  ~LoadedModel() { library_.destroy(handle_); }
+
+  py::dict describe() {
+    mpkc_info info = {};
+    info.size = serves() ? sizeof info : offsetof(mpkc_info, kv_positions);
+    call(library_.describe, handle_, &info);
+    if (!serves()) info.kv_positions = uint64_t(info.max_batch) * info.max_context, info.step_rows = info.max_batch;
+    py::list ports;
+    for (int32_t i = 0; i < info.port_count; ++i) {
+      mpkc_port port;
+      call(library_.describe_port, handle_, i, &port);
+      const std::vector<int64_t> shape(port.row_shape, port.row_shape + port.row_rank);
+      ports.append(py::make_tuple(port.name, bool(port.is_output), shape));
+    }
+    return py::dict("is_decoder"_a = bool(info.is_decoder), "is_emulated"_a = bool(info.is_emulated),
+                    "max_batch"_a = info.max_batch, "max_context"_a = info.max_context,
+                    "vocabulary"_a = info.vocabulary, "device_bytes"_a = info.device_bytes,
+                    "device_name"_a = info.device_name, "kv_positions"_a = info.kv_positions,
+                    "step_rows"_a = info.step_rows, "ports"_a = ports);
+  }
+
+  py::dict statistics() {
+    mpkc_statistics own = {};
+    own.size = sizeof own;
+    call(library_.get_statistics, handle_, &own);
+    return py::dict("is_running"_a = bool(own.is_running), "launches"_a = own.launches, "steps"_a = own.steps,
+                    "wide_steps"_a = own.wide_steps, "rows"_a = own.rows, "preemptions"_a = own.preemptions,
+                    "evictions"_a = own.evictions, "kv_positions_held"_a = own.kv_positions_held);
+  }
+
+  void run(const py::dict& values, uintptr_t stream) {
+    const Tensors tensors(values);
+    call(library_.run, handle_, tensors.list.data(), tensors.list.size(), reinterpret_cast<void*>(stream));
+  }
+
+  uint64_t submit(const Tokens& tokens, const Tokens& stops, const py::kwargs& given) {
+    mpkc_request request = {};
+    request.tokens = tokens.data(), request.token_count = tokens.size();
+    request.stop_tokens = stops.data(), request.stop_token_count = stops.size();
+    take(given, "max_new_tokens", request.max_new_tokens), take(given, "ignore_eos", request.ignore_eos);
+    take(given, "sequence", request.sequence), take(given, "seed", request.seed);
+    take(given, "temperature", request.temperature), take(given, "top_k", request.top_k);
+    take(given, "top_p", request.top_p);
+    if (request.temperature != 0) require_serving();
+    request.size = serves() ? sizeof request : offsetof(mpkc_request, sequence);
+    uint64_t id;
+    call(library_.submit, handle_, &request, &id);
+    return id;
+  }
+
+  // Those of `ids` that are worth a poll.
+  std::vector<uint64_t> wait(const std::vector<uint64_t>& ids, uint32_t timeout_ms, uint32_t max_steps) {
+    if (!serves()) {
+      constexpr uint32_t kSteps = 16;
+      if (timeout_ms) call(library_.advance, handle_, max_steps ? max_steps : kSteps, nullptr);
+      return ids;
+    }
+    std::vector<uint8_t> flags(ids.size());
+    call(library_.wait, handle_, ids.data(), ids.size(), flags.data(), timeout_ms, max_steps);
+    std::vector<uint64_t> ready;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (flags[i]) ready.push_back(ids[i]);
+    }
+    return ready;
+  }
+
+  std::pair<Tokens, int> poll(uint64_t id) {
+    Tokens tokens(1024);
+    size_t count;
+    mpkc_finish finish;
+    call(library_.poll, handle_, id, tokens.data(), tokens.size(), &count, &finish);
+    tokens.resize(count);
+    return {tokens, finish};
+  }
+
+  void cancel(uint64_t id) { call(library_.cancel, handle_, id); }
+
+  uint64_t open_sequence() {
+    uint64_t sequence;
+    call(library_.sequence_open, handle_, &sequence);
+    return sequence;
+  }
+
+  // `output` is empty, or has the logits.
+  void append(uint64_t sequence, const Tokens& tokens, const py::dict& output, bool log_softmax, uintptr_t stream) {
+    const Tensors logits(output);
+    call(library_.sequence_append, handle_, sequence, tokens.data(), tokens.size(),
+         logits.list.empty() ? nullptr : &logits.list[0].tensor, log_softmax, reinterpret_cast<void*>(stream));
+  }
+
+  Tokens sequence_tokens(uint64_t sequence) {
+    size_t length;
+    call(library_.sequence_tokens, handle_, sequence, nullptr, 0, &length);
+    Tokens tokens(length);
+    call(library_.sequence_tokens, handle_, sequence, tokens.data(), tokens.size(), &length);
+    tokens.resize(std::min(length, tokens.size()));
+    return tokens;
+  }
+
+  void truncate(uint64_t sequence, size_t length) { call(library_.sequence_truncate, handle_, sequence, length); }
+  void close_sequence(uint64_t sequence) { call(library_.sequence_close, handle_, sequence); }
+
+ private:
+  bool serves() const { return library_.wait; }
+  void require_serving() const {
+    if (!serves())
+      fail(MPKC_BAD_ARTIFACT, "that needs a library of format 2, and this one is older; compile the model again");
+  }
+
+  template <class T>
+  static void take(const py::kwargs& given, const char* name, T& field) {
+    field = given[name].cast<T>();
+  }
+
+  template <class Function, class... Arguments>
+  void call(Function function, Arguments... arguments) const {
+    if (!function) require_serving();
+    try {
+      const py::gil_scoped_release unlocked;
+      checked(function, arguments...);
+    } catch (const Error&) {
+      if (PyErr_Occurred()) throw py::error_already_set();  // what a signal's handler raised
+      throw;
+    }
+  }
+
+  const Library library_;
+  mpkc_model* handle_ = nullptr;
+};
+
+}  // namespace mpkc

@@ -1,0 +1,57 @@
+// Python's tensors as the C API takes them.
+#pragma once
+
+#include <pybind11/numpy.h>
+
+#include <deque>
+
+#include "src/error.h"
+
+namespace py = pybind11;
+
+namespace mpkc {
+
+// Takes a dict of DLPack capsules or NumPy arrays, which must outlive it. NumPy can't export bfloat16 or read-only
+// arrays through DLPack.
+class Tensors {
+ public:
+  explicit Tensors(const py::dict& values) {
+    for (const auto& [name, value] : values) {
+      const bool is_array = py::isinstance<py::array>(value);
+      list.push_back({names_.emplace_back(name.cast<std::string>()).c_str(),
+                      is_array ? from_array(value.cast<py::array>()) : from_capsule(value)});
+    }
+  }
+
+  static mpkc_tensor from_capsule(py::handle capsule) {
+    void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+    if (!managed) throw py::error_already_set();
+    return *static_cast<mpkc_tensor*>(managed);
+  }
+
+  std::vector<mpkc_named_tensor> list;
+
+ private:
+  mpkc_tensor from_array(const py::array& array) {
+    if (!(array.flags() & py::array::c_style)) fail(MPKC_INVALID_ARGUMENT, "'", names_.back(), "' is not contiguous");
+    const std::string type = py::str(array.dtype().attr("name"));
+    constexpr uint8_t kOpaque = 3;
+    const uint8_t code = type == "bfloat16"            ? 4
+                         : type.rfind("float", 0) == 0 ? 2
+                         : type.rfind("int", 0) == 0   ? 0
+                                                       : kOpaque;
+    std::vector<int64_t>& shape = shapes_.emplace_back(array.shape(), array.shape() + array.ndim());
+    return {const_cast<void*>(array.data()),
+            {1, 0},
+            int32_t(array.ndim()),
+            {code, uint8_t(array.itemsize() * 8), 1},
+            shape.data(),
+            nullptr,
+            0};
+  }
+
+  std::deque<std::string> names_;
+  std::deque<std::vector<int64_t>> shapes_;
+};
+
+}  // namespace mpkc
