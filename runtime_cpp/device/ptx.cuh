@@ -123,21 +123,26 @@ MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t*
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }
-// The same for up to kMost pieces of `bytes` each, which other workers read too and which therefore stay in L2.
+// The same for pieces of `bytes` each, which other workers read too and which therefore stay in L2. It takes kMost of
+// them, or all of fewer. Don't clamp `pieces` first: ptxas 13.0 folds the clamp into the test, which then misfires.
 template <int kMost, int kFromStride, int kToStride>
 MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
   const uint32_t signal = shared_address(barrier), target = shared_address(to);
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(signal), "r"(bytes * pieces) : "memory");
+  const auto expect = [&](uint32_t total) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(signal), "r"(total) : "memory");
+  };
   const auto copy = [&](int piece) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      target + piece * kToStride),
                  "l"(static_cast<const char*>(from) + int64_t(piece) * kFromStride), "r"(bytes), "r"(signal)
                  : "memory");
   };
-  if (pieces == kMost) {
+  if (pieces >= kMost) {
+    expect(bytes * kMost);
     MPKC_UNROLL
     for (int piece = 0; piece < kMost; ++piece) copy(piece);
   } else {
+    expect(pieces > 0 ? bytes * pieces : 0);
     MPKC_NO_UNROLL
     for (int piece = 0; piece < pieces; ++piece) copy(piece);
   }

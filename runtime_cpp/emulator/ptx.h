@@ -1,6 +1,7 @@
 // device/ptx.cuh for the CPU. Threads are fibers that switch only inside these functions.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "emulator/halves.h"
@@ -68,7 +69,7 @@ inline void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barr
 }
 template <int kMost, int kFromStride, int kToStride>
 void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
-  copy_pieces(to, kToStride, from, kFromStride, bytes, pieces, barrier);
+  copy_pieces(to, kToStride, from, kFromStride, bytes, std::clamp(pieces, 0, kMost), barrier);
 }
 inline void fence_proxy_async() {}
 inline void fence_proxy_async_shared() {}

@@ -56,7 +56,7 @@ struct WideLinear {
                                      : kPieceBytes;
           MPKC_UNROLL
           for (int first = 0; first < kGroups && chunk % kRoundChunks == 0; first += kPageGroups) {
-            const int pieces = most(least(groups - group - first, +kPageGroups), 0);
+            const int pieces = groups - group - first;
             if (!loader.load_wide<kPageGroups, kGroupBytes, kPieceBytes>(from + uint64_t(first) * kGroupBytes, bytes,
                                                                          pieces))
               return;
