@@ -50,7 +50,8 @@ def nth_seed(first: Any, index: int) -> int:
 def as_number(what: str, value: Any) -> float:
     """One that float32 holds. It is not rounded to zero, which has a meaning of its own."""
     limits = np.finfo(np.float32)
-    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not abs(value) <= float(limits.max):
+    most: Any = float(limits.max)
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not -most <= value <= most:
         raise InputError(f"{what} must be a finite number, not {value!r}")
     return float(value and np.copysign(max(abs(float(value)), float(limits.tiny)), float(value)))
 

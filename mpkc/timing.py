@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,11 +48,12 @@ def time_generation(
     return _report(model, times[1:], batch) | rate | {"batch": batch, "context": mean_context, "steps": steps}
 
 
-def time_prefill(model: Model, batch: int, context: int, repeats: int) -> dict[str, Any]:
+def time_prefill(model: Model, batch: int, context: int, repeats: int, **sampling: Any) -> dict[str, Any]:
     """Times random prompts of `context` tokens up to their first new token. All that counts as one step."""
     _check(model, batch, [context] * batch, 1)
     prompts = np.random.default_rng(0).integers(model.vocabulary, size=(batch, context)).tolist()
-    times = [_seconds(model, lambda: model.generate(prompts, 1), batch * context) for _ in range(repeats + 1)]
+    generate = partial(model.generate, prompts, 1, seed=0, **sampling)
+    times = [_seconds(model, generate, batch * context) for _ in range(repeats + 1)]
     return _report(model, times[1:], batch * context) | {"batch": batch, "context": context, "prefill": True}
 
 

@@ -83,6 +83,14 @@ def test_a_stored_blob_of_format_1_opens():
     assert [task["kind"] for task in summary["graphs"][0]["tasks"]] == kinds
 
 
+def test_a_stored_blob_of_format_2_opens():
+    summary = summarise(Path(__file__).with_name("format2.bin"), full=True)
+    assert (summary["format_version"], summary["vocabulary"], summary["max_context"]) == (2, 101, 8)
+    assert [(graph["rows"], graph["task_count"]) for graph in summary["graphs"]] == [(1, 14), (128, 26)]
+    handed_out = [task["kind"] for graph in summary["graphs"] for task in graph["tasks"] if task["launch"] == "jit"]
+    assert handed_out == ["attention"] * 2 + ["wide_attention"] * 2
+
+
 def test_a_changed_weight_is_noticed(folder):
     data = bytearray((folder / "weights.safetensors").read_bytes())
     data[-100] ^= 1

@@ -58,6 +58,8 @@ def test_bench_reports_what_it_ran(decoder_folder):
     prefill = json.loads(succeed("bench", decoder_folder, "--prefill", "--batch", 2, "--context", 80, "--json"))
     assert prefill["tokens_per_second"] == pytest.approx(160_000 / prefill["ms_per_step"])
     assert "to the first token" in succeed("bench", decoder_folder, "--prefill", "--context", 1)
+    for mode in ([], ["--prefill"]):
+        assert "top_p must be" in fail("bench", decoder_folder, *mode, "--temperature", 1, "--top-k", 5, "--top-p", 2)
     assert "too few" in fail("bench", decoder_folder, "--batch", 4, "--kv-positions", 80)
     assert "--batch must be from 1 to 4" in fail("bench", decoder_folder, "--batch", 5)
     assert "--context must be from 2 to 80" in fail("bench", decoder_folder, "--context", 81)

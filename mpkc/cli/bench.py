@@ -27,6 +27,9 @@ PREFILL_REPORT = (
 @click.option("--prefill", is_flag=True, help="Time prompts of that length, up to their first new token.")
 @click.option("--steps", default=64, type=COUNT, help="In each timed run.")
 @click.option("--repeats", type=COUNT, help="Timed runs.  [default: 9; 1 on the emulator]")
+@click.option("--temperature", default=0.0, help="With the next two, as for generate.")
+@click.option("--top-k", default=0)
+@click.option("--top-p", default=1.0)
 @json_option
 @load_options
 def bench(
@@ -43,11 +46,12 @@ def bench(
     """Time a decoder's generation by the wall clock, embedding and sampling included."""
     if prefill and longest is not None:
         raise InputError("--longest skews a batch that decodes, so it doesn't go with --prefill")
+    sampling = {name: options.pop(name) for name in ("temperature", "top_k", "top_p")}
     with api.load(folder, **options) as model:
         context = min(128, model.max_context) if context is None else context
         repeats = repeats or (1 if model.is_emulated else 9)
         if prefill:
-            result = time_prefill(model, batch, context, repeats)
+            result = time_prefill(model, batch, context, repeats, **sampling)
         else:
-            result = time_generation(model, batch, context, steps, repeats, longest)
+            result = time_generation(model, batch, context, steps, repeats, longest, **sampling)
     click.echo(json.dumps(result) if as_json else (PREFILL_REPORT if prefill else REPORT).format_map(result))

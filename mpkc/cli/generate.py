@@ -64,7 +64,8 @@ def generate(
             fields["messages"] = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
         kind = next(key for key in SOURCES if key in fields)
         tokens = fields.pop(kind) if kind == "tokens" else text.encode(fields.pop(kind))
-        request = replace(defaults, tokens=tokens, **{"seed": nth_seed(first_seed, index)} | fields)
+        fields.setdefault("seed", nth_seed(first_seed, index))
+        request = replace(defaults, tokens=tokens, **fields)
         return _Question(request, [] if kind == "messages" else tokens)
 
     def show(question: _Question, answer: Answer) -> None:
