@@ -1,6 +1,6 @@
 """Compares logits at full model size with transformers' float32, beside the error of transformers' own bf16.
 
-Fails unless mpkc is within twice that error, and gives the same bits again, with and without injected delays.
+Fails unless mpkc is within twice that error, and gives the same bits again, also with delays and NaN-filled buffers.
 """
 
 import sys
@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 import transformers
-from artifacts import NAMES, SHAPES, artifact, make_parser
+from artifacts import NAMES, SHAPES, artifact, make_parser, parse_for_gpu, print_heading, print_row
 
 import mpkc
 
-STEPS = 256
+# Batch, length, and the rows of a step. The long one has its attention split, or comes in several chunks.
+CASES = [(1, 2100, 1), (16, 256, 1), (1, 2100, 1024), (16, 256, 1024)]
 
 
 def make_model(name: str) -> Any:
@@ -32,33 +33,34 @@ def errors(logits: Any, reference: Any) -> tuple[float, float]:
     return float(rows.mean()), float(rows.max())
 
 
-def check(name: str, folder: Any, batch: int) -> bool:
+def check(name: str, folder: Any, batch: int, length: int, step_rows: int) -> bool:
     model = make_model(name)
-    ids = torch.randint(model.config.vocab_size, (batch, STEPS), device="cuda")
+    ids = torch.randint(model.config.vocab_size, (batch, length), device="cuda")
     runs = []
-    for jitter_seed, repeats in ((0, 2), (1, 1)):
-        with mpkc.load(folder, weights=model.state_dict(), jitter_seed=jitter_seed) as ours:
+    for jitter_seed, fill, repeats in ((0, "zero", 2), (1, "nan", 1)):
+        options: dict[str, Any] = {"jitter_seed": jitter_seed, "fill": fill, "step_rows": step_rows}
+        with mpkc.load(folder, weights=model.state_dict(), kv_positions=8192, **options) as ours:
             for _ in range(repeats):
-                logits = torch.full((batch, STEPS, ours.vocabulary), torch.nan, device="cuda")
+                logits = torch.full((batch, length, ours.vocabulary), torch.nan, device="cuda")
                 runs.append(ours.run({"input_ids": ids}, outputs={"logits": logits})["logits"])
     in_bf16 = model(ids, use_cache=False).logits
     reference = model.float()(ids, use_cache=False).logits
     own, theirs = errors(runs[0], reference), errors(in_bf16, reference)
     repeats_exactly = all(torch.equal(runs[0], other) for other in runs[1:])
-    print(f"| {name} | {batch} | {own[0]:.4f}, {own[1]:.4f} | {theirs[0]:.4f}, {theirs[1]:.4f} | {repeats_exactly} |")
+    shown = (f"{mean:.4f}, {worst:.4f}" for mean, worst in (own, theirs))
+    print_row(name, batch, length, "wide" if step_rows > 1 else "narrow", *shown, repeats_exactly)
     return repeats_exactly and all(a <= 2 * b for a, b in zip(own, theirs, strict=True))
 
 
 def main() -> int:
     parser = make_parser(__doc__, NAMES[:2])
-    parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("it needs a GPU, and a CUDA build of PyTorch")
-    print(f"{torch.cuda.get_device_name()}, transformers {transformers.__version__}, {STEPS} teacher-forced steps")
-    print("| Model | Batch | mpkc: mean, worst | transformers' bf16 | Same bits |\n|---|---|---|---|---|")
+    parser.add_argument("--batch", type=int, nargs="+", help="check these at length 256, in place of the table's")
+    options = parse_for_gpu(parser)
+    cases = [(batch, 256, rows) for batch in options.batch for rows in (1, 1024)] if options.batch else CASES
+    print(f"transformers {transformers.__version__}")
+    print_heading("Model", "Batch", "Length", "Steps", "mpkc: mean, worst", "transformers' bf16", "Same bits")
     folders = {name: artifact(name, options.compiled) for name in options.models}
-    passed = [check(name, folder, batch) for name, folder in folders.items() for batch in options.batch]
+    passed = [check(name, folder, *case) for name, folder in folders.items() for case in cases]
     return 0 if all(passed) else 1
 
 
