@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from artifacts import NAMES, SHAPES, artifact, make_parser, parse_for_gpu, print_heading, print_row
+from artifacts import MAX_CONTEXT, NAMES, SHAPES, artifact, make_parser, parse_for_gpu, print_heading, print_row
 
 import mpkc
 
@@ -39,7 +39,7 @@ def check(name: str, folder: Any, batch: int, length: int, step_rows: int) -> bo
     runs = []
     for jitter_seed, fill, repeats in ((0, "zero", 2), (1, "nan", 1)):
         options: dict[str, Any] = {"jitter_seed": jitter_seed, "fill": fill, "step_rows": step_rows}
-        with mpkc.load(folder, weights=model.state_dict(), kv_positions=8192, **options) as ours:
+        with mpkc.load(folder, weights=model.state_dict(), kv_positions=MAX_CONTEXT, **options) as ours:
             for _ in range(repeats):
                 logits = torch.full((batch, length, ours.vocabulary), torch.nan, device="cuda")
                 runs.append(ours.run({"input_ids": ids}, outputs={"logits": logits})["logits"])
