@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
@@ -34,7 +34,7 @@ def compile(
     dtype: str | None = None,
     max_batch: int = 16,
     max_context: int | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
     example_inputs: Mapping[str, Any] | None = None,
     random_weights: bool = False,
     build: bool = True,
@@ -48,10 +48,10 @@ def compile(
     # Loading and running a compiled model needs none of these.
     from mpkc.codegen.emit import emit
     from mpkc.frontend import import_model
-    from mpkc.pipeline import make_plan
+    from mpkc.pipeline import make_general_plan, make_plan
 
-    if dtype not in (None, "bf16", "fp16"):
-        raise InputError(f"--dtype {dtype} is not supported: the kernel stores bf16 or fp16, and accumulates in fp32")
+    if dtype not in (None, "bf16", "fp16", "fp32"):
+        raise InputError(f"--dtype must be bf16, fp16 or fp32, not {dtype}")
     _require_range("--max-batch", max_batch, 1, _runtime.MAX_ROWS)
     if max_context is not None:
         _require_range("--max-context", max_context, 1, MOST_CONTEXT)
@@ -68,18 +68,15 @@ def compile(
         toolchain.find_compiler(target.arch)
 
     shapes = {key: tuple(value.shape) for key, value in (example_inputs or {}).items()}
-    imported = import_model(os.fspath(model), max_context, dims or {}, shapes, random_weights)
+    imported = import_model(os.fspath(model), max_context, dims or {}, shapes, random_weights, dtype)
     dtype = dtype or _own_dtype(imported.graph)
-    plan = make_plan(
-        imported.graph,
-        target,
-        dtype,
-        max_batch,
-        Path(dump_ir) if dump_ir else None,
-        prefill_rows=prefill_rows or target.prefill_rows,
-        # It measures fastest for every bucket; see docs/performance.md.
-        launch=launch or "aot",
-    )
+    dump = Path(dump_ir) if dump_ir else None
+    launch = launch or "aot"  # it measures fastest for every bucket; see docs/performance.md
+    if imported.graph.is_general:
+        plan = make_general_plan(imported.graphs, target, dtype, dump, launch=launch)
+    else:
+        rows = prefill_rows or target.prefill_rows
+        plan = make_plan(imported.graph, target, dtype, max_batch, dump, prefill_rows=rows, launch=launch)
     emit(
         plan,
         output,
@@ -167,5 +164,5 @@ def _own_dtype(graph: "Graph") -> str:
         sizes[weight.dtype] += 0 if weight.derived else prod(weight.shape)
     stored = max(sizes, key=sizes.__getitem__, default="float32")
     if stored not in ("bfloat16", "float16"):
-        log.warning("the model is %s, and is compiled as bf16; --dtype fp16 keeps more digits in less range", stored)
+        log.warning("the model is %s, and is compiled as bf16; --dtype fp16 keeps more digits, and fp32 all", stored)
     return "fp16" if stored == "float16" else "bf16"

@@ -13,6 +13,12 @@ from mpkc.errors import InputError
 from mpkc.generation import Generation, Options, Request, Tokens, Update, serve
 from mpkc.sequence import Sequence
 
+_TYPES = (np.float32, np.int64, np.bool_)  # in the order of mpkc_kind
+
+
+def _shape_of(tensor: object) -> tuple[int, ...]:
+    return tuple(tensor.shape if isinstance(tensor, np.ndarray) else _runtime.shape_of(tensor))
+
 
 class Model:
     """Comes from `mpkc.load`, and threads may share it. Closing it, or dropping it, frees its device memory."""
@@ -33,6 +39,12 @@ class Model:
         # The shape of each tensor after its leading dimensions, by name.
         self.inputs = {name: tuple(shape) for name, is_output, shape in info["ports"] if not is_output}
         self.outputs = {name: tuple(shape) for name, is_output, shape in info["ports"] if is_output}
+        # A general program takes only these: for each set of sizes, the whole shape of every tensor.
+        names = [*self.inputs, *self.outputs]
+        sets = [dict(zip(names, own, strict=True)) for own in info["size_sets"]]
+        self.shapes = [{name: tuple(shape) for name, (_, _, shape) in own.items()} for own in sets]
+        self.changed = [name for own in sets[:1] for name, (_, is_changed, _) in own.items() if is_changed]
+        self._types = {name: _TYPES[kind] for own in sets[:1] for name, (kind, _, _) in own.items()}
 
     @property
     def _handle(self) -> _runtime.Model:
@@ -52,7 +64,7 @@ class Model:
     def run(
         self, inputs: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None, stream: int = 0
     ) -> dict[str, Any]:
-        """Maps tensors by name. Results go into `outputs` where it names them, else into new float32 arrays.
+        """Maps tensors by name. Results go into `outputs` where it names them, else into new float32, int64 or bool arrays.
 
         A decoder maps `input_ids` [batch, length] to `logits` [batch, length, vocabulary], from an empty cache.
         `stream` is the address of a CUDA stream.
@@ -62,18 +74,23 @@ class Model:
             raise InputError(
                 f"the model maps {list(self.inputs)} to {list(self.outputs)}, and was given {[*inputs, *given]}"
             )
-        tensors = {name: as_tensor(name, value, stream) for name, value in inputs.items()}
-        first, row_shape = next(iter(self.inputs.items()))
-        tensor = tensors[first]
-        shape = tensor.shape if isinstance(tensor, np.ndarray) else _runtime.shape_of(tensor)
-        leading = shape[: max(len(shape) - len(row_shape), 0)]
+        tensors = {name: as_tensor(name, value, stream, written=name in self.changed) for name, value in inputs.items()}
+        shapes = self._shapes({name: _shape_of(tensor) for name, tensor in tensors.items()})
         results = {
-            name: given[name] if name in given else np.empty((*leading, *row), np.float32)
-            for name, row in self.outputs.items()
+            name: given[name] if name in given else np.empty(shapes[name], self._types.get(name, np.float32))
+            for name in self.outputs
         }
         tensors |= {name: as_tensor(name, value, stream, written=True) for name, value in results.items()}
         self._handle.run(tensors, stream)
         return results
+
+    def _shapes(self, given: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """Of the outputs. If the inputs don't fit, the library will say why."""
+        if self.shapes:
+            return next((own for own in self.shapes if given.items() <= own.items()), self.shapes[0])
+        first, row_shape = next(iter(self.inputs.items()))
+        leading = given[first][: max(len(given[first]) - len(row_shape), 0)]
+        return {name: (*leading, *row) for name, row in self.outputs.items()}
 
     def generate(
         self, prompts: Iterable[Tokens], max_new_tokens: int = 32, **options: Unpack[Options]

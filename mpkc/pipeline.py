@@ -1,7 +1,7 @@
 """The passes, in order."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -13,6 +13,7 @@ from mpkc.ir.graph import Graph
 from mpkc.ir.tgraph import TGraph
 from mpkc.ir.values import ceil_div
 from mpkc.passes.add_sampling import add_sampling
+from mpkc.passes.form_waves import form_waves
 from mpkc.passes.fuse_events import fuse_events
 from mpkc.passes.fuse_formulas import fuse_formulas
 from mpkc.passes.fuse_norms import fuse_norms
@@ -22,7 +23,7 @@ from mpkc.passes.mark_jit import mark_jit
 from mpkc.passes.merge_triggers import merge_triggers
 from mpkc.passes.normalize import normalize
 from mpkc.passes.pack_qkv import pack_qkv
-from mpkc.passes.plan_memory import plan_memory
+from mpkc.passes.plan_memory import plan_general_memory, plan_memory
 from mpkc.passes.schedule import schedule
 from mpkc.passes.tie_weights import tie_weights
 from mpkc.passes.tile import tile
@@ -59,13 +60,7 @@ def make_plan(
     launch: Launch = "aot",
 ) -> Plan:
     dump: Dump = partial(_dump, dump_folder, count())
-    graph.verify("import")
-    dump("import", graph)
-    for rewrite in GRAPH_PASSES:
-        graph = rewrite(graph)
-        graph.verify(rewrite.__name__)
-        dump(rewrite.__name__, graph)
-
+    graph = rewrite(graph, dump)
     narrow = _powers_of_two(1, max_batch)
     # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
     forms = [(graph, narrow if graph.is_decoder else sorted({1, narrow[-1]}), 0)]
@@ -84,6 +79,32 @@ def make_plan(
             tgraph = _order(tile(form, memory, rows, target.workers), target, launch, dump)
             buckets.append(Bucket(form, memory, tgraph))
     return Plan(tuple(buckets), target, dtype)
+
+
+@_rare_collections()
+def make_general_plan(
+    graphs: Sequence[Graph], target: Target, dtype: str, dump_folder: Path | None = None, *, launch: Launch = "aot"
+) -> Plan:
+    """A general program has a Graph for each set of sizes, and runs one of them in one step."""
+    dump: Dump = partial(_dump, dump_folder, count())
+    buckets = []
+    for graph in graphs:
+        graph = form_waves(rewrite(graph, dump), target.workers)
+        graph.verify("form_waves")
+        dump("form_waves", graph)
+        memory, rows = plan_general_memory(graph), max(operator.output.rows for operator in graph.operators)
+        buckets.append(Bucket(graph, memory, _order(tile(graph, memory, rows, target.workers), target, launch, dump)))
+    return Plan(tuple(buckets), target, dtype)
+
+
+def rewrite(graph: Graph, dump: Dump) -> Graph:
+    graph.verify("import")
+    dump("import", graph)
+    for step in GRAPH_PASSES:
+        graph = step(graph)
+        graph.verify(step.__name__)
+        dump(step.__name__, graph)
+    return graph
 
 
 def _order(tgraph: TGraph, target: Target, launch: Launch, dump: Dump) -> TGraph:

@@ -12,7 +12,11 @@ from mpkc.target import COMPUTE_CAPABILITIES
 def summarise(path: Path, full: bool = False) -> dict[str, Any]:
     blob = _runtime.read_blob(str(path))
     header, model, buffers, text = blob["header"][0], blob["model"][0], blob["buffers"], blob["text"].tobytes()
-    kinds = [text[at : text.index(0, at)].decode(errors="replace") for at in blob["operators"]["kind"]]
+    kinds, ports = (
+        [text[at : text.index(0, at)].decode(errors="replace") for at in offsets]
+        for offsets in (blob["operators"]["kind"], blob["ports"]["name"])
+    )
+    shapes = iter(shape["sizes"][: shape["rank"]].tolist() for shape in blob["shapes"])
 
     def bytes_of(*names: str) -> int:
         return sum(int(buffers["bytes"][buffers["kind"] == _runtime.BUFFER_KINDS[name]].sum()) for name in names)
@@ -30,6 +34,7 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
                 "direct_pairs": int(graph["direct_pairs"]),
                 "empty_task_count": int(graph["empty_task_count"]),
                 "jit_task_count": int((tasks["worker"][:task_count] == _runtime.NONE).sum()),
+                **({"shapes": dict(zip(ports, shapes, strict=False))} if len(blob["shapes"]) else {}),
                 **(_records(tasks[:task_count], events[:event_count], kinds) if full else {}),
             }
         )

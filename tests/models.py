@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from mpkc.frontend import import_model
+from mpkc.frontend.tracer import Tracer
 
 # For the relative distance of a row. PyTorch's own 16-bit results on these models reach up to 80% of it.
 TOLERANCE = {"bf16": 0.06, "fp16": 0.015}
@@ -173,6 +174,12 @@ def save_onnx(model, folder, **options):
     path = folder / "model.onnx"
     torch.onnx.export(model, model.example(), path, dynamic_shapes=model.free_sizes(), verbose=False, **options)
     return path
+
+
+def traced(program, *arrays, precise=False):
+    """With known inputs, every operator is evaluated."""
+    t = Tracer(precise)
+    return [t.dense(node) for node in program.trace(t, [t.literal(array) for array in arrays])]
 
 
 def imported(path, max_context=None, dims=None):

@@ -6,20 +6,13 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Plain, imported, save_pt2
+from models import Plain, imported, save_pt2, traced
 from onnx import parser
 from torch import nn
 
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.onnx import import_onnx
 from mpkc.frontend.pt2 import import_pt2
-from mpkc.frontend.tracer import Tracer
-
-
-def traced(program, *arrays):
-    """With known inputs, every operator is evaluated."""
-    t = Tracer()
-    return [t.dense(node) for node in program.trace(t, [t.literal(array) for array in arrays])]
 
 
 def test_aten_operators_match_pytorch(tmp_path):
@@ -41,6 +34,23 @@ def test_aten_operators_match_pytorch(tmp_path):
             *(torch.addmm(x[0], x.T, x, beta=2, alpha=3), F.layer_norm(grid, (3, 2)), F.rms_norm(x, (6,), x[0], 0.1)),
             *(torch.full((2,), 3), torch.full_like(x, 2), x.new_zeros(3), torch.ones(2, dtype=torch.bool)),
             *(torch.where(x > 0, x, 5.0), x.masked_fill(x < 0, 2), ranks.type_as(x), (x * 2).add_(1).relu_()),
+            *(f(x) for f in (F.elu, F.selu, F.celu, F.softplus, F.mish, F.hardswish, F.hardsigmoid, F.logsigmoid, F.glu)),
+            *(x.sign(), x.round(), x.round(decimals=1), x.ceil(), x.trunc(), x.exp2(), x.fmod(0.3), x % 0.3, x // 0.3),
+            *(x.log().isnan(), (x / 0).isinf(), (x / x.relu()).nan_to_num(1.0, 2.0, 3.0), x.lerp(-x, 0.3), x.expm1()),
+            *(x.max(), *x.max(1), *x.min(0, True), x.amin(), x.argmax(), x.argmin(1), (x > -1).all(1), x.prod(0)),
+            *(x.var(), x.var(1, False, True), x.std(0, correction=0), x.norm(), x.norm(1, 1), x.logsumexp(1)),
+            *(x.log_softmax(1), F.normalize(x), x.flip(0, 1), x.roll(2, 1), x.roll(-1), x.repeat(2, 1, 2), x.mT),
+            *(F.pad(x, (1, -2, 0, 1), value=3.0), F.pad(x, (2, 1), "reflect"), F.pad(x, (2, 1), "replicate")),
+            *(x.gather(1, ranks.view(2, 3) % 6), x.scatter(1, ranks.view(2, 3) % 5, -x), F.one_hot(ranks % 4, 5)),
+            *(grid[:, ranks % 3, ranks % 2], grid[None][:, ranks % 2, :, ranks % 2], x.narrow(1, -3, 2), *x.unbind()),
+            *(x.index_copy(1, ranks[:2], x[:, :2] * 2), x.index_put((ranks[:2] % 2, ranks[:2]), x[0, :2])),
+            *(torch.einsum("abc,adc->dab", grid, grid), torch.einsum("...b,c,ab", x, x[0], x), x.addcmul(x, x, value=2)),
+            *(torch.baddbmm(x[0, :3], grid, grid.mT, beta=2), F.group_norm(x[..., None], 2, x[0], x[1])),
+            F.batch_norm(x, x[0], x[1].exp(), x[1], x[0]),
+            F.conv1d(grid, x.view(2, 3, 2), x[:, 0], padding=2, stride=2),
+            F.conv2d(grid[None], grid[:, None], padding="same", groups=2),
+            *(F.max_pool2d(grid[None], 2, 1, 1), F.avg_pool2d(grid[None], 2, 1, 1), F.adaptive_avg_pool2d(grid[None], 1)),
+            F.scaled_dot_product_attention(grid, grid, grid, attn_mask=ranks[:3, None] > 3),
             F.scaled_dot_product_attention(grid, grid[:1], grid[1:], is_causal=True, enable_gqa=True),
             F.scaled_dot_product_attention(grid, grid, grid, attn_mask=x[0, :3], scale=0.3),
         ]  # fmt: skip
@@ -52,6 +62,27 @@ def test_aten_operators_match_pytorch(tmp_path):
     for name, got, want in zip(program.output_names, traced(program, x.numpy()), model(x), strict=True):
         assert got.dtype == want.numpy().dtype, name
         np.testing.assert_allclose(got, want.numpy(), 1e-4, 1e-5, err_msg=name, strict=True)
+
+
+def test_writes_reach_every_view_of_their_memory(tmp_path):
+    def function(self, x):
+        y = x * 2
+        row, columns, copy = y[0], y.t()[1::2], y.clone()
+        y.view(2, 2, 3)[:, 1].mul_(3)
+        columns += 1
+        y[:, 0], y[y > 2] = x[:, 5], -1.0
+        y.split(4, 1)[1].zero_()
+        y.to(torch.float32).add_(5)
+        y.double().add_(7)
+        x[1].neg_()
+        return y, row, columns, copy, x + 0
+
+    model, x = Plain(function, 6), torch.randn(2, 6)
+    model.example, model.free_sizes = lambda: (torch.randn(2, 6),), lambda: None
+    for decompose in (False, True):
+        got = traced(import_pt2(save_pt2(model, tmp_path, decompose)), x.numpy().copy())
+        for own, want in zip(got, model(x.clone()), strict=True):
+            np.testing.assert_allclose(own, want, 1e-6)
 
 
 def ints(name, *values):

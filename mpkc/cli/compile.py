@@ -15,7 +15,9 @@ from mpkc.errors import InputError
     "--arch",
     help="sm_90a, sm_100a, host (the CPU emulator), or auto (this GPU, else host).  [default: this GPU, else sm_90a]",
 )
-@click.option("--dtype", metavar="bf16|fp16", help="Of weights and activations.  [default: the file's own, else bf16]")
+@click.option(
+    "--dtype", metavar="bf16|fp16|fp32", help="Of weights and activations.  [default: the file's own, else bf16]"
+)
 @click.option("--max-batch", default=16, help="Requests in a step, rounded up to a power of two.")
 @click.option("--max-context", type=int, help="Positions in a request.  [default: 4096, or the model's own limit]")
 @click.option("--prefill-rows", type=int, help="Prompt tokens in a step.  [default: 1024; 128 on the emulator]")
@@ -24,7 +26,7 @@ from mpkc.errors import InputError
     metavar="aot|jit|hybrid",
     help="Deal tasks ahead of time, hand them out as they get ready, or do that for attention alone.  [default: aot]",
 )
-@click.option("--dim", multiple=True, metavar="NAME=N", help="The size of a free dimension.")
+@click.option("--dim", multiple=True, metavar="NAME=N[,N...]", help="The sizes of a free dimension, or of INPUT.AXIS.")
 @click.option("--example-inputs", metavar="FILE.npz", type=PATH, help="Take free dimensions from these arrays.")
 @click.option("--random-weights", is_flag=True, help="Store no weights, and fill them at random when loading.")
 @click.option("--name", default="model", help="The library is libNAME.so.")
@@ -39,11 +41,11 @@ def compile(
     api.compile(model, output, dims=dict(map(_size, dim)), example_inputs=examples, build=not no_build, **options)
 
 
-def _size(text: str) -> tuple[str, int]:
-    name, _, size = text.rpartition("=")
-    if not name or not size.isdecimal():
-        raise InputError(f"--dim takes NAME=N, not '{text}'")
-    return name, int(size)
+def _size(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not all(size.isdecimal() for size in sizes.split(",")):
+        raise InputError(f"--dim takes NAME=N or NAME=N,N,..., not '{text}'")
+    return name, list(map(int, sizes.split(",")))
 
 
 @click.command()

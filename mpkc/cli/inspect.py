@@ -43,4 +43,7 @@ def _text(summary: dict[str, Any]) -> str:
     lines = [f"{name:11}{fact}" for name, fact in facts.items()]
     lines += ["", "".join(f"{title:>15}" for title in COLUMNS)]
     lines += ["".join(f"{graph[key]:15,}" for key in COLUMNS.values()) for graph in summary["graphs"]]
+    for number, graph in enumerate(summary["graphs"], 1):
+        shapes = ", ".join(f"{name} {shape}" for name, shape in graph.get("shapes", {}).items())
+        lines += [f"\ngraph {number:<5}{shapes}"] if shapes else []
     return "\n".join(lines)

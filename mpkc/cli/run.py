@@ -14,13 +14,15 @@ from mpkc.ir.values import Array
 
 @click.command()
 @click.option("--inputs", required=True, metavar="IN.npz", type=PATH, help="Arrays named as the graph's inputs.")
-@click.option("--outputs", required=True, metavar="OUT.npz", type=PATH, help="Gets the results, in float32.")
+@click.option(
+    "--outputs", required=True, metavar="OUT.npz", type=PATH, help="Gets the results: float32, int64 or bool."
+)
 @load_options
 def run(folder: Path, inputs: Path, outputs: Path, **options: Any) -> None:
     """Run a compiled model once. A decoder maps input_ids [batch, length] to logits."""
     arrays = read_arrays(inputs)
     with api.load(folder, **options) as model:
-        _write_arrays(outputs, model.run(arrays))
+        _write_arrays(outputs, model.run(arrays) | {name: arrays[name] for name in model.changed})
 
 
 def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:

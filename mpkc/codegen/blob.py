@@ -19,8 +19,8 @@ def encode_sections(
 ) -> dict[str, Array]:
     encoder = _Encoder(plan, placements)
     encoder.add_model(stop_tokens)
-    for bucket in plan.buckets:
-        encoder.add_graph(bucket, variants.of_operator[bucket.tgraph.rows])
+    for bucket, numbers in zip(plan.buckets, variants.of_operator, strict=True):
+        encoder.add_graph(bucket, numbers)
     sections: dict[str, Array] = {"text": np.frombuffer(encoder.text, np.uint8)}
     for name, records in encoder.records.items():
         sections[name] = np.zeros(len(records), _runtime.SECTIONS[name])
@@ -69,16 +69,21 @@ class _Encoder:
             stop_tokens=_padded(stop_tokens, _runtime.MAX_STOP_TOKENS, -1),
         )
         for port in graph.ports:
+            row_shape = () if graph.is_general else port.row_shape
             self._add(
                 "ports",
                 name=self._text(port.name),
                 is_output=port.is_output,
-                row_rank=len(port.row_shape),
-                row_shape=_padded(port.row_shape, _runtime.MAX_ROW_RANK, 0),
+                row_rank=len(row_shape),
+                row_shape=_padded(row_shape, _runtime.MAX_ROW_RANK, 0),
             )
 
     def add_graph(self, bucket: Bucket, variants: Sequence[int]) -> None:
         tgraph, memory = bucket.tgraph, bucket.memory
+        for port in bucket.graph.ports:
+            if port.element:
+                shape = {"rank": len(port.row_shape), "sizes": _padded(port.row_shape, _runtime.MAX_RANK, 0)}
+                self._add("shapes", element=_runtime.ELEMENTS[port.element], is_changed=port.is_changed, **shape)
         operators: dict[int | None, int] = {
             index: self._operator(operator.name, operator.kind, variants[index], operator.operands(), memory)
             for index, operator in enumerate(bucket.graph.operators)
@@ -138,15 +143,21 @@ class _Encoder:
         if key in self._known:
             return self._known[key]
         kinds = _runtime.BUFFER_KINDS
-        if isinstance(key, tuple):
+        if isinstance(key, tuple) and key[1] < 0:
+            index = self._add("buffers", kind=kinds["port"], columns=~key[1], bytes=0)
+        elif isinstance(key, tuple):
             rows = max(bucket.tgraph.rows for bucket in self.plan.buckets if bucket.memory is memory)
+            rows = 1 if self.plan.graph.is_general else rows
             index = self._add("buffers", kind=kinds["activation"], columns=0, bytes=memory.row_bytes[key[1]] * rows)
         elif isinstance(key, Workspace):
             index = self._add("buffers", kind=kinds[key.kind], columns=0, bytes=key.size_in_bytes)
         elif isinstance(key, Cache):
             index = self._add("buffers", kind=kinds["cache"], columns=0, bytes=key.page_bytes)
+        elif key.borrowed:
+            index = self._add("buffers", kind=kinds["borrowed"], columns=self._weight(key.pieces[0].weight), bytes=0)
         else:
-            index = self._add("buffers", kind=kinds[key.kind], columns=key.columns, bytes=key.size_in_bytes)
+            kind = kinds["vector" if key.kind == "rows" else key.kind]
+            index = self._add("buffers", kind=kind, columns=key.columns, bytes=key.size_in_bytes)
             for piece in key.pieces:
                 self._add("pieces", **vars(piece) | {"weight": self._weight(piece.weight), "buffer": index})
         self._known[key] = index

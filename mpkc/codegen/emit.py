@@ -27,7 +27,8 @@ def emit(
 ) -> None:
     arch = plan.target.arch
     with folder.staging(output) as scratch:
-        placements = write_weights(scratch / "weights.safetensors", plan.graph, plan.dtype, random_weights)
+        graphs = [bucket.graph for bucket in plan.buckets]
+        placements = write_weights(scratch / "weights.safetensors", graphs, plan.dtype, random_weights)
         variants = source.Variants(plan)
         source.write_source(scratch, plan, variants, toolchain.one_command(arch, library))
         sections = blob.encode_sections(plan, variants, placements, stop_tokens)

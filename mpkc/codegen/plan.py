@@ -19,7 +19,7 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Plan:
-    buckets: tuple[Bucket, ...]  # by rising row count
+    buckets: tuple[Bucket, ...]  # by rising row count, or one for each of a general program's sizes
     target: Target
     dtype: str
 

@@ -1,16 +1,17 @@
 """Renders the CUDA source: an instantiation of a task template for each distinct operator."""
 
-import math
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
-import numpy as np
 
+from mpkc.codegen.expressions import literal, members
 from mpkc.codegen.plan import Plan
-from mpkc.ir.formula import FUNCTIONS, Call, Formula, Product, tensors_of, vectors_of, walk
+from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
+from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.operator import FormulaOperator, Operator
+from mpkc.ops.generated import ExpressionOperator
 
 EMPTY_VARIANT = 0
 _PACKAGE = Path(__file__).parents[1]
@@ -24,6 +25,7 @@ class Variant:
     header: str
     settings: tuple[tuple[str, str, str], ...]  # type, name, value
     formula: tuple[str, ...]  # statements
+    members: tuple[str, ...]  # lines
     example: str = field(compare=False)
 
 
@@ -31,31 +33,24 @@ class Variants:
     """Numbers the distinct instantiations, after the empty task."""
 
     def __init__(self, plan: Plan) -> None:
+        self.dtype = plan.dtype
         self.numbers: dict[Variant, int] = {}
-        self.of_operator = {
-            own.tgraph.rows: [self._number(op, own.tgraph.rows, plan.target.workers) for op in own.graph.operators]
+        self.of_operator = [
+            [self._number(op, *extent) for op, extent in zip(own.graph.operators, extents, strict=True)]
             for own in plan.buckets
-        }
+            for extents in [own.graph.extents(own.tgraph.rows, plan.target.workers)]
+        ]
 
     def _number(self, operator: Operator, rows: int, workers: int) -> int:
         settings = tuple(
-            (type(value).__name__, name, _literal(value)) for name, value in operator.settings(rows, workers).items()
+            (type(value).__name__, name, literal(value)) for name, value in operator.settings(rows, workers).items()
         )
         formula = _statements(operator.formula) if isinstance(operator, FormulaOperator) else ()
         # A model's names stay plain text inside a comment.
         example = "".join(c if c.isascii() and (c.isalnum() or c in " ._'()/") else "_" for c in operator.name[:90])
-        variant = Variant(type(operator).__name__, operator.header, settings, formula, example)
+        own = members(operator, self.dtype) if isinstance(operator, ExpressionOperator) else ()
+        variant = Variant(type(operator).__name__, operator.header, settings, formula, own, example)
         return self.numbers.setdefault(variant, len(self.numbers) + 1)
-
-
-def _literal(value: float) -> str:
-    if isinstance(value, int):
-        return str(value).lower()
-    with np.errstate(over="ignore"):
-        single = np.float32(value)
-    if math.isfinite(single):
-        return f"{single!s}f"
-    return "NAN" if math.isnan(single) else "INFINITY" if single > 0 else "-INFINITY"
 
 
 def _statements(formula: Formula) -> tuple[str, ...]:
@@ -70,7 +65,7 @@ def _statements(formula: Formula) -> tuple[str, ...]:
         elif isinstance(part, Product):
             names[part] = f"products[{part.index}]"
         elif isinstance(part, float):
-            names[part] = _literal(part)
+            names[part] = literal(part)
     return (*statements, f"return {names[formula]};")
 
 

@@ -1,5 +1,6 @@
 """Writes weights.safetensors, in the model's own names and shapes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,16 +28,19 @@ class Placement:
     deviation: float = 0
 
 
-def write_weights(path: Path, graph: Graph, dtype: str, random: bool) -> dict[Weight, Placement]:
-    gains = {gain for operator in graph.operators for gain in operator.gains()}
+def write_weights(path: Path, graphs: Sequence[Graph], dtype: str, random: bool) -> dict[Weight, Placement]:
+    gains = {gain for graph in graphs for operator in graph.operators for gain in operator.gains()}
+    constants = list(dict.fromkeys(constant for graph in graphs for constant in graph.constants()))
+    tables = {piece.weight for constant in constants if constant.kind == "table" for piece in constant.pieces}
     placements = {}
-    for constant in graph.constants():
-        own = "fp32" if constant.kind == "table" else dtype
-        deviation = constant.columns**-0.5 if constant.kind == "matrix" else 0.1
+    for constant in constants:
+        is_matrix = min(constant.rows, constant.columns) > 1 or constant.kind == "matrix"
+        deviation = constant.columns**-0.5 if is_matrix else 0.1
         for piece in constant.pieces:
+            own = constant.element if constant.borrowed else "fp32" if piece.weight in tables else dtype
             placements[piece.weight] = Placement(own, mean=float(constant in gains), deviation=deviation)
+    stored = [weight for weight in placements if (weight.derived or not random) and not weight.borrowed]
     # The wider type first keeps every tensor aligned.
-    stored = [weight for weight in placements if weight.derived or not random]
     stored.sort(key=lambda weight: placements[weight].dtype != "fp32")
     with path.open("wb") as file:
         file.write(make_header({w.name: (NUMPY_TYPES[placements[w].dtype], w.shape) for w in stored}))

@@ -3,17 +3,18 @@
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.errors import InputError, ModelFileError, UnsupportedError
+from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.decoder import recognise_decoder
+from mpkc.frontend.recognise.decoder import NearDecoderError, recognise_decoder
 from mpkc.frontend.recognise.plain import recognise_plain
-from mpkc.frontend.recognise.sizes import known_sizes
+from mpkc.frontend.sizes import Dims, how_to_fix, size_sets
 from mpkc.ir.graph import Graph
 
 log = logging.getLogger("mpkc")
@@ -23,27 +24,56 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 
 @dataclass(frozen=True)
 class Imported:
-    graph: Graph
+    program: Program
+    graphs: tuple[Graph, ...]  # a general program has one for each set of sizes
     stop_tokens: tuple[int, ...] = ()
     tokenizer_files: tuple[Path, ...] = ()
+
+    @property
+    def graph(self) -> Graph:
+        return self.graphs[0]
 
 
 def import_model(
     model: str,
     max_context: int | None,
-    dims: Mapping[str, int],
+    dims: Dims,
     example_shapes: Mapping[str, tuple[int, ...]],
     random_weights: bool,
+    dtype: str | None = None,
 ) -> Imported:
     program, folder, own_context = _open(model, random_weights)
-    sizes = known_sizes(program.inputs, dims, example_shapes)
-    if all(spec.kind == "float" for spec in program.inputs):
+    graphs = _choose_form(program, size_sets(program, dims, example_shapes), max_context, own_context, dtype)
+    if not graphs[0].is_decoder:
         if max_context:
-            log.warning("--max-context has no effect: the model takes no tokens")
-        return Imported(recognise_plain(program, sizes))
-    graph = recognise_decoder(program, sizes, max_context, own_context)
+            log.warning("--max-context has no effect: the model is not a decoder")
+        return Imported(program, graphs)
     files = tuple(folder / name for name in TOKENIZER_FILES if (folder / name).is_file())
-    return Imported(graph, _stop_tokens(folder, graph.vocabulary), files)
+    return Imported(program, graphs, _stop_tokens(folder, graphs[0].vocabulary), files)
+
+
+def _choose_form(
+    program: Program, sets: Sequence[Mapping[str, int]], context: int | None, own_context: int | None, dtype: str | None
+) -> tuple[Graph, ...]:
+    """A decoder or a graph of rows if it is one, because those take any sizes. Otherwise a general program."""
+    missing, exact = how_to_fix(program, sets[0]), dtype == "fp32"
+    takes_tokens = any(spec.kind != "float" for spec in program.inputs)
+    try:
+        if takes_tokens:
+            return (recognise_decoder(program, sets[0], context, own_context, exact),)
+        # With its sizes known, a general program runs generic tasks on all workers, and keeps more digits.
+        graphs = {recognise_plain(program, sizes, exact, is_only_way=bool(missing)) for sizes in sets}
+        if len(graphs) == 1:
+            return tuple(graphs)
+    except UnsupportedError as error:
+        if takes_tokens and (context or (missing and program.has_cache)):
+            raise
+        if missing:
+            kind = "decoder" if takes_tokens else "graph of rows"
+            raise UnsupportedError(f"{missing}. A {kind} would need none, but {error}") from error
+        if takes_tokens and isinstance(error, NearDecoderError):
+            log.warning("the model is compiled as a general program, which can't generate, because %s", error)
+    return tuple(lower_general(program, sizes, dtype) for sizes in sets)
 
 
 def _open(model: str, random_weights: bool) -> tuple[Program, Path, int | None]:

@@ -1,18 +1,20 @@
 """Traces an ATen graph, whether it came from a .pt2 file or from torch.export itself."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.aten_ops import ASSERTIONS, FRESH, PLACEMENT_KEYWORDS, SIZE_FUNCTIONS, VIEWS
+from mpkc.frontend.aliases import Alias
+from mpkc.frontend.aten_ops import ASSERTIONS, FRESH, PLACEMENT_KEYWORDS, SIZE_FUNCTIONS, UNSURE_VIEWS, VIEWS
 from mpkc.frontend.node import Node
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
-from mpkc.frontend.tracer import Tracer
+from mpkc.frontend.tracer import Change, Tracer
 
 # They run a subgraph under a mode that changes no result beyond rounding.
 WRAPPERS = {"higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"}
+REMEDY = "save program.run_decompositions() instead, which spells many in simpler ones, or export without that part"
 
 
 @dataclass(frozen=True)
@@ -37,46 +39,72 @@ class AtenGraph:
                 yield from argument.all_steps() if isinstance(argument, AtenGraph) else ()
 
 
-def make_program(graph: AtenGraph, stored: Mapping[str, StoredTensor], specs: Sequence[InputSpec]) -> Program:
-    """Each input of the graph is in `stored` or `specs`, or is unused."""
-    refuse_unknown((step.operator, step.name) for step in graph.all_steps() if not _is_known(step.operator))
-    outputs = [value.name for value in graph.outputs if isinstance(value, Ref)]
+def make_program(
+    graph: AtenGraph, stored: Mapping[str, StoredTensor], specs: Sequence[InputSpec], written: Mapping[int, str]
+) -> Program:
+    """Each input of the graph is in `stored` or `specs`, or is unused. Some outputs are `written` back to inputs."""
+    refuse_unknown(((step.operator, step.name) for step in graph.all_steps() if not _is_known(step.operator)), REMEDY)
+    returned = [value.name for i, value in enumerate(graph.outputs) if isinstance(value, Ref) and i not in written]
+    names = tuple(
+        f"{name}.{returned[:i].count(name)}" if name in returned[:i] else name for i, name in enumerate(returned)
+    )
 
     def trace(t: Tracer, inputs: Sequence[Node]) -> list[Node]:
-        values = {name: stored_node(t, tensor) for name, tensor in stored.items()}
-        values |= {spec.name: node for spec, node in zip(specs, inputs, strict=True)}
-        frame = _Frame(t, values)
+        given = {name: t.states.get(name) or stored_node(t, tensor) for name, tensor in stored.items()}
+        given |= {spec.name: node for spec, node in zip(specs, inputs, strict=True)}
+        tensors = {name: Alias(node) for name, node in given.items()}
+        frame = _Frame(t, tensors)
         frame.run(graph)
-        for name in outputs:
-            if not isinstance(frame.values.get(name), Node):
+        for name in returned:
+            if not isinstance(frame.values.get(name), Alias):
                 raise UnsupportedError(f"the output '{name}' is not supported: it is not a tensor that mpkc computes")
-        return [frame.values[name] for name in outputs]
+        final = {name: tensor.read() for name, tensor in tensors.items()}
+        final |= {name: frame.values[graph.outputs[i].name].read() for i, name in written.items()}
+        t.changes = {name: Change(given[name], node) for name, node in final.items() if node is not given[name]}
+        return [frame.values[name].read() for name in returned]
 
-    return Program(tuple(specs), tuple(outputs), trace)
+    return Program(tuple(specs), names, trace)
 
 
 def _short(operator: str) -> str:
     return operator.split(".")[1] if operator.startswith("aten.") else ""
 
 
+def _functional(name: str) -> str:
+    """Of an operator that works in place."""
+    return name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+
+
 def _is_known(operator: str) -> bool:
     name = _short(operator)
-    in_aten = name in VIEWS or name in ASSERTIONS or name in FRESH or name.removesuffix("_") in FRESH
+    in_aten = name in VIEWS or name in ASSERTIONS or name in FRESH or _functional(name) in FRESH
     return in_aten or operator in SIZE_FUNCTIONS or operator in WRAPPERS
+
+
+def _nodes(value: Any) -> Any:
+    return value.read() if isinstance(value, Alias) else list(map(_nodes, value)) if isinstance(value, list) else value
+
+
+def _mapped(result: Any, make: Callable[[Node, int | None], Alias]) -> Any:
+    if isinstance(result, list):
+        return [make(node, index) for index, node in enumerate(result)]
+    return make(result, None) if isinstance(result, Node) else result
 
 
 class _Frame:
     def __init__(self, t: Tracer, values: Mapping[str, Any]) -> None:
         self.t = t
         self.values = dict(values)
-        # The names of each tensor that no view shares; only such a tensor may be changed in place.
-        self.private: dict[str, list[str]] = {}
 
     def run(self, graph: AtenGraph) -> None:
         for step in graph.steps:
             if _short(step.operator) not in ASSERTIONS:
                 with self.t.at(step.operator, step.name):
-                    self._run_step(step)
+                    # The step's own name stands for a whole list, and its results for the items.
+                    self.values[step.name] = result = self._result(step)
+                    self.values.update(
+                        zip(step.results, result if isinstance(result, list) else [result], strict=False)
+                    )
 
     def _resolve(self, value: Any) -> Any:
         if isinstance(value, Ref) and value.name not in self.values:
@@ -85,37 +113,32 @@ class _Frame:
             return [self._resolve(item) for item in value]
         return self.values[value.name] if isinstance(value, Ref) else value
 
-    def _run_step(self, step: Step) -> None:
-        name, arguments = _short(step.operator), self._resolve(step.arguments)
-        keywords = {key: self._resolve(v) for key, v in step.keywords.items() if key not in PLACEMENT_KEYWORDS}
-        read = [value.name for value in step.arguments if isinstance(value, Ref)]
-        if name in FRESH:
-            self._bind(step, call(FRESH[name], self.t, arguments, keywords))
-            self.private[step.results[0]] = [step.results[0]]
-        elif name and name not in VIEWS:
-            if read[0] not in self.private:
-                raise ValueError("it changes an input, a buffer or a view in place")
-            names = self.private[step.results[0]] = self.private[read[0]]
-            names.append(step.results[0])
-            result = call(FRESH[name.removesuffix("_")], self.t, arguments, keywords)
-            self.values |= dict.fromkeys(names, self.t.cast(result, arguments[0].kind))
-        else:
-            for shared in {alias for value in read for alias in self.private.get(value, ())}:
-                del self.private[shared]
-            if step.operator in WRAPPERS:
-                self._bind(step, self._run_wrapped(arguments))
-            elif name:
-                self._bind(step, call(VIEWS[name], self.t, arguments, keywords))
-            else:
-                self._bind(step, SIZE_FUNCTIONS[step.operator](*arguments))
+    def _result(self, step: Step) -> Any:
+        name, given = _short(step.operator), self._resolve(step.arguments)
+        if step.operator in WRAPPERS:
+            return self._run_wrapped(given)
+        if not name:
+            return SIZE_FUNCTIONS[step.operator](*given)
+        arguments = _nodes(given)
+        keywords = {key: _nodes(self._resolve(v)) for key, v in step.keywords.items() if key not in PLACEMENT_KEYWORDS}
+        result = call(VIEWS.get(name) or FRESH.get(name) or FRESH[_functional(name)], self.t, arguments, keywords)
+        if name in FRESH or (name in UNSURE_VIEWS and step.shares is False):
+            return _mapped(result, lambda node, _: Alias(node))
+        if name not in VIEWS:
+            given[0].write(self.t, self.t.cast(result, arguments[0].kind))
+            return given[0]
+
+        def view(node: Node, index: int | None) -> Alias:
+            def again(base: Node) -> Any:
+                found = VIEWS[name](self.t, base, *arguments[1:], **keywords)
+                return found if index is None else found[index]
+
+            return Alias(node, given[0], again if step.shares or name not in UNSURE_VIEWS else None)
+
+        return _mapped(result, view)
 
     def _run_wrapped(self, arguments: list[Any]) -> list[Any]:
         place, graph = next((i, value) for i, value in enumerate(arguments) if isinstance(value, AtenGraph))
         frame = _Frame(self.t, dict(zip(graph.inputs, arguments[place + 1 :], strict=True)))
         frame.run(graph)
         return list(frame._resolve(graph.outputs))
-
-    def _bind(self, step: Step, result: Any) -> None:
-        """The step's own name stands for a whole list, and its results for the items."""
-        self.values[step.name] = result
-        self.values.update(zip(step.results, result if isinstance(result, list) else [result], strict=False))

@@ -1,19 +1,21 @@
 """ATen operators in primitives, by their name without the overload. Parameters are named as in PyTorch's schemas."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mpkc.frontend import composites
+from mpkc.frontend import aten_layers, composites, indexing
+from mpkc.frontend.einsum import einsum
 from mpkc.frontend.node import Kind, Node
 from mpkc.frontend.tracer import Tracer, Value, axis_of
 
 Lowering = Callable[..., Any]
 
 # They say where a tensor lives, not what it holds.
-PLACEMENT_KEYWORDS = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy"}
+PLACEMENT_KEYWORDS = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "sparse_grad"}
 
 
 class Dtype(str):
@@ -49,11 +51,121 @@ def _bitwise(name: str) -> Lowering:
     return lower
 
 
+def _axes(dim: int | Sequence[int] | None) -> Sequence[int]:
+    return [dim] if isinstance(dim, int) else dim or []
+
+
 def _reduction(name: str) -> Lowering:
     def lower(t: Tracer, x: Node, dim: Any = None, keepdim: bool = False, dtype: Dtype | None = None) -> Node:
-        return t.reduce(name, _as(t, x, dtype), [dim] if isinstance(dim, int) else dim or [], keepdim)
+        return t.reduce(name, _as(t, x, dtype), _axes(dim), keepdim)
 
     return lower
+
+
+def _arg(t: Tracer, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+    if dim is None or not x.rank:
+        return t.reshape(t.reduce("argmax", t.reshape(x, [-1]), [0]), [1] * x.rank * keepdim)
+    return t.reduce("argmax", x, [dim], keepdim)
+
+
+def _negative(t: Tracer, x: Node) -> Node:
+    return t.apply("not" if x.kind == "bool" else "neg", x)
+
+
+def _extreme(name: str) -> Lowering:
+    def lower(t: Tracer, x: Node, dim: Any = None, keepdim: bool = False) -> Node | list[Node]:
+        if isinstance(dim, Node):
+            return t.apply(f"{name}imum", x, dim)
+        value = t.reduce(name, x, _axes(dim), keepdim)
+        return value if dim is None else [value, _arg(t, x if name == "max" else _negative(t, x), dim, keepdim)]
+
+    return lower
+
+
+def _variance(t: Tracer, x: Node, *given: Any, correction: float | None = None, keepdim: bool = False) -> Node:
+    dim, *flags = (None, *given) if not given or isinstance(given[0], bool) else given
+    correction = flags[0] if flags else 1 if correction is None else correction
+    centered = t.apply("sub", x, t.reduce("mean", x, _axes(dim)))
+    mean = t.reduce("mean", t.apply("mul", centered, centered), _axes(dim), flags[1] if flags[1:] else keepdim)
+    count = x.size / mean.size
+    return t.apply("mul", mean, count / (count - correction) if count > correction else math.nan)
+
+
+def _vector_norm(t: Tracer, x: Node, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
+    return composites.kept(t, composites.vector_norm(t, x, ord, _axes(dim)), _axes(dim), keepdim)
+
+
+def _pad(t: Tracer, x: Node, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Node:
+    for i in range(len(pad) // 2):
+        own = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+        x = indexing.pad(t, x, -1 - i, pad[2 * i], pad[2 * i + 1], own, value or 0)
+    return x
+
+
+def _flip(t: Tracer, x: Node, dims: Sequence[int]) -> Node:
+    for dim in dims:
+        x = t.slice(x, dim, None, None, -1)
+    return x
+
+
+def _roll(t: Tracer, x: Node, shifts: Sequence[int], dims: Sequence[int] = ()) -> Node:
+    if not dims:
+        return t.reshape(_roll(t, t.reshape(x, [-1]), shifts, [0]), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % x.shape[dim]
+        x = t.concat([t.slice(x, dim, cut, None), t.slice(x, dim, 0, cut)], dim) if cut else x
+    return x
+
+
+def _scatter(t: Tracer, x: Node, dim: int, index: Node, source: Value) -> Node:
+    values = t.node_of(source)
+    for axis in range(values.rank):
+        values = t.slice(values, axis, 0, index.shape[axis])
+    return indexing.put_at(t, x, indexing.along_axis(t, index, dim), values)
+
+
+def _index_put(t: Tracer, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
+    if accumulate:
+        raise ValueError("it accumulates")
+    return indexing.index_put(t, x, indices, values)
+
+
+def _slice_scatter(
+    t: Tracer, x: Node, source: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Node:
+    return indexing.put_slice(t, x, dim, range(x.shape[dim])[start:end:step], source)
+
+
+def _select_scatter(t: Tracer, x: Node, source: Node, dim: int, index: int) -> Node:
+    return _slice_scatter(t, x, composites.unsqueeze(t, source, [dim]), dim, index, index + 1 or None)
+
+
+def _filled(t: Tracer, x: Node, value: Value, non_blocking: bool = False) -> Node:
+    return t.reshape(t.broadcast(t.cast(t.node_of(value), x.kind), x.shape), x.shape)
+
+
+def _one_hot(t: Tracer, x: Node, num_classes: int = -1) -> Node:
+    if num_classes < 0:
+        raise ValueError("num_classes must be given")
+    classes = t.literal(np.arange(num_classes))
+    return t.cast(t.apply("equal", composites.unsqueeze(t, t.take(classes, x, 0), [-1]), classes), "int")
+
+
+def _round(t: Tracer, x: Node, decimals: int = 0) -> Node:
+    return (
+        t.apply("div", t.apply("round", t.apply("mul", x, 10.0**decimals)), 10.0**decimals)
+        if decimals
+        else t.apply("round", x)
+    )
+
+
+def _nan_to_num(t: Tracer, x: Node, nan: float | None = None, posinf: Any = None, neginf: Any = None) -> Node:
+    if posinf is None or neginf is None:
+        raise ValueError("posinf and neginf must be given, because their defaults depend on the precision")
+    finite = t.apply(
+        "where", t.apply("equal", x, math.inf), posinf, t.apply("where", t.apply("equal", x, -math.inf), neginf, x)
+    )
+    return t.apply("where", composites.is_nan(t, x), nan or 0.0, finite)
 
 
 def _div(t: Tracer, a: Value, b: Value, rounding_mode: str | None = None) -> Node:
@@ -71,6 +183,12 @@ def _full(t: Tracer, size: Sequence[int], value: float, dtype: Dtype | None = No
     return t.broadcast(scalar, size)
 
 
+def _view(t: Tracer, x: Node, shape: Sequence[int] | Dtype) -> Node:
+    if isinstance(shape, Dtype):
+        raise ValueError("it reads the bits of one type as another")
+    return t.reshape(x, shape)
+
+
 def _expand(t: Tracer, x: Node, size: Sequence[int], implicit: bool = False) -> Node:
     return t.broadcast(x, [1 if n == -1 else n for n in size])
 
@@ -79,17 +197,10 @@ def _flatten(t: Tracer, x: Node, start_dim: int = 0, end_dim: int = -1) -> Node:
     return t.reshape(x, (*x.shape[:start_dim], -1, *x.shape[axis_of(end_dim, x.rank) + 1 :]))
 
 
-def _repeat_interleave(t: Tracer, x: Node, repeats: int, dim: int, output_size: int | None = None) -> Node:
-    return composites.repeat_each(t, x, operator.index(repeats), dim)
-
-
-def _index(t: Tracer, x: Node, indices: Sequence[Node | None]) -> Node:
-    given = {axis: index for axis, index in enumerate(indices) if index}
-    if len(given) == 1 and (only := given[max(given)]).kind == "int":
-        return t.take(x, only, max(given))
-    if len(given) != len(indices):
-        raise ValueError("several indices must be on the leading axes")
-    return t.index(x, list(given.values()))
+def _repeat_interleave(
+    t: Tracer, x: Node, repeats: int, dim: int | None = None, output_size: int | None = None
+) -> Node:
+    return composites.repeat_each(t, t.reshape(x, [-1]) if dim is None else x, operator.index(repeats), dim or 0)
 
 
 def _diff(
@@ -101,66 +212,26 @@ def _diff(
     return x
 
 
-def _linear(t: Tracer, x: Node, weight: Node, bias: Node | None = None) -> Node:
-    product = t.matmul(x, composites.swap_axes(t, weight))
-    return t.apply("add", product, bias) if bias else product
-
-
-def _addmm(t: Tracer, bias: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
-    return t.apply("add", t.apply("mul", t.matmul(a, b), alpha), t.apply("mul", bias, beta))
-
-
-def _layer_norm(
-    t: Tracer,
-    x: Node,
-    normalized_shape: Sequence[int],
-    weight: Node | None = None,
-    bias: Node | None = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
-) -> Node:
-    return composites.norm(t, x, -len(normalized_shape), eps, weight, bias, centered=True)
-
-
-def _rms_norm(
-    t: Tracer, x: Node, normalized_shape: Sequence[int], weight: Node | None = None, eps: float | None = None
-) -> Node:
-    epsilon = float(np.finfo(np.float32).eps) if eps is None else eps
-    return composites.norm(t, x, -len(normalized_shape), epsilon, weight, None, centered=False)
-
-
-def _dropout(t: Tracer, x: Node, p: float, train: bool) -> Node:
-    if train and p:
-        raise ValueError("it is in training mode; call model.eval() before exporting")
-    return x
-
-
-def _attention(
-    t: Tracer,
-    query: Node,
-    key: Node,
-    value: Node,
-    attn_mask: Node | None = None,
-    dropout_p: float = 0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Node:
-    return composites.attention(t, _dropout(t, query, dropout_p, True), key, value, attn_mask, is_causal, scale)
-
-
-_SAME_NAME = ["mul", "pow", "neg", "abs", "reciprocal", "sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"]
-_SAME_NAME += ["maximum", "minimum", "floor", "where"]
+_SAME_NAME = ["mul", "pow", "neg", "abs", "reciprocal", "sqrt", "exp", "expm1", "log", "log1p", "erf", "sigmoid"]
+_SAME_NAME += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
+_SAME_NAME += ["maximum", "minimum", "floor", "ceil", "trunc", "fmod", "where"]
 
 # Their result has memory of its own, so it may be changed in place.
 FRESH: dict[str, Lowering] = {
     **{name: _function(name) for name in _SAME_NAME},
     **{f"logical_{name}": _function(name) for name in ("not", "and", "or")},
     **{f"bitwise_{name}": _bitwise(name) for name in ("not", "and", "or")},
-    **{name: _reduction(name) for name in ("mean", "sum", "any")},
-    **dict.fromkeys(["matmul", "mm", "bmm"], lambda t, a, b: t.matmul(a, b)),
+    **{name: _reduction(name) for name in ("mean", "sum", "prod", "any")},
+    **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], lambda t, a, b: t.matmul(a, b)),
     **dict.fromkeys(["clone", "lift_fresh_copy"], lambda t, x: x),
-    **dict.fromkeys(["softmax", "_softmax", "_safe_softmax"], lambda t, x, dim, dtype=None: t.along("softmax", x, dim)),
+    **dict.fromkeys(["item", "_local_scalar_dense"], lambda t, x: t.dense(x).item()),
+    **dict.fromkeys(["copy", "fill"], _filled),
+    **dict.fromkeys(["repeat", "tile"], indexing.tile),
+    **dict.fromkeys(["cat", "concat", "concatenate"], lambda t, parts, dim=0: t.concat(parts, dim)),
+    **dict.fromkeys(["logical_xor", "ne"], lambda t, a, b: composites.negated(t, "equal", a, b)),
+    **aten_layers.OPERATORS,
+    "zero": lambda t, x: _filled(t, x, 0),
+    "__invert__": _bitwise("not"),
     "__and__": _bitwise("and"),
     "__or__": _bitwise("or"),
     "add": _scaled("add"),
@@ -176,16 +247,37 @@ FRESH: dict[str, Lowering] = {
     "gt": lambda t, a, b: t.apply("less", b, a),
     "ge": lambda t, a, b: t.apply("less_equal", b, a),
     "eq": _function("equal"),
-    "ne": lambda t, a, b: t.apply("not", t.apply("equal", a, b)),
+    "isnan": composites.is_nan,
+    "isinf": lambda t, x: t.apply("equal", t.apply("abs", x), math.inf),
+    "isneginf": lambda t, x: t.apply("equal", x, -math.inf),
+    "isfinite": lambda t, x: t.apply("less", t.apply("abs", x), math.inf),
+    "nan_to_num": _nan_to_num,
+    "sign": composites.sign,
+    "round": _round,
+    "exp2": lambda t, x: t.apply("pow", 2.0, x),
+    "log2": lambda t, x: t.apply("div", t.apply("log", x), math.log(2)),
+    "log10": lambda t, x: t.apply("div", t.apply("log", x), math.log(10)),
+    "true_divide": _function("div"),
+    "addcmul": lambda t, x, a, b, value=1: t.apply("add", x, t.apply("mul", t.apply("mul", a, b), value)),
+    "lerp": lambda t, a, b, weight: t.apply("add", a, t.apply("mul", t.apply("sub", b, a), weight)),
     "masked_fill": lambda t, x, mask, value: t.apply("where", mask, t.cast(t.node_of(value), x.kind), x),
-    "relu": lambda t, x: t.apply("maximum", x, 0.0),
-    "leaky_relu": lambda t, x, negative_slope=0.01: composites.leaky_relu(t, x, negative_slope),
     "clamp": lambda t, x, min=None, max=None: composites.clamp(t, x, min, max),
-    "hardtanh": lambda t, x, min_val=-1.0, max_val=1.0: composites.clamp(t, x, min_val, max_val),
-    "relu6": lambda t, x: composites.clamp(t, x, 0.0, 6.0),
-    "silu": lambda t, x: t.apply("mul", x, t.apply("sigmoid", x)),
-    "gelu": lambda t, x, approximate="none": composites.gelu(t, x, approximate),
+    "clip": lambda t, x, min=None, max=None: composites.clamp(t, x, min, max),
+    "clamp_min": _function("maximum"),
+    "clamp_max": _function("minimum"),
     "amax": _reduction("max"),
+    "amin": _reduction("min"),
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    "argmax": _arg,
+    "argmin": lambda t, x, *rest, **named: _arg(t, _negative(t, x), *rest, **named),
+    "all": lambda t, x, dim=None, keepdim=False: t.apply(
+        "not", t.reduce("any", t.apply("not", x), _axes(dim), keepdim)
+    ),
+    "var": _variance,
+    "std": lambda t, *rest, **named: t.apply("sqrt", _variance(t, *rest, **named)),
+    "linalg_vector_norm": _vector_norm,
+    "logsumexp": lambda t, x, dim, keepdim=False: composites.kept(t, composites.log_sum_exp(t, x, dim), dim, keepdim),
     "cumsum": lambda t, x, dim, dtype=None: t.along("cumsum", _as(t, x, dtype), dim),
     "diff": _diff,
     "arange": lambda t, *bounds, dtype=None: _as(t, t.literal(np.arange(*bounds)), dtype),
@@ -200,19 +292,30 @@ FRESH: dict[str, Lowering] = {
     "zeros_like": lambda t, x, dtype=None: _full(t, x.shape, 0, dtype, x),
     "tril": lambda t, x, diagonal=0: composites.triangle(t, x, diagonal, upper=False),
     "triu": lambda t, x, diagonal=0: composites.triangle(t, x, diagonal, upper=True),
-    "cat": lambda t, parts, dim=0: t.concat(parts, dim),
+    "empty": lambda t, size, dtype=None: _full(t, size, 0.0, dtype),
+    "empty_like": lambda t, x, dtype=None: _full(t, x.shape, 0, dtype, x),
+    "new_empty": lambda t, x, size, dtype=None: _full(t, size, 0, dtype, x),
+    "new_full": lambda t, x, size, value, dtype=None: _full(t, size, value, dtype, x),
+    "eye": lambda t, *sizes, dtype=None: _as(t, t.literal(np.eye(*sizes)), dtype),
+    "linspace": lambda t, *given, dtype=None: _as(t, t.literal(np.linspace(*given)), dtype),
+    "flip": _flip,
+    "roll": _roll,
+    "pad": _pad,
+    "constant_pad_nd": lambda t, x, pad, value=0: _pad(t, x, pad, value=value),
+    "gather": lambda t, x, dim, index: t.index(x, indexing.along_axis(t, index, dim)),
+    "scatter": _scatter,
+    "index_put": _index_put,
+    "index_copy": lambda t, x, dim, index, source: t.put(x, index, source, dim),
+    "slice_scatter": _slice_scatter,
+    "select_scatter": _select_scatter,
+    "einsum": lambda t, equation, tensors, path=None: einsum(t, equation, tensors),
     "stack": lambda t, parts, dim=0: t.concat([composites.unsqueeze(t, part, [dim]) for part in parts], dim),
     "repeat_interleave": _repeat_interleave,
-    "index": _index,
+    "index": indexing.index,
     "index_select": lambda t, x, dim, index: t.take(x, t.reshape(index, [-1]), dim),
     "embedding": lambda t, table, indices, *for_gradients: t.take(table, indices, 0),
+    "one_hot": _one_hot,
     "outer": lambda t, a, b: t.apply("mul", t.reshape(a, [-1, 1]), b),
-    "linear": _linear,
-    "addmm": _addmm,
-    "layer_norm": _layer_norm,
-    "native_layer_norm": lambda t, *arguments: [_layer_norm(t, *arguments)],
-    "rms_norm": _rms_norm,
-    "scaled_dot_product_attention": _attention,
     "_to_copy": _to,
     "sym_size": lambda t, x, dim: x.shape[dim],
     "sym_numel": lambda t, x: x.size,
@@ -221,12 +324,17 @@ FRESH: dict[str, Lowering] = {
 # Their result may share memory with their input.
 VIEWS: dict[str, Lowering] = {
     **dict.fromkeys(["alias", "detach", "detach_", "contiguous", "lift_fresh"], lambda t, x: x),
-    **dict.fromkeys(["view", "reshape", "_unsafe_view"], lambda t, x, shape: t.reshape(x, shape)),
+    **dict.fromkeys(["view", "reshape", "_unsafe_view"], _view),
     **dict.fromkeys(["view_as", "reshape_as"], lambda t, x, other: t.reshape(x, other.shape)),
     **dict.fromkeys(["split", "split_with_sizes"], lambda t, x, sizes, dim=0: composites.split(t, x, sizes, dim)),
     "to": _to,
     "type_as": _to,
-    "dropout": _dropout,
+    "dropout": lambda t, x, p, train: composites.unless_training(x, train and p),
+    "expand_as": lambda t, x, other: t.broadcast(x, other.shape),
+    "narrow": lambda t, x, dim, start, length: t.slice(x, dim, start, start % x.shape[dim] + length),
+    "unbind": lambda t, x, dim=0: [t.take(x, t.literal(i), dim) for i in range(x.shape[dim])],
+    "mT": composites.swap_axes,
+    "swapaxes": composites.swap_axes,
     "flatten": _flatten,
     "unflatten": lambda t, x, dim, sizes: t.reshape(x, (*x.shape[:dim], *sizes, *x.shape[axis_of(dim, x.rank) + 1 :])),
     "unsqueeze": lambda t, x, dim: composites.unsqueeze(t, x, [dim]),
@@ -241,13 +349,21 @@ VIEWS: dict[str, Lowering] = {
     "chunk": lambda t, x, chunks, dim=0: composites.split(t, x, -(-x.shape[dim] // chunks), dim),
 }
 
+# Whether these share it depends on strides and types, which a trace doesn't follow.
+UNSURE_VIEWS = {"contiguous", "reshape", "reshape_as", "flatten", "to", "type_as"}
+
 # Sizes are Python numbers, and these compute on them.
-_ARITHMETIC = ["add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge", "getitem"]
+_ARITHMETIC = ["add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge"]
+_ARITHMETIC += ["pow", "and_", "or_", "not_", "getitem"]
 SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC},
     "torch.sym_max": max,
     "torch.sym_min": min,
     "torch.sym_float": float,
+    "torch.sym_int": int,
+    "torch.sym_not": operator.not_,
+    "torch._sym_sqrt": math.sqrt,
+    **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")},
 }
 
 ASSERTIONS = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size"}

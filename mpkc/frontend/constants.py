@@ -1,27 +1,31 @@
 """Evaluates the nodes that depend on no data: shape arithmetic, masks and rotary angles."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from mpkc.frontend.node import NUMPY_TYPES, Node
-from mpkc.ir.formula import FUNCTIONS
+from mpkc.frontend.node import NUMPY_TYPES, Depends, Node
+from mpkc.ir.functions import FUNCTIONS, REDUCTIONS
 from mpkc.ir.values import Array
-
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: function.numpy for name, function in FUNCTIONS.items()},
-    "floor": np.floor,
-    "floor_div": np.floor_divide,
-    "trunc_div": lambda a, b: (a - np.fmod(a, b)) // b,
-    "mod": np.mod,
-}
-REDUCTIONS: dict[str, Callable[..., Any]] = {"mean": np.mean, "sum": np.sum, "any": np.any, "max": np.max}
 
 
 class Constants:
-    def __init__(self) -> None:
+    def __init__(self, precise: bool = False) -> None:
+        """Floats are float32, as they are in most graphs, or float64 if it is `precise`."""
+        self.types = NUMPY_TYPES | ({"float": np.float64} if precise else {})
         self.known: dict[Node, Array] = {}
+        self.given: dict[Hashable, Array] = {}  # the value of each node of positions, by its name
+        self._positional: list[Node] = []
+
+    @property
+    def has_read_positions(self) -> bool:
+        return bool(self._positional)
+
+    def give(self, name: Hashable, value: Array) -> None:
+        self.given[name] = value
+        while self._positional:
+            del self.known[self._positional.pop()]
 
     def dense(self, node: Node) -> Array:
         return np.broadcast_to(self.compact(node), node.shape)
@@ -29,7 +33,7 @@ class Constants:
     def compact(self, node: Node) -> Array:
         """The value, with size 1 along the axes that only broadcast. A mask for all heads then costs one."""
         if node.varies:
-            raise ValueError("a size or an index depends on the model's input")
+            raise ValueError("a size or a branch depends on the values of the model's input")
         missing = [node]
         while missing:
             last = missing[-1]
@@ -37,20 +41,27 @@ class Constants:
                 missing += unknown
                 continue
             if missing.pop() not in self.known:
-                try:
-                    with np.errstate(all="ignore"):
-                        value = np.asarray(self._evaluate(last)).astype(NUMPY_TYPES[last.kind], copy=False)
-                except IndexError as error:
-                    raise last.refuse(str(error)) from error
-                self.known[last] = value.reshape((1,) * (last.rank - value.ndim) + value.shape)
+                self.known[last] = self.evaluate(last, [self.known[value] for value in last.inputs])
+                self._positional += [last] if last.depends is Depends.POSITIONS else []
         return self.known[node]
 
-    def _evaluate(self, node: Node) -> Any:
-        values = [self.known[value] for value in node.inputs]
-        if node.op in ELEMENTWISE:
-            return ELEMENTWISE[node.op](*values)
+    def evaluate(self, node: Node, values: list[Array]) -> Array:
+        """One node, from the compact values of its inputs."""
+        try:
+            with np.errstate(all="ignore"):
+                value = np.asarray(self._evaluate(node, values)).astype(self.types[node.kind], copy=False)
+        except IndexError as error:
+            raise node.refuse(str(error)) from error
+        return value.reshape((1,) * (node.rank - value.ndim) + value.shape)
+
+    def _evaluate(self, node: Node, values: list[Array]) -> Any:
+        if node.op in FUNCTIONS:
+            mixed = [own.astype(self.types["float"], copy=False) for own in values]
+            return FUNCTIONS[node.op].numpy(*mixed if node.kind == "float" else values)
         if node.op == "stored":
             return node.detail.read()
+        if node.op == "positions":
+            return self.given[node.detail]
         if node.op in ("cast", "broadcast"):
             return values[0]
         if node.op == "transpose":
@@ -60,7 +71,8 @@ class Constants:
             return values[0].reshape([1 if full == 1 else next(sizes) for full in node.shape])
         if node.op == "slice" and values[0].shape[node.detail[0]] == 1 and node.size:
             return values[0]
-        return _evaluate_dense(node, *(self.dense(value) for value in node.inputs))
+        pairs = zip(values, node.inputs, strict=True)
+        return _evaluate_dense(node, *(np.broadcast_to(value, own.shape) for value, own in pairs))
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:
@@ -80,11 +92,19 @@ def _evaluate_dense(node: Node, first: Array, *rest: Array) -> Any:
             return first.take(rest[0], node.detail)
         case "index":
             return first[rest]
+        case "put":
+            result = first.copy()
+            result[(slice(None),) * node.detail + (rest[0],)] = rest[1]
+            return result
+        case "argmax":
+            return first.argmax(node.detail[0], keepdims=True)
+        case "mean":
+            return first.sum(node.detail, keepdims=True) / (first.size // max(node.size, 1))
         case "matmul":
             return first @ rest[0]
         case "cumsum":
             return first.cumsum(node.detail)
         case "softmax":
-            powers = np.exp(first - first.max(node.detail, keepdims=True))
+            powers = np.exp(first - first.max(node.detail, keepdims=True, initial=-np.inf))
             return powers / powers.sum(node.detail, keepdims=True)
-    return REDUCTIONS[node.op](first, node.detail, keepdims=True)
+    return REDUCTIONS[node.op].over(first, node.detail)

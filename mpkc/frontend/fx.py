@@ -27,7 +27,7 @@ def import_exported(exported: Any, find_stored: Callable[[str], StoredTensor | N
         elif isinstance(example := placeholders[name].meta.get("val"), torch.Tensor):
             shape = tuple(size if isinstance(size, int) else str(size) for size in example.shape)
             specs.append(InputSpec(name, dtype_of(example).kind, shape))
-    return make_program(_graph(exported.graph_module), stored, specs)
+    return make_program(_graph(exported.graph_module), stored, specs, {})
 
 
 def dtype_of(tensor: Any) -> Dtype:

@@ -1,7 +1,7 @@
 """The primitives that every importer lowers to, at concrete sizes."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, TypeAlias
@@ -14,6 +14,9 @@ Shape: TypeAlias = tuple[int, ...]
 Kind: TypeAlias = Literal["bool", "int", "float"]
 KINDS: tuple[Kind, ...] = ("bool", "int", "float")  # a mix of them promotes to the later
 NUMPY_TYPES: dict[Kind, Any] = {"bool": np.bool_, "int": np.int64, "float": np.float32}
+
+# Arithmetic on narrower integers would wrap around, and that on these is done in 64 bits.
+WIDE_TYPES = {"bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 
 
 class Depends(IntEnum):
@@ -29,7 +32,10 @@ class Node:
     input: its name          stored: a Weight           literal: none; the tracer has its value
     reshape, broadcast, cast, matmul: none               transpose: the order of the axes
     slice: (axis, range)     concat, take, cumsum, softmax: the axis
-    index: none; each later input indexes a leading axis   mean, sum, any, max: the axes, which stay with size 1
+    index: none; each later input indexes a leading axis
+    put: the axis; its inputs are a tensor, a list of places along that axis, and what replaces them
+    positions: its name; the tracer has its value, and can be given another
+    mean, sum, prod, any, max, min, argmax: the axes, which stay with size 1
     """
 
     op: str
@@ -59,6 +65,20 @@ class Node:
 
     def refuse(self, reason: str) -> UnsupportedError:
         return UnsupportedError(f"{self.origin} is not supported here: {reason}")
+
+
+LAYOUT_OPS = {"reshape", "transpose", "broadcast", "slice"}
+REDUCTION_OPS = {"mean", "sum", "prod", "any", "max", "min", "argmax"}
+
+
+def upstream(nodes: Iterable[Node], follows: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """These nodes and all that they are computed from, inputs first. It goes on only from those that it `follows`."""
+    seen, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += node.inputs if follows(node) else ()
+    return sorted(seen, key=lambda node: node.index)
 
 
 def kind_of(dtype: np.dtype[Any]) -> Kind:

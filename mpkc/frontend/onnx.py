@@ -1,7 +1,9 @@
 """Imports an ONNX model."""
 
-from collections.abc import Sequence
-from functools import partial
+import logging
+from collections import ChainMap
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,42 +11,55 @@ import onnx
 from onnx import AttributeProto, helper, inliner
 
 from mpkc.errors import ModelFileError, UnsupportedError
+from mpkc.frontend import onnx_quantized
 from mpkc.frontend.node import Node, kind_of
-from mpkc.frontend.onnx_file import read_model, source_of
-from mpkc.frontend.onnx_ops import NEUTRAL_ATTRIBUTES, OPERATORS
+from mpkc.frontend.onnx_file import all_nodes, read_model, source_of
+from mpkc.frontend.onnx_ops import OPERATORS
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
 from mpkc.frontend.tracer import Tracer
-from mpkc.ir.values import Weight
+from mpkc.ir.values import Array, Weight
+
+log = logging.getLogger("mpkc")
 
 DOMAINS = ("", "ai.onnx")
 LEAST_OPSET = 11
+BRANCH = "If"
+REMEDY = "export the model without quantization and without ONNX Runtime's optimizer, or without the part that has them"
+
+
+@dataclass(frozen=True)
+class _Body:
+    """A graph, or a branch of one."""
+
+    stored: dict[str, StoredTensor]
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
 
 
 def import_onnx(path: Path) -> Program:
     model = read_model(path)
     if model.functions:
         model = inliner.inline_local_functions(model)
-    graph = model.graph
-    refuse_unknown(
-        (node.op_type if node.domain in DOMAINS else f"{node.domain}.{node.op_type}", _name(node))
-        for node in graph.node
-        if node.domain not in DOMAINS or node.op_type not in OPERATORS
-    )
+    used = [(_operator(node), _name(node)) for node in all_nodes(model.graph)]
+    refuse_unknown((own for own in used if own[0] not in (*OPERATORS, BRANCH)), REMEDY)
     opset = max((entry.version for entry in model.opset_import if entry.domain in DOMAINS), default=0)
     if opset < LEAST_OPSET:
         raise UnsupportedError(f"{path} has opset {opset}; export it with opset {LEAST_OPSET} or later")
-    stored = {tensor.name: _stored(tensor, tensor.name, path) for tensor in graph.initializer}
-    inputs = tuple(_spec(value) for value in graph.input if value.name not in stored)
-    steps = [_step(node, opset, path) for node in graph.node]
-    outputs = tuple(value.name for value in graph.output)
+    initialized = {tensor.name for tensor in model.graph.initializer}
+    specs = tuple(_spec(value) for value in model.graph.input if value.name not in initialized)
+    body = _body(model.graph, {"", *(spec.name for spec in specs)}, opset, path)
+    if count := sum(operator in (onnx_quantized.MATMUL, onnx_quantized.GATHER) for operator, _ in used):
+        log.warning("%d quantized weights are expanded to --dtype, and take the time and memory of such weights", count)
 
-    known = {"", *stored, *(spec.name for spec in inputs)}
-    for reads, writes in [*((step.arguments, step.results) for step in steps), (outputs, ())]:
-        if missing := set(reads) - known:
-            raise ModelFileError(f"{path} is damaged: the value '{min(missing)}' is used before anything computes it")
-        known.update(writes)
-    return Program(inputs, outputs, partial(_trace, stored, inputs, steps, outputs))
+    def trace(t: Tracer, inputs: Sequence[Node]) -> list[Node]:
+        return _trace(t, body, {spec.name: node for spec, node in zip(specs, inputs, strict=True)})
+
+    return Program(specs, body.outputs, trace)
+
+
+def _operator(node: onnx.NodeProto) -> str:
+    return str(node.op_type if node.domain in DOMAINS else f"{node.domain}.{node.op_type}")
 
 
 def _name(node: onnx.NodeProto) -> str:
@@ -62,15 +77,15 @@ def _dtype(code: int, name: str) -> Any:
 
 def _spec(value: onnx.ValueInfoProto) -> InputSpec:
     tensor = value.type.tensor_type
-    kind = kind_of(_dtype(tensor.elem_type, value.name))
+    dtype = _dtype(tensor.elem_type, value.name)
     if not tensor.HasField("shape"):
         raise UnsupportedError(f"the input '{value.name}' has no shape")
-    dims = enumerate(tensor.shape.dim)
-    return InputSpec(
-        value.name,
-        kind,
-        tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param or f"{value.name}.{i}" for i, dim in dims),
-    )
+    sizes: list[int | str] = []
+    for axis, dim in enumerate(tensor.shape.dim):
+        # transformers' exporter writes fixed sizes as names.
+        fixed = int(dim.dim_param) if dim.dim_param.isdecimal() else dim.dim_value if dim.HasField("dim_value") else -1
+        sizes.append(fixed if fixed >= 0 else dim.dim_param or f"{value.name}.{axis}")
+    return InputSpec.of(value.name, dtype, tuple(sizes))
 
 
 def _stored(tensor: onnx.TensorProto, name: str, path: Path) -> StoredTensor:
@@ -78,50 +93,81 @@ def _stored(tensor: onnx.TensorProto, name: str, path: Path) -> StoredTensor:
     return Weight(name, tuple(tensor.dims), dtype.name, source) if kind_of(dtype) == "float" else source()
 
 
-def _step(node: onnx.NodeProto, opset: int, path: Path) -> Step:
+def _body(graph: onnx.GraphProto, outer: set[str], opset: int, path: Path) -> _Body:
+    readers: dict[str, Callable[[], Array]] = {}
+    tensors: dict[str, Weight] = {}
+    for own in graph.initializer:
+        dtype, readers[own.name] = _dtype(own.data_type, own.name), source_of(own, path)
+        tensors[own.name] = Weight(own.name, tuple(own.dims), dtype.name, readers[own.name])
+    known, steps, outputs = outer | tensors.keys(), [], tuple(value.name for value in graph.output)
+
+    def require_known(names: Sequence[str]) -> None:
+        if missing := set(names) - known:
+            raise ModelFileError(f"{path} is damaged: the value '{min(missing)}' is used before anything computes it")
+
+    for node in graph.node:
+        require_known(node.input)
+        step = _step(node, known, opset, path)
+        if step.operator in (onnx_quantized.MATMUL, onnx_quantized.GATHER):
+            step, weight = onnx_quantized.expand(step, tensors, readers)
+            tensors[weight.name] = weight
+        steps.append(step)
+        known.update(node.output)
+    require_known(outputs)
+    read = {name for node in all_nodes(graph) if node.attribute for name in _read_by_branches(node)}
+    read |= {*outputs, *(name for step in steps for name in step.arguments)}
+    stored = {name: own if "float" in own.dtype else own.read() for name, own in tensors.items() if name in read}
+    return _Body(stored, tuple(steps), outputs)
+
+
+def _read_by_branches(node: onnx.NodeProto) -> list[str]:
+    graphs = [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+    names = [name for graph in graphs for inner in graph.node for name in inner.input]
+    return names + [value.name for graph in graphs for value in graph.output]
+
+
+def _step(node: onnx.NodeProto, known: set[str], opset: int, path: Path) -> Step:
     keywords: dict[str, Any] = {}
     for attribute in node.attribute:
         if attribute.type == AttributeProto.TENSOR:
             keywords[attribute.name] = _stored(attribute.t, "".join(node.output), path)
         elif attribute.type == AttributeProto.STRING:
             keywords[attribute.name] = attribute.s.decode(errors="replace")
+        elif attribute.type == AttributeProto.GRAPH:
+            keywords[attribute.name] = _body(attribute.g, known, opset, path)
         elif attribute.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS):
-            if attribute.i or (node.op_type, attribute.name) not in NEUTRAL_ATTRIBUTES:
-                keywords[attribute.name] = helper.get_attribute_value(attribute)
+            keywords[attribute.name] = helper.get_attribute_value(attribute)
         else:
             raise UnsupportedError(f"the attribute '{attribute.name}' of node '{_name(node)}' is not supported")
-    keywords |= {"Softmax": {"opset": opset}, "Split": {"num_outputs": len(node.output)}}.get(node.op_type, {})
+    keywords |= {"opset": opset} if node.op_type in ("Softmax", "LogSoftmax") else {}
+    keywords |= {"num_outputs": len(node.output)} if node.op_type == "Split" else {}
     arguments = list(node.input)
     while arguments and not arguments[-1]:
         arguments.pop()
-    return Step(node.op_type, _name(node), tuple(arguments), keywords, tuple(node.output))
+    return Step(_operator(node), _name(node), tuple(arguments), keywords, tuple(node.output))
 
 
-def _trace(
-    stored: dict[str, StoredTensor],
-    specs: Sequence[InputSpec],
-    steps: Sequence[Step],
-    outputs: Sequence[str],
-    t: Tracer,
-    inputs: Sequence[Node],
-) -> list[Node]:
-    values = {name: stored_node(t, tensor) for name, tensor in stored.items()}
-    values |= {spec.name: node for spec, node in zip(specs, inputs, strict=True)}
-    # An optional output that isn't computed, such as a norm's mean, is refused only if it is used.
-    writers = {name: step for step in steps for name in step.results}
+def _trace(t: Tracer, body: _Body, values: MutableMapping[str, Node | Step]) -> list[Node]:
+    """An optional output that isn't computed, such as a norm's mean, has its step for a value."""
+    values.update({name: stored_node(t, tensor) for name, tensor in body.stored.items()})
 
     def read(name: str) -> Node:
-        if name not in values:
-            step = writers[name]
-            raise UnsupportedError(f"the output '{name}' of {step.operator} (node '{step.name}') is not supported")
-        return values[name]
+        if isinstance(value := values[name], Step):
+            raise UnsupportedError(f"the output '{name}' of {value.operator} (node '{value.name}') is not supported")
+        return value
 
-    for step in steps:
+    for step in body.steps:
         with t.at(step.operator, step.name):
             arguments = [read(name) if name else None for name in step.arguments]
-            keywords = {
-                key: stored_node(t, v) if isinstance(v, StoredTensor) else v for key, v in step.keywords.items()
-            }
-            result = call(OPERATORS[step.operator], t, arguments, keywords)
-            values.update(zip(step.results, [result] if isinstance(result, Node) else result, strict=False))
-    return [read(name) for name in outputs]
+            if step.operator == BRANCH:
+                branch = step.keywords["then_branch" if t.integers(read(step.arguments[0]))[0] else "else_branch"]
+                result = _trace(t, branch, ChainMap({}, values))
+            else:
+                keywords = {
+                    key: stored_node(t, v) if isinstance(v, StoredTensor) else v for key, v in step.keywords.items()
+                }
+                result = call(OPERATORS[step.operator], t, arguments, keywords)
+            results = [result] if isinstance(result, Node) else result
+            for index, name in enumerate(step.results):
+                values[name] = (results[index] if index < len(results) else None) or step
+    return [read(name) for name in body.outputs]

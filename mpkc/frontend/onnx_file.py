@@ -43,12 +43,19 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g)
+
+
 def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
     """The parser gives bytes for one that isn't UTF-8."""
     for value in (*graph.input, *graph.output):
         yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
     yield from (tensor.name for tensor in graph.initializer)
-    for node in graph.node:
+    for node in all_nodes(graph):
         yield from (node.name, node.op_type, *node.input, *node.output, *(own.name for own in node.attribute))
 
 

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from mpkc.frontend import composites
-from mpkc.frontend.node import Node, kind_of
+from mpkc.frontend import composites, indexing, onnx_attention, windows
+from mpkc.frontend.einsum import einsum
+from mpkc.frontend.node import WIDE_TYPES, Node, kind_of
 from mpkc.frontend.tracer import Tracer, axis_of
+from mpkc.frontend.windows import Window
 
 Lowering = Callable[..., Node | Sequence[Node]]
 
@@ -28,10 +30,13 @@ def _folded(name: str) -> Lowering:
     return lambda t, *inputs: reduce(partial(t.apply, name), inputs)
 
 
-def _reduction(name: str) -> Lowering:
+def _reduction(how: str | Callable[[Tracer, Node, Sequence[int]], Node]) -> Lowering:
     def lower(t: Tracer, x: Node, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Node:
         chosen = _ints(t, axes or [])
-        return x if noop_with_empty_axes and not chosen else t.reduce(name, x, chosen, bool(keepdims))
+        if noop_with_empty_axes and not chosen:
+            x, chosen, keepdims = composites.unsqueeze(t, x, [0]), [0], 0
+        reduced = t.reduce(how, x, chosen) if isinstance(how, str) else how(t, x, chosen)
+        return composites.kept(t, t.cast(reduced, x.kind), chosen, bool(keepdims))
 
     return lower
 
@@ -47,8 +52,8 @@ def _constant_of_shape(t: Tracer, shape: Node, *, value: Node | None = None) -> 
 
 def _cast(t: Tracer, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
     dtype = helper.tensor_dtype_to_np_dtype(to)
-    if dtype.kind in "iu" and dtype.itemsize < 4 and x.kind != "bool":
-        raise ValueError(f"a cast to {dtype.name} may wrap around")
+    if dtype.name not in WIDE_TYPES and x.kind != "bool":
+        raise ValueError(f"a cast to {dtype.name} may wrap around or round coarsely")
     return t.cast(x, kind_of(dtype))
 
 
@@ -68,10 +73,14 @@ def _split(t: Tracer, x: Node, split: Any = None, *, axis: int = 0, num_outputs:
     return composites.split(t, x, _ints(t, split) if split else -(-x.shape[axis] // num_outputs), axis)
 
 
+def _components(t: Tracer, indices: Node) -> list[Node]:
+    return [t.take(indices, t.literal(i), -1) for i in range(indices.shape[-1])]
+
+
 def _gather_nd(t: Tracer, x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
-    if batch_dims:
-        raise ValueError("batch_dims must be 0")
-    return t.index(x, [t.take(indices, t.literal(i), -1) for i in range(indices.shape[-1])])
+    return t.index(
+        x, [*map(t.literal, np.indices(indices.shape[:-1], sparse=True)[:batch_dims]), *_components(t, indices)]
+    )
 
 
 def _gemm(
@@ -90,11 +99,14 @@ def _gemm(
     return t.apply("add", product, t.apply("mul", c, beta)) if c else product
 
 
-def _softmax(t: Tracer, x: Node, *, axis: int | None = None, opset: int) -> Node:
-    axis = axis_of(axis if axis is not None else -1 if opset >= 13 else 1, x.rank)
-    if opset >= 13 or axis == x.rank - 1:
-        return t.along("softmax", x, axis)
-    return t.reshape(t.along("softmax", t.reshape(x, (*x.shape[:axis], -1)), -1), x.shape)
+def _softmax(along: Callable[[Tracer, Node, int], Node]) -> Lowering:
+    def lower(t: Tracer, x: Node, *, axis: int | None = None, opset: int) -> Node:
+        axis = axis_of(axis if axis is not None else -1 if opset >= 13 else 1, x.rank)
+        if opset >= 13 or axis == x.rank - 1:
+            return along(t, x, axis)
+        return t.reshape(along(t, t.reshape(x, (*x.shape[:axis], -1)), -1), x.shape)
+
+    return lower
 
 
 def _norm(centered: bool) -> Lowering:
@@ -107,88 +119,154 @@ def _norm(centered: bool) -> Lowering:
         axis: int = -1,
         epsilon: float = 1e-5,
         stash_type: int = 1,
-    ) -> Node:
-        return composites.norm(t, x, axis, epsilon, gain, bias, centered)
+    ) -> list[Node]:
+        mean, scale = composites.statistics(t, x, axis, epsilon, centered)
+        return [composites.norm(t, x, axis, epsilon, gain, bias, centered), *filter(None, [mean]), scale]
 
     return lower
 
 
-def _attention(
-    t: Tracer,
-    query: Node,
-    key: Node,
-    value: Node,
-    mask: Node | None = None,
-    *,
-    is_causal: int = 0,
-    scale: float | None = None,
-    softcap: float = 0,
-    q_num_heads: int = 0,
-    kv_num_heads: int = 0,
-    qk_matmul_output_mode: int = 0,
-    softmax_precision: int = 0,
+def _scatter_nd(t: Tracer, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
+    _require(reduction=(reduction, "none"))
+    return indexing.put_at(t, x, _components(t, indices), updates)
+
+
+def _scatter_elements(
+    t: Tracer, x: Node, places: Node, updates: Node, *, axis: int = 0, reduction: str = "none"
 ) -> Node:
-    if query.rank != 4 or softcap or (mask and mask.shape[-1] != key.shape[-2]):
-        raise ValueError("it must have inputs of rank 4, no soft cap, and a mask as long as the keys")
-    return composites.attention(t, query, key, value, mask, bool(is_causal), scale)
+    _require(reduction=(reduction, "none"))
+    return indexing.put_at(t, x, indexing.along_axis(t, places, axis), updates)
 
 
-def _rotary_embedding(
-    t: Tracer,
-    x: Node,
-    cos: Node,
-    sin: Node,
-    positions: Node | None = None,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
+def _tensor_scatter(
+    t: Tracer, cache: Node, new: Node, starts: Node | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Node:
-    heads = x if x.rank == 4 else t.reshape(x, (*x.shape[:2], num_heads, -1))
-    dims = rotary_embedding_dim or heads.shape[-1]
-    cos, sin = (t.take(table, positions, 0) if positions else table for table in (cos, sin))
-    cos, sin = (composites.unsqueeze(t, table, [1 if x.rank == 4 else 2]) for table in (cos, sin))
-    cuts = [(0, dims, 2), (1, dims, 2)] if interleaved else [(0, dims // 2, 1), (dims // 2, dims, 1)]
-    real, imaginary = (t.slice(heads, -1, *cut) for cut in cuts)
-    times = partial(t.apply, "mul")
-    parts = [
-        t.apply("sub", times(real, cos), times(imaginary, sin)),
-        t.apply("add", times(real, sin), times(imaginary, cos)),
-    ]
-    pairs = t.concat(
-        [composites.unsqueeze(t, part, [-1 if interleaved else -2]) for part in parts], -1 if interleaved else -2
-    )
-    rotated = t.reshape(pairs, (*heads.shape[:-1], dims))
-    if dims < heads.shape[-1]:
-        rotated = t.concat([rotated, t.slice(heads, -1, dims, None)], -1)
-    return t.reshape(rotated, x.shape)
+    def put(batch: int) -> Node:
+        places = t.literal(np.arange(new.shape[axis]))
+        places = t.apply("add", places, t.slice(starts, 0, batch, batch + 1)) if starts else places
+        places = t.apply("mod", places, cache.shape[axis]) if mode == "circular" else places
+        return t.put(t.slice(cache, 0, batch, batch + 1), places, t.slice(new, 0, batch, batch + 1), axis)
+
+    return t.concat([put(batch) for batch in range(cache.shape[0])], 0)
 
 
-def _dropout(t: Tracer, x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> Node:
-    if training and t.integers(training)[0]:
-        raise ValueError("it is in training mode; call model.eval() before exporting")
+def _pad(
+    t: Tracer, x: Node, pads: Node, value: Node | None = None, axes: Node | None = None, *, mode: str = "constant"
+) -> Node:
+    sizes, chosen = t.integers(pads), _ints(t, axes or range(x.rank))
+    for axis, before, after in zip(chosen, sizes, sizes[len(chosen) :], strict=False):
+        x = indexing.pad(t, x, axis, before, after, mode, t.reshape(value, []) if value else 0)
     return x
 
 
-_SAME_NAME = ["Add", "Sub", "Mul", "Pow", "Neg", "Abs", "Reciprocal", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh", "Erf"]
-_SAME_NAME += ["Sigmoid", "Floor", "Less", "Equal", "Not", "And", "Or", "Where"]
+def _cumsum(t: Tracer, x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
+    (along,) = t.integers(axis)
+    x = t.slice(x, along, None, None, -1 if reverse else 1)
+    x = indexing.pad(t, x, along, 1, -1) if exclusive else x
+    return t.slice(t.along("cumsum", x, along), along, None, None, -1 if reverse else 1)
+
+
+def _arg(sign: int) -> Lowering:
+    def lower(t: Tracer, x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Node:
+        x = t.slice(t.apply("mul", x, sign), axis, None, None, -1 if select_last_index else 1)
+        found = t.reduce("argmax", x, [axis], bool(keepdims))
+        return t.apply("sub", x.shape[axis] - 1, found) if select_last_index else found
+
+    return lower
+
+
+def _window(
+    x: Node,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    ceil_mode: int = 0,
+) -> Window:
+    _require(ceil_mode=(ceil_mode, 0))
+    ones = [1] * len(kernel_shape)
+    window = Window(kernel_shape, strides or ones, dilations or ones, pads or [0] * 2 * len(ones))
+    return window.keeping_size(x, auto_pad == "SAME_UPPER") if auto_pad.startswith("SAME") else window
+
+
+def _conv(t: Tracer, x: Node, weight: Node, bias: Node | None = None, *, group: int = 1, **window: Any) -> Node:
+    return windows.convolve(t, x, weight, bias, _window(x, **window | {"kernel_shape": weight.shape[2:]}), group)
+
+
+def _batch_norm(
+    t: Tracer, x: Node, *values: Node, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0
+) -> Node:
+    gain, bias, mean, variance = values
+    return composites.batch_norm(t, composites.unless_training(x, training_mode), gain, bias, mean, variance, epsilon)
+
+
+def _group_norm(
+    t: Tracer, x: Node, gain: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Node:
+    # Before opset 21 they have a value for each group.
+    gain, bias = (composites.repeat_each(t, own, x.shape[1] // own.size, 0) for own in (gain, bias))
+    return composites.group_norm(t, x, num_groups, gain, bias, epsilon)
+
+
+def _is_inf(t: Tracer, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    ends = [end for end, wanted in ((-math.inf, detect_negative), (math.inf, detect_positive)) if wanted] or [math.nan]
+    return reduce(partial(t.apply, "or"), (t.apply("equal", x, end) for end in ends))
+
+
+def _lp_normalization(t: Tracer, x: Node, *, axis: int = -1, p: int = 2) -> Node:
+    length = composites.vector_norm(t, x, p, [axis])
+    return t.apply("where", t.apply("equal", length, 0.0), 0.0, t.apply("div", x, length))
+
+
+def _require(**attributes: tuple[Any, Any]) -> None:
+    for name, (given, only) in attributes.items():
+        if given != only:
+            raise ValueError(f"'{name}' must be {only!r}")
+
+
+def _dropout(t: Tracer, x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> list[Node]:
+    return [composites.unless_training(x, training and t.integers(training)[0]), t.broadcast(t.literal(True), x.shape)]
+
+
+_SAME_NAME = ["Add", "Sub", "Mul", "Neg", "Abs", "Reciprocal", "Sqrt", "Exp", "Log", "Expm1", "Log1p", "Erf", "Sigmoid"]
+_SAME_NAME += ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"]
+_SAME_NAME += ["Floor", "Ceil", "Round", "Less", "Equal", "Not", "And", "Or", "Where"]
 
 OPERATORS: dict[str, Lowering] = {
     **{name: _function(name.lower()) for name in _SAME_NAME},
+    **{f"Reduce{name}": _reduction(name.lower()) for name in ("Mean", "Sum", "Prod", "Max", "Min")},
     "Div": lambda t, a, b: t.apply("div" if a.kind == "float" else "trunc_div", a, b),
-    "Mod": lambda t, a, b: t.apply("mod", a, b),
+    "Pow": lambda t, a, b: t.cast(t.apply("pow", a, b), a.kind),
+    "Mod": lambda t, a, b, *, fmod=0: t.apply("fmod" if fmod else "mod", a, b),
     "LessOrEqual": _function("less_equal"),
     "Greater": lambda t, a, b: t.apply("less", b, a),
     "GreaterOrEqual": lambda t, a, b: t.apply("less_equal", b, a),
-    "IsNaN": lambda t, x: t.apply("not", t.apply("equal", x, x)),
+    "Xor": lambda t, a, b: composites.negated(t, "equal", a, b),
+    "IsNaN": composites.is_nan,
+    "IsInf": _is_inf,
+    "Sign": composites.sign,
     "Max": _folded("maximum"),
     "Min": _folded("minimum"),
     "Sum": _folded("add"),
-    "Relu": lambda t, x: t.apply("maximum", x, 0.0),
+    "Mean": lambda t, *inputs: t.apply("div", reduce(partial(t.apply, "add"), inputs), len(inputs)),
+    "Relu": lambda t, x: t.apply("maximum", x, 0),
     "LeakyRelu": lambda t, x, *, alpha=0.01: composites.leaky_relu(t, x, alpha),
+    "PRelu": composites.leaky_relu,
+    "ThresholdedRelu": lambda t, x, *, alpha=1.0: t.apply("where", t.apply("less", alpha, x), x, 0.0),
+    "Elu": lambda t, x, *, alpha=1.0: composites.elu(t, x, alpha),
+    "Selu": lambda t, x, *, alpha=1.6732632, gamma=1.050701: composites.elu(t, x, alpha, gamma),
+    "Celu": lambda t, x, *, alpha=1.0: composites.elu(t, x, alpha, 1, 1 / alpha),
+    "Softplus": composites.softplus,
+    "Softsign": lambda t, x: t.apply("div", x, t.apply("add", t.apply("abs", x), 1.0)),
+    "Mish": composites.mish,
+    "HardSigmoid": lambda t, x, *, alpha=0.2, beta=0.5: composites.hard_sigmoid(t, x, alpha, beta),
+    "HardSwish": lambda t, x: t.apply("mul", x, composites.hard_sigmoid(t, x)),
     "Clip": lambda t, x, min=None, max=None: composites.clamp(t, x, min, max),
     "Gelu": lambda t, x, *, approximate="none": composites.gelu(t, x, approximate),
-    "Swish": lambda t, x, *, alpha=1.0: t.apply("mul", x, t.apply("sigmoid", t.apply("mul", x, alpha))),
+    "Swish": lambda t, x, *, alpha=1.0: composites.silu(t, x, alpha),
+    "SwiGLU": lambda t, a, b, *, alpha=1.0: t.apply("mul", composites.silu(t, a, alpha), b),
+    "GeGLU": lambda t, a, b, *, approximate="none": t.apply("mul", composites.gelu(t, a, approximate), b),
     "Identity": lambda t, x: x,
     "Dropout": _dropout,
     "Cast": _cast,
@@ -197,30 +275,53 @@ OPERATORS: dict[str, Lowering] = {
     "ConstantOfShape": _constant_of_shape,
     "Shape": lambda t, x, *, start=0, end=None: t.literal(np.array(x.shape[start:end], np.int64)),
     "Size": lambda t, x: t.literal(x.size),
-    "Range": lambda t, start, limit, delta: t.literal(np.arange(*(t.dense(x).item() for x in (start, limit, delta)))),
+    "Range": lambda t, *bounds, stash_type=1: t.literal(np.arange(*(t.dense(x).item() for x in bounds))),
     "Reshape": _reshape,
     "Flatten": lambda t, x, *, axis=1: t.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])]),
     "Squeeze": lambda t, x, axes=None: composites.squeeze(t, x, _ints(t, axes) if axes else None),
     "Unsqueeze": lambda t, x, axes: composites.unsqueeze(t, x, _ints(t, axes)),
     "Transpose": lambda t, x, *, perm=None: t.transpose(x, perm or reversed(range(x.rank))),
     "Expand": lambda t, x, shape: t.broadcast(x, t.integers(shape)),
+    "Tile": lambda t, x, repeats: indexing.tile(t, x, t.integers(repeats)),
+    "Pad": _pad,
     "Slice": _slice,
     "Split": _split,
     "Concat": lambda t, *parts, axis: t.concat(parts, axis),
     "Gather": lambda t, x, indices, *, axis=0: t.take(x, indices, axis),
+    "GatherElements": lambda t, x, indices, *, axis=0: t.index(x, indexing.along_axis(t, indices, axis)),
     "GatherND": _gather_nd,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+    "TensorScatter": _tensor_scatter,
     "Trilu": lambda t, x, k=None, *, upper=1: composites.triangle(t, x, t.integers(k)[0] if k else 0, bool(upper)),
-    "CumSum": lambda t, x, axis: t.along("cumsum", x, t.integers(axis)[0]),
-    "ReduceMean": _reduction("mean"),
-    "ReduceSum": _reduction("sum"),
-    "ReduceMax": _reduction("max"),
+    "CumSum": _cumsum,
+    "ArgMax": _arg(1),
+    "ArgMin": _arg(-1),
+    "ReduceL1": _reduction(lambda t, x, axes: composites.vector_norm(t, x, 1, axes)),
+    "ReduceL2": _reduction(lambda t, x, axes: composites.vector_norm(t, x, 2, axes)),
+    "ReduceSumSquare": _reduction(lambda t, x, axes: t.reduce("sum", t.apply("mul", x, x), axes)),
+    "ReduceLogSum": _reduction(lambda t, x, axes: t.apply("log", t.reduce("sum", x, axes))),
+    "ReduceLogSumExp": _reduction(composites.log_sum_exp),
     "MatMul": lambda t, a, b: t.matmul(a, b),
     "Gemm": _gemm,
-    "Softmax": _softmax,
+    "Einsum": lambda t, *inputs, equation: einsum(t, equation, inputs),
+    "Conv": _conv,
+    "MaxPool": lambda t, x, *, storage_order=0, **window: windows.max_pool(t, x, _window(x, **window)),
+    "AveragePool": lambda t, x, *, count_include_pad=0, **window: windows.average_pool(
+        t, x, _window(x, **window), bool(count_include_pad)
+    ),
+    "GlobalAveragePool": lambda t, x: t.reduce("mean", x, range(2, x.rank)),
+    "GlobalMaxPool": lambda t, x: t.reduce("max", x, range(2, x.rank)),
+    "Softmax": _softmax(lambda t, x, axis: t.along("softmax", x, axis)),
+    "LogSoftmax": _softmax(composites.log_softmax),
     "LayerNormalization": _norm(centered=True),
     "RMSNormalization": _norm(centered=False),
-    "Attention": _attention,
-    "RotaryEmbedding": _rotary_embedding,
+    "SimplifiedLayerNormalization": _norm(centered=False),
+    "BatchNormalization": _batch_norm,
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": lambda t, x, gain, bias, *, epsilon=1e-5: composites.group_norm(
+        t, x, x.shape[1], gain, bias, epsilon
+    ),
+    "LpNormalization": _lp_normalization,
+    **onnx_attention.OPERATORS,
 }
-# Exporters spell these attributes out even where they change nothing.
-NEUTRAL_ATTRIBUTES = {("CumSum", "exclusive"), ("CumSum", "reverse"), ("Mod", "fmod")}

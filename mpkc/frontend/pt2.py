@@ -5,6 +5,7 @@ import math
 import struct
 import zipfile
 import zlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,19 +73,23 @@ class _Reader:
         if (major := self.model["schema_version"]["major"]) != SCHEMA_MAJOR:
             raise UnsupportedError(f"{self.path} has schema version {major}, and mpkc reads version {SCHEMA_MAJOR}")
         graph, signature = (self.model["graph_module"][key] for key in ("graph", "signature"))
-        stored, specs = {}, []
+        stored, specs, placeholders = {}, [], {}
         for ((role, spec),) in map(dict.items, signature["input_specs"]):
             if role in _STORED:
                 stored[spec["arg"]["name"]] = self._stored(spec[_STORED[role]])
+                placeholders[spec[_STORED[role]]] = spec["arg"]["name"]
             elif role == "user_input" and "as_tensor" in spec["arg"]:
                 name = spec["arg"]["as_tensor"]["name"]
                 meta = graph["tensor_values"][name]
                 sizes = (size["as_int"] if "as_int" in size else _symbol(size) for size in meta["sizes"])
-                specs.append(InputSpec(name, kind_of(_numpy_type(meta["dtype"])), tuple(sizes)))
-        for ((role, _),) in map(dict.items, signature["output_specs"]):
-            if role != "user_output":
-                raise UnsupportedError(f"{self.path} has a {role.replace('_', ' ')}; pass state as inputs and outputs")
-        return make_program(_graph(graph), stored, specs)
+                specs.append(InputSpec.of(name, _numpy_type(meta["dtype"]), tuple(sizes)))
+        written = {}
+        for index, ((role, spec),) in enumerate(map(dict.items, signature["output_specs"])):
+            if role in ("buffer_mutation", "user_input_mutation"):
+                written[index] = spec.get("user_input_name") or placeholders[spec["buffer_name"]]
+            elif role != "user_output":
+                raise UnsupportedError(f"{self.path} has a {role.replace('_', ' ')}; export it for inference")
+        return make_program(_graph(graph), stored, specs, written)
 
     def _stored(self, name: str) -> StoredTensor:
         folder, entry = self.payloads[name]
@@ -151,9 +156,21 @@ def _graph(graph: dict[str, Any]) -> AtenGraph:
         arguments = tuple(_argument(given["arg"]) for given in node["inputs"] if given.get("kind") != _KEYWORD)
         keywords = {given["name"]: _argument(given["arg"]) for given in node["inputs"] if given.get("kind") == _KEYWORD}
         label = node.get("name") or "".join(names[:1])
-        steps.append(Step(node["target"].removeprefix("torch.ops."), label, arguments, keywords, names))
+        step = Step(node["target"].removeprefix("torch.ops."), label, arguments, keywords, names)
+        steps.append(replace(step, shares=_shares(step, graph["tensor_values"])))
     inputs = tuple(value.name if isinstance(value, Ref) else "" for value in map(_argument, graph["inputs"]))
     return AtenGraph(inputs, tuple(steps), tuple(map(_argument, graph["outputs"])))
+
+
+def _shares(step: Step, tensors: dict[str, Any]) -> bool | None:
+    """A conversion that has nothing to do returns its argument."""
+    if step.operator.split(".")[1:2] not in (["to"], ["type_as"], ["contiguous"]):
+        return None
+    before, after = (tensors[name] for name in (step.arguments[0].name, step.results[0]))
+    if any(before[key] != after[key] for key in ("dtype", "device")):
+        return False
+    may_copy = step.keywords.get("copy") or any(value is True for value in step.arguments)
+    return True if before["strides"] == after["strides"] and not may_copy else None
 
 
 def _argument(tagged: dict[str, Any]) -> Any:

@@ -22,6 +22,7 @@ class Step:
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     results: tuple[str, ...]
+    shares: bool | None = None  # whether its result has the memory of its first argument, if the importer can tell
 
 
 def stored_node(t: Tracer, tensor: StoredTensor) -> Node:

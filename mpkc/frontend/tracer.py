@@ -3,18 +3,33 @@
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mpkc.errors import MpkcError, UnsupportedError
 from mpkc.frontend.constants import Constants
-from mpkc.frontend.node import KINDS, NUMPY_TYPES, Depends, Kind, Node, Shape, kind_of
-from mpkc.ir.values import Weight
+from mpkc.frontend.node import KINDS, Depends, Kind, Node, Shape, kind_of
+from mpkc.ir.functions import FUNCTIONS
+from mpkc.ir.values import Array, Weight
 
 Value: TypeAlias = Node | float
-_TO_BOOL = {"less", "less_equal", "equal", "not", "and", "or"}
-_TO_FLOAT = {"div", "reciprocal", "sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"}
+_ON_BOOLEANS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+
+
+class ShapeMismatchError(UnsupportedError):
+    """A cache was joined with entries of another shape, which shows what its free sizes must be."""
+
+    def __init__(self, message: str, name: str, shape: Shape) -> None:
+        super().__init__(message)
+        self.name, self.shape = name, shape
+
+
+class Change(NamedTuple):
+    """What a call does in place to an input or a buffer."""
+
+    before: Node
+    after: Node
 
 
 def _promoted(nodes: Iterable[Node]) -> Kind:
@@ -28,9 +43,11 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 class Tracer(Constants):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, precise: bool = False) -> None:
+        super().__init__(precise)
         self.nodes: dict[Hashable, Node] = {}
+        self.changes: dict[str, Change] = {}
+        self.states: dict[str, Node] = {}  # what buffers hold when the call begins, if not their stored values
         self._origin = "the model's input"
 
     @contextmanager
@@ -43,6 +60,12 @@ class Tracer(Constants):
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             raise UnsupportedError(f"{origin} is not supported here: {error}") from error
+
+    @contextmanager
+    def like(self, node: Node) -> Iterator[None]:
+        """What is built meanwhile stands for this node."""
+        self._origin = node.origin
+        yield
 
     def _node(self, op: str, inputs: Sequence[Node], detail: Any, shape: Iterable[int], kind: Kind) -> Node:
         depends = max((node.depends for node in inputs), default=Depends.NOTHING)
@@ -57,16 +80,22 @@ class Tracer(Constants):
     def input(self, name: str, shape: Shape, kind: Kind) -> Node:
         return self._intern("input", (), name, shape, kind, Depends.DATA)
 
+    def positions(self, name: str, value: Array) -> Node:
+        self.give(name, value)
+        return self._intern("positions", (), name, value.shape, kind_of(value.dtype), Depends.POSITIONS)
+
     def stored(self, weight: Weight) -> Node:
+        if weight.borrowed:  # its values may change between calls
+            return self._intern("stored", (), weight, weight.shape, "float", Depends.DATA)
         if math.prod(weight.shape) <= 1 and weight.source:
             return self.literal(weight.read())
         return self._node("stored", (), weight, weight.shape, "float")
 
-    def literal(self, value: Any, depends: Depends = Depends.NOTHING) -> Node:
+    def literal(self, value: Any) -> Node:
         kind = kind_of(np.asarray(value).dtype)
         with np.errstate(over="ignore"):
-            array = np.asarray(value).astype(NUMPY_TYPES[kind])
-        node = self._intern("literal", (), array.tobytes(), array.shape, kind, depends)
+            array = np.asarray(value).astype(self.types[kind])
+        node = self._intern("literal", (), array.tobytes(), array.shape, kind, Depends.NOTHING)
         self.known[node] = array
         return node
 
@@ -86,12 +115,13 @@ class Tracer(Constants):
     def apply(self, function: str, *values: Value) -> Node:
         nodes = [self.node_of(value) for value in values]
         shape = np.broadcast_shapes(*(node.shape for node in nodes))
-        if function == "add" and _promoted(nodes) == "bool":
-            function = "or"
+        if _promoted(nodes) == "bool":
+            function = _ON_BOOLEANS.get(function, function)
+        if FUNCTIONS[function].rounds and nodes[0].kind != "float":
+            return nodes[0]
         if simpler := self._simplify(function, *nodes):
             return self.broadcast(self.cast(simpler, "float" if function == "div" else _promoted(nodes)), shape)
-        kind = _promoted(nodes[1:] if function == "where" else nodes)
-        kind = "bool" if function in _TO_BOOL else "float" if function in _TO_FLOAT else kind
+        kind = FUNCTIONS[function].kind or _promoted(nodes[1:] if function == "where" else nodes)
         return self._node(function, nodes, None, shape, kind)
 
     def _simplify(self, function: str, *nodes: Node) -> Node | None:
@@ -103,10 +133,14 @@ class Tracer(Constants):
                 return a
             case ("mul", 1, _) | ("add", 0, _):
                 return b
+            case "pow", _, 2 | 3 | 4 if b.kind == "float" and a.kind != "float":
+                return self.apply("pow", self.cast(a, "float"), b)
             case "div", 1, _:
                 return self.apply("reciprocal", b)
             case "pow", _, 2:
                 return self.apply("mul", a, a)
+            case "pow", _, 3:
+                return self.apply("mul", self.apply("mul", a, a), a)
             case "pow", _, 0.5:
                 return self.apply("sqrt", a)
             case "pow", _, -0.5:
@@ -118,7 +152,7 @@ class Tracer(Constants):
 
     def reshape(self, x: Node, sizes: Iterable[int]) -> Node:
         shape = list(sizes)
-        if shape.count(-1) == 1:
+        if shape.count(-1) == 1 and 0 not in shape:
             shape[shape.index(-1)] = x.size // -math.prod(shape)
         if math.prod(shape) != x.size or min(shape, default=0) < 0:
             raise ValueError(f"{list(x.shape)} can't be reshaped to {shape}")
@@ -150,17 +184,23 @@ class Tracer(Constants):
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         # An empty cache stays, so that the first step has the form of all others.
-        parts = [part for part in parts if part.size or part.varies] or parts[:1]
+        parts = [part for part in parts if part.size or (part.varies and part.shape != (0,))] or parts[:1]
         axis = axis_of(axis, parts[0].rank)
         if len({_with(part.shape, axis, [0]) for part in parts}) > 1:
-            raise ValueError(f"the shapes {[list(part.shape) for part in parts]} can't be joined along axis {axis}")
+            message = f"the shapes {[list(part.shape) for part in parts]} can't be joined along axis {axis}"
+            if parts[0].op == "input" and parts[0].rank == parts[-1].rank:
+                wanted = _with(parts[-1].shape, axis, [parts[0].shape[axis]])
+                raise ShapeMismatchError(f"{self._origin} is not supported here: {message}", parts[0].detail, wanted)
+            raise ValueError(message)
         shape = _with(parts[0].shape, axis, [sum(part.shape[axis] for part in parts)])
         return parts[0] if len(parts) == 1 else self._node("concat", parts, axis, shape, _promoted(parts))
 
     def take(self, x: Node, indices: Node, axis: int) -> Node:
         axis = axis_of(axis, x.rank)
         shape = _with(x.shape, axis, indices.shape)
-        if x.varies and indices.size == 1 and not indices.varies:
+        if indices.kind != "int":
+            raise ValueError("its indices must be integers; a mask would make a shape depend on values")
+        if x.varies and indices.size == 1 and indices.depends is Depends.NOTHING:
             at = range(x.shape[axis])[self.integers(indices)[0]]
             return self.reshape(self.slice(x, axis, at, at + 1), shape)
         return self._node("take", [x, indices], axis, shape, x.kind)
@@ -172,6 +212,14 @@ class Tracer(Constants):
             return self.take(x, indices[0], 0)
         shape = np.broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :]
         return self._node("index", [x, *indices], None, shape, x.kind)
+
+    def put(self, x: Node, places: Node, values: Node, axis: int) -> Node:
+        axis = axis_of(axis, x.rank)
+        shape = _with(x.shape, axis, [places.size])
+        values = self.broadcast(self.cast(values, x.kind), shape)
+        if places.kind != "int" or values.shape != shape:
+            raise ValueError(f"{list(values.shape)} can't be written to {places.size} places of {list(x.shape)}")
+        return self._node("put", [x, self.reshape(places, [-1]), values], axis, x.shape, x.kind) if places.size else x
 
     def matmul(self, a: Node, b: Node) -> Node:
         if b.rank == 1:
@@ -185,8 +233,10 @@ class Tracer(Constants):
 
     def reduce(self, function: str, x: Node, axes: Iterable[int], keep: bool = True) -> Node:
         """Over all axes if none is named."""
-        chosen = tuple(sorted({axis_of(axis, x.rank) for axis in axes})) or tuple(range(x.rank))
-        kind: Kind = "bool" if function == "any" else "int" if (function, x.kind) == ("sum", "bool") else x.kind
+        chosen = tuple(sorted({axis_of(axis, x.rank) for axis in axes if x.rank})) or tuple(range(x.rank))
+        if function == "any" or (x.kind == "bool" and function in ("sum", "prod", "argmax")):
+            x = self.cast(x, "bool" if function == "any" else "int")
+        kind: Kind = "int" if function == "argmax" else x.kind
         node = self._node(function, [x], chosen, [1 if i in chosen else n for i, n in enumerate(x.shape)], kind)
         return node if keep else self.reshape(node, [n for i, n in enumerate(x.shape) if i not in chosen])
 

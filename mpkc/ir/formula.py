@@ -1,52 +1,13 @@
 """Elementwise expressions, which tasks compute in float32."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Activation, Array, Constant
-
-
-@dataclass(frozen=True)
-class Function:
-    numpy: Callable[..., Any]
-    cuda: str
-
-
-def _erf(x: Array) -> Array:
-    return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x), np.result_type(x, np.float32))
-
-
-FUNCTIONS = {
-    "add": Function(np.add, "{} + {}"),
-    "sub": Function(np.subtract, "{} - {}"),
-    "mul": Function(np.multiply, "{} * {}"),
-    "div": Function(np.divide, "{} / {}"),
-    "pow": Function(np.power, "powf({}, {})"),
-    "maximum": Function(np.maximum, "maximum({}, {})"),
-    "minimum": Function(np.minimum, "minimum({}, {})"),
-    "neg": Function(np.negative, "-({})"),
-    "abs": Function(np.abs, "fabsf({})"),
-    "reciprocal": Function(lambda x: 1 / x, "1.0f / {}"),
-    "sqrt": Function(np.sqrt, "sqrtf({})"),
-    "exp": Function(np.exp, "expf({})"),
-    "log": Function(np.log, "logf({})"),
-    "sin": Function(np.sin, "sinf({})"),
-    "cos": Function(np.cos, "cosf({})"),
-    "tanh": Function(np.tanh, "tanhf({})"),
-    "erf": Function(_erf, "erff({})"),
-    "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), "sigmoid({})"),
-    "less": Function(np.less, "{} < {}"),
-    "less_equal": Function(np.less_equal, "{} <= {}"),
-    "equal": Function(np.equal, "{} == {}"),
-    "not": Function(np.logical_not, "!{}"),
-    "and": Function(np.logical_and, "{} && {}"),
-    "or": Function(np.logical_or, "{} || {}"),
-    "where": Function(np.where, "{} ? {} : {}"),
-}
 
 
 @dataclass(frozen=True)

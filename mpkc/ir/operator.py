@@ -9,7 +9,7 @@ from typing import ClassVar, TypeAlias
 
 from mpkc.ir.formula import Call, Formula, tensors_of, vectors_of, walk
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, Operand, row_stride
+from mpkc.ir.values import Activation, Array, Constant, Operand
 
 # The constants of a task's `Op` struct, without their `k`.
 Settings: TypeAlias = dict[str, int | float | bool]
@@ -56,7 +56,7 @@ class Operator(ABC):
         return NOMINAL_COST
 
     def output_row_bytes(self, workers: int) -> int:
-        return row_stride(self.output.width) * 2
+        return self.output.row_bytes()
 
     def gains(self) -> list[Constant]:
         """The vectors that scale rather than shift, so that random weights keep them near one."""

@@ -18,6 +18,7 @@ class Task:
     accesses: tuple[Access, ...] = ()
     data_dependent: bool = False
     pooled: bool = False
+    wave: int | None = None  # the tasks of one wave should run on different workers
 
 
 class Event(NamedTuple):

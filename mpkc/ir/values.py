@@ -2,16 +2,22 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mpkc import _runtime
 from mpkc.errors import UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
+ConstantKind: TypeAlias = Literal["matrix", "vector", "rows", "table"]
+
+ELEMENT_BYTES = {"model": 2, "bf16": 2, "fp16": 2, "fp32": 4, "int32": 4, "int64": 8, "bool": 1}
+FLOAT_ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def ceil_div(value: int, step: int) -> int:
@@ -27,12 +33,34 @@ def row_stride(width: int) -> int:
     return round_up(width, 8)
 
 
+class PortRef(NamedTuple):
+    name: str
+    number: int
+
+
 @dataclass(frozen=True)
 class Activation:
-    """One vector for each row of a step."""
+    """One vector for each row of a step, or a tensor with a fixed number of `rows`.
+
+    Its element is the model's type, or one of ELEMENT_BYTES. That of a caller's tensor may be any "float" or "int".
+    """
 
     name: str
     width: int
+    rows: int = 0
+    element: str = "model"
+    port: PortRef | None = None  # if it is a caller's tensor
+
+    @property
+    def size(self) -> int:
+        return self.width * max(self.rows, 1)
+
+    @property
+    def kind(self) -> Literal["bool", "int", "float"]:
+        return "bool" if self.element == "bool" else "int" if self.element.startswith("int") else "float"
+
+    def row_bytes(self, in_panels: bool = False) -> int:
+        return round_up(self.width, _runtime.PANEL_COLUMNS if in_panels else 8) * ELEMENT_BYTES[self.element]
 
     def __str__(self) -> str:
         return f"%{self.name}"
@@ -64,12 +92,17 @@ class Weight:
     dtype: str
     source: Callable[[], Array] | None = field(compare=False, repr=False)
     derived: bool = False  # computed by the compiler, so stored even when the others are random
+    borrowed: bool = False  # tasks read the caller's own tensor, as it lies
 
     @staticmethod
     def derive(role: str, values: Array) -> "Weight":
         stored = np.ascontiguousarray(values, np.float32)
         digest = hashlib.sha256(repr(stored.shape).encode() + stored.tobytes()).hexdigest()[:12]
         return Weight(f"{role}.{digest}", stored.shape, "float32", lambda: stored, derived=True)
+
+    @property
+    def element(self) -> str:
+        return FLOAT_ELEMENTS.get(self.dtype, self.dtype)
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -98,24 +131,45 @@ class Piece:
 
 @dataclass(frozen=True)
 class Constant:
-    """A buffer that is put together from weights at load. A vector has one column, and rows in no piece are zero."""
+    """A buffer that is put together from weights at load. Rows in no piece are zero.
 
-    kind: Literal["matrix", "vector", "table"]
+    A matrix lies in the order of its use, and the others by rows. A vector has one column, and a table is float32.
+    """
+
+    kind: ConstantKind
     rows: int
     columns: int
     pieces: tuple[Piece, ...]
 
     @staticmethod
-    def of(kind: Literal["matrix", "vector", "table"], weight: Weight, transposed: bool = False) -> "Constant":
+    def of(kind: ConstantKind, weight: Weight, transposed: bool = False) -> "Constant":
         if kind == "vector":
             transposed = weight.matrix_shape[0] == 1
         rows, columns = weight.matrix_shape[:: -1 if transposed else 1]
         return Constant(kind, rows, columns, (Piece(weight, transposed, 0, rows),))
 
-    def moved(self, start: int, count: int, destination: int, step: int = 1) -> Iterable[Piece]:
-        """The pieces that put `count` of its rows somewhere else. It must be a whole weight."""
-        (piece,) = self.pieces
-        return [replace(piece, start=start, count=count, destination=destination, step=step)]
+    @property
+    def borrowed(self) -> bool:
+        return self.pieces[0].weight.borrowed
+
+    @property
+    def element(self) -> str:
+        return self.pieces[0].weight.element if self.borrowed else "fp32" if self.kind == "table" else "model"
+
+    def moved(self, start: int, count: int, destination: int, step: int = 1) -> Iterator[Piece]:
+        """The pieces that put `count` of its rows somewhere else. It must not be interleaved."""
+        for piece in self.pieces:
+            first, end = max(start, piece.destination), min(start + count, piece.destination + piece.count)
+            if first < end:
+                own_start, target = piece.start + first - piece.destination, destination + (first - start) * step
+                yield replace(piece, start=own_start, count=end - first, destination=target, step=step)
+
+    def select(self, rows: Sequence[int]) -> "Constant":
+        starts = [i for i in range(len(rows)) if i == 0 or rows[i] != rows[i - 1] + 1]
+        runs = pairwise([*starts, len(rows)])
+        return replace(
+            self, rows=len(rows), pieces=tuple(own for i, end in runs for own in self.moved(rows[i], end - i, i))
+        )
 
     @property
     def size_in_bytes(self) -> int:

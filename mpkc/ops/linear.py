@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mpkc._runtime import MAX_ROWS
 from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import FormulaOperator, Settings, Values
 from mpkc.ir.regions import Region
@@ -29,7 +30,12 @@ class Linear(FormulaOperator):
 
     def operands(self) -> list[Operand | None]:
         gain = self.norm.gain if self.norm else None
-        return [self._interleaved(), self.input, self.output, gain, *self.formula_operands()]
+        first, *others = self.matrices if self.borrows else [self._interleaved()]
+        return [first, self.input, self.output, gain, *self.formula_operands(), *others]
+
+    @property
+    def borrows(self) -> bool:
+        return self.matrices[0].borrowed
 
     def _interleaved(self) -> Constant:
         count, width = len(self.matrices), self.output.width
@@ -45,10 +51,17 @@ class Linear(FormulaOperator):
         return super().gains() + ([self.norm.gain] if self.norm else [])
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
-        # All rows share a tile, because cutting them would load its weights again.
+        # Up to 16 rows share a tile, because cutting them would load its weights again.
+        bands = [(row, min(rows - row, MAX_ROWS)) for row in range(0, rows, MAX_ROWS)]
         segment = self.output.width // self.segments
-        cuts = split_columns(segment, GROUP_ROWS // len(self.matrices), max(workers // self.segments, 1))
-        return [Region(0, rows, i * segment + first, count) for i in range(self.segments) for first, count in cuts]
+        granule = GROUP_ROWS if self.borrows else GROUP_ROWS // len(self.matrices)
+        cuts = split_columns(segment, granule, max(workers // (self.segments * len(bands)), 1))
+        return [
+            Region(*band, i * segment + first, count)
+            for i in range(self.segments)
+            for first, count in cuts
+            for band in bands
+        ]
 
     def cost(self, tile: Region) -> int:
         return tile.columns * len(self.matrices) * self.input.width * 2
@@ -60,14 +73,19 @@ class Linear(FormulaOperator):
 
     def settings(self, rows: int, workers: int) -> Settings:
         tiles = self.tiles(rows, workers)
-        groups = ceil_div(max(tile.columns for tile in tiles) * len(self.matrices), GROUP_ROWS)
+        rows = min(1 << (rows - 1).bit_length(), MAX_ROWS)
+        # Borrowed matrices can't be interleaved, so a pass takes a group of each in turn.
+        turn = len(self.matrices) if self.borrows else 1
+        groups = ceil_div(max(tile.columns for tile in tiles) * len(self.matrices), GROUP_ROWS * turn)
         # With many rows, the staged input leaves fewer registers for weights.
-        passes = ceil_div(groups, 8 if rows <= 2 else 6)
+        passes = ceil_div(groups, (8 if rows <= 2 else 6) // turn)
         return {
             **self.formula_settings(),
             "Rows": rows,
             "Depth": self.input.width,
-            "Groups": ceil_div(groups, passes),
+            "Groups": ceil_div(groups, passes) * turn,
+            "Fixed": bool(self.output.rows),
+            "Borrowed": self.borrows,
             "Products": len(self.matrices),
             "Norm": self.norm is not None,
             "Epsilon": self.norm.epsilon if self.norm else 0.0,

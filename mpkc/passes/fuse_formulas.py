@@ -20,7 +20,7 @@ def fuse_formulas(graph: Graph) -> Graph:
     users: defaultdict[Activation, set[int]] = defaultdict(set)
     for operator in reversed(graph.operators):
         place, *others = users[operator.output] or [None]
-        if place is not None and not others and (merged := _merge(operator, kept[place])):
+        if place is not None and not others and not operator.output.port and (merged := _merge(operator, kept[place])):
             kept[place] = merged
         else:
             place = len(kept)
@@ -54,4 +54,6 @@ def _merge(producer: Operator, user: Operator) -> Operator | None:
 
 
 def _can_share_tiles(a: Linear, b: Linear) -> bool:
-    return (a.input, a.norm) == (b.input, b.norm) and len(a.matrices) + len(b.matrices) <= MOST_MATRICES
+    return (a.input, a.norm, a.borrows) == (b.input, b.norm, b.borrows) and len(a.matrices) + len(
+        b.matrices
+    ) <= MOST_MATRICES

@@ -10,7 +10,7 @@ from mpkc.ir.values import Activation
 @dataclass(frozen=True, eq=False)
 class MemoryPlan:
     buffers: dict[Activation, int]
-    row_bytes: tuple[int, ...]  # of each buffer
+    row_bytes: tuple[int, ...]  # of each buffer; in a general program, all its bytes
 
 
 def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
@@ -36,3 +36,25 @@ def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
             if last_use[value] is reader:
                 free[value.width, row_bytes[buffers[value]]].append(buffers[value])
     return MemoryPlan(buffers, tuple(row_bytes))
+
+
+def plan_general_memory(graph: Graph) -> MemoryPlan:
+    """A buffer is reused only by a later wave than its last reader's. The caller's tensors have negative numbers."""
+    waves = [share.wave for share in graph.shares]
+    last_use = {
+        value: wave for wave, operator in zip(waves, graph.operators, strict=True) for value in operator.inputs()
+    }
+    buffers = {
+        value: ~value.port.number for value in (*last_use, *(own.output for own in graph.operators)) if value.port
+    }
+    sizes: list[int] = []
+    busy_until: list[int] = []
+    for wave, operator in zip(waves, graph.operators, strict=True):
+        if (value := operator.output) not in buffers:
+            size = value.rows * value.row_bytes()
+            free = [number for number, end in enumerate(busy_until) if end < wave and sizes[number] == size]
+            if not free:
+                free, sizes, busy_until = [len(sizes)], [*sizes, size], [*busy_until, 0]
+            buffers[value] = min(free, key=busy_until.__getitem__)
+            busy_until[buffers[value]] = last_use[value]
+    return MemoryPlan(buffers, tuple(sizes))

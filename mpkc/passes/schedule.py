@@ -7,14 +7,14 @@ from mpkc.ir.tgraph import TGraph
 
 
 def schedule(tgraph: TGraph, workers: int) -> TGraph:
-    """Spreads each operator over different workers, its largest tiles to those that have streamed the least."""
-    of_operator = defaultdict(list)
+    """Spreads each wave over different workers, its largest tiles to those that have streamed the least."""
+    of_wave = defaultdict(list)
     for index, task in enumerate(tgraph.tasks):
         if index not in tgraph.jit:
-            of_operator[task.operator].append(index)
+            of_wave[task.operator if task.wave is None else task.wave].append(index)
     loads = [0] * workers
     chosen: list[int | None] = [None] * len(tgraph.tasks)
-    for indices in of_operator.values():
+    for indices in of_wave.values():
         indices.sort(key=lambda index: -tgraph.tasks[index].cost)
         for first in range(0, len(indices), workers):
             idlest = sorted(range(workers), key=loads.__getitem__)

@@ -27,7 +27,8 @@ def tie_weights(graph: Graph) -> Graph:
 
 def _equal(a: Constant, b: Constant) -> bool:
     pieces = (*a.pieces, *b.pieces)
-    if a == b or (a.rows, a.columns) != (b.rows, b.columns) or any(piece.weight.source is None for piece in pieces):
+    whole = len(pieces) == 2 and all(piece.weight.source and piece.count in piece.weight.shape for piece in pieces)
+    if a == b or (a.rows, a.columns) != (b.rows, b.columns) or not whole:
         return a == b
     x, y = (piece.weight.read().T if piece.transposed else piece.weight.read() for piece in pieces)
     return all(np.array_equal(x[i : i + CHUNK_ROWS], y[i : i + CHUNK_ROWS]) for i in range(0, len(x), CHUNK_ROWS))

@@ -3,22 +3,24 @@
 
 #include <cstdint>
 
+#include "device/layout.h"
+
 namespace mpkc {
 
 constexpr int kThreads = 384;  // two compute warpgroups, and one of helper warps
 constexpr int kRingPages = 11;
 constexpr int kMaxRows = 16;  // of a narrow step, and requests in any step
 constexpr int kMaxWideRows = 4096;
-constexpr int kMaxGraphs = 12;
+constexpr int kMaxGraphs = 32;
 constexpr int kMaxWorkers = 256;
 constexpr int kMaxOperands = 11;
-constexpr int kMaxPorts = 16;
+constexpr int kMaxPorts = 256;
 constexpr int kMaxStopTokens = 16;
 constexpr int kKvPagePositions = 64;
 constexpr int kCounterStride = 32;  // one 128-byte line per event counter
 constexpr uint32_t kNone = 0xFFFFFFFF;
 
-enum class Element : uint32_t { kBf16, kFp16, kFp32 };
+enum class Element : uint32_t { kBf16, kFp16, kFp32, kInt32, kInt64, kBool };
 
 // One tile of an operator. It has 32 words, so that a warp fetches it with one load a lane.
 struct alignas(16) Task {
@@ -66,6 +68,7 @@ struct alignas(128) WorkerQueue {
 // What blocks tell one another besides events. It is zero when a launch starts.
 struct Signals {
   uint64_t fault;  // the complement of the least (step << 32 | task index) at which a worker timed out
+  uint64_t bad_value;  // the complement of the least task index that met an index out of range, or a divisor of zero
   alignas(128) uint32_t plans_written;
   alignas(128) uint32_t plans_read;  // summed over the workers
   alignas(128) StepPlan plan;
@@ -83,10 +86,13 @@ struct GraphView {
   uint32_t jit_pages;  // of the ring; 0 if it has no just-in-time task
 };
 
-// A caller's tensor: contiguous rows.
+// A caller's contiguous tensor. It is one word, so that many fit the launch arguments.
 struct Port {
-  void* data;
-  Element element;
+  uint64_t bits;
+
+  static Port of(void* data, Element element) { return {reinterpret_cast<uint64_t>(data) | uint64_t(element) << 60}; }
+  MPKC_ANYWHERE void* data() const { return reinterpret_cast<void*>(bits << 4 >> 4); }
+  MPKC_ANYWHERE Element element() const { return Element(bits >> 60); }
 };
 
 struct Serving;  // see serving.h
@@ -100,7 +106,7 @@ struct Launch {
   uint32_t* counters;           // of all graphs' events
   Signals* signals;
   uint32_t workers, graph_count;
-  GraphView graphs[kMaxGraphs];  // by rising rows
+  GraphView graphs[kMaxGraphs];
   uint32_t max_steps;
   uint32_t loads_in_flight;
   uint32_t jitter_seed;
@@ -121,8 +127,10 @@ struct Launch {
 
   // Plain graphs, which run one graph and take its rows of `total_rows` a step. Decoders leave `total_rows` at 0.
   uint32_t total_rows, graph, epoch;
+  uint32_t* failed;  // in host memory; set with either report in `signals`
   Port ports[kMaxPorts];
 };
+static_assert(sizeof(Launch) <= 4096);
 
 // What the generated source hands to the runtime.
 struct Kernel {

@@ -1,6 +1,7 @@
 // What a task's `run` gets: one of the 256 compute threads, with its view of the ring and the step.
 #pragma once
 
+#include "device/functions.cuh"
 #include "device/shared.cuh"
 
 namespace mpkc {

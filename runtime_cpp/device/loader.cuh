@@ -15,11 +15,17 @@ class Loader {
 
   // Fills the next page with what this worker alone reads.
   MPKC_DEVICE bool load_page(const void* from, uint32_t bytes) {
-    // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
-    // Past a ring's worth of pages the task's own hand-over is done, and one more keeps the bus full.
-    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_pages_ > kRingPages));
-    if (!await_empty() || !wait([&] { return has_landed(earlier); })) return false;
+    if (!await_turn()) return false;
     ptx::bulk_copy(shared_.ring[next_.page], from, bytes, &shared_.full[next_.page]);
+    next_.advance();
+    return true;
+  }
+
+  // The same from up to kMost rows of a matrix.
+  template <int kMost, int kFromStride, int kToStride>
+  MPKC_DEVICE bool load_rows(const void* from, uint32_t bytes, int rows) {
+    if (!await_turn()) return false;
+    ptx::bulk_gather<kMost, kFromStride, kToStride, true>(shared_.ring[next_.page], from, bytes, rows, &shared_.full[next_.page]);
     next_.advance();
     return true;
   }
@@ -113,6 +119,12 @@ class Loader {
     return true;
   }
 
+  // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
+  // Past a ring's worth of pages the task's own hand-over is done, and one more keeps the bus full.
+  MPKC_DEVICE bool await_turn() {
+    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_pages_ > kRingPages));
+    return await_empty() && wait([&] { return has_landed(earlier); });
+  }
   MPKC_DEVICE bool await_empty() const {
     return wait([&] { return ptx::mbarrier_try_wait(&shared_.empty[next_.page], next_.parity ^ 1); });
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "device/ptx.cuh"
 
@@ -28,10 +29,13 @@ MPKC_DEVICE float high_half(uint32_t pair) {
 }
 
 // Of eight 16-bit values.
+MPKC_DEVICE uint32_t bits_at(Words4 piece, int index) {
+  const uint32_t pair = index < 2 ? piece.x : index < 4 ? piece.y : index < 6 ? piece.z : piece.w;
+  return index % 2 ? pair >> 16 : pair & 0xFFFF;
+}
 template <class T>
 MPKC_DEVICE float value_at(Words4 piece, int index) {
-  const uint32_t pair = index < 2 ? piece.x : index < 4 ? piece.y : index < 6 ? piece.z : piece.w;
-  return index % 2 ? high_half<T>(pair) : low_half<T>(pair);
+  return low_half<T>(bits_at(piece, index));
 }
 template <class T, class Value>
 MPKC_DEVICE Words4 narrow_piece(Value value) {
@@ -79,10 +83,12 @@ MPKC_DEVICE float warp_max(float value) {
   return value;
 }
 
-// Functions that generated formulas call. Unlike fmaxf and fminf, these keep a NaN, as graphs do.
-MPKC_DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
-MPKC_DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
-MPKC_DEVICE float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
+// Adds the product of 16 rows and 8 columns, of which each lane has the same 8 places along the depth.
+template <class T>
+MPKC_DEVICE void multiply_pieces(float (&sums)[4], Words4 upper_row, Words4 lower_row, Words4 column) {
+  ptx::mma(T{}, sums, {upper_row.x, lower_row.x, upper_row.y, lower_row.y}, column.x, column.y);
+  ptx::mma(T{}, sums, {upper_row.z, lower_row.z, upper_row.w, lower_row.w}, column.z, column.w);
+}
 
 // A logit and its token, ordered as an integer: the greater logit wins, then the lower token.
 struct Candidate {

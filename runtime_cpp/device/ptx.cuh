@@ -110,28 +110,33 @@ MPKC_DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) {
                : "memory");
   return done;
 }
-// Arrives on `barrier`, whose phase then completes when the bytes have landed. What is streamed is read
-// once a step, so it leaves L2 first and activations stay.
-MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+// What is streamed is read once a step, so it leaves L2 first and activations stay.
+MPKC_DEVICE void stream(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
-               : "memory");
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
-// The same for pieces of `bytes` each, which other workers read too and which therefore stay in L2. It takes kMost of
-// them, or all of fewer. Don't clamp `pieces` first: ptxas 13.0 folds the clamp into the test, which then misfires.
-template <int kMost, int kFromStride, int kToStride>
+// Arrives on `barrier`, whose phase then completes when the bytes have landed.
+MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+  stream(shared_address(to), from, bytes, shared_address(barrier));
+}
+// The same for pieces of `bytes` each. Unless they are kStreamed, other workers read them too, and they stay in L2.
+// It takes kMost of them, or all of fewer. Don't clamp `pieces` first: ptxas 13.0 folds the clamp into the test, which
+// then misfires.
+template <int kMost, int kFromStride, int kToStride, bool kStreamed = false>
 MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
   const uint32_t signal = shared_address(barrier), target = shared_address(to);
   const auto expect = [&](uint32_t total) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(signal), "r"(total) : "memory");
   };
   const auto copy = [&](int piece) {
+    if constexpr (kStreamed) return stream(target + piece * kToStride, static_cast<const char*>(from) + int64_t(piece) * kFromStride, bytes, signal);
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      target + piece * kToStride),
                  "l"(static_cast<const char*>(from) + int64_t(piece) * kFromStride), "r"(bytes), "r"(signal)
@@ -194,6 +199,11 @@ MPKC_DEVICE void increment_release(uint32_t* p) {
 }
 MPKC_DEVICE void atomic_max(uint64_t* p, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
+}
+template <class T>
+MPKC_DEVICE T* in_global(T* p) {
+  __builtin_assume(__isGlobal(p));
+  return p;
 }
 // Loads from L2, and stays where it is written: a load placed before a wait is a prefetch.
 MPKC_DEVICE uint16_t load(const uint16_t* p) {
@@ -329,6 +339,8 @@ MPKC_DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+// Never fused with an addition, so that an expression gives the same bits wherever it is repeated.
+MPKC_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 MPKC_DEVICE float rsqrt(float x) { return rsqrtf(x); }
 
 }  // namespace mpkc::ptx

@@ -17,6 +17,7 @@ MPKC_DEVICE void run_watchdog(const Launch& launch, Shared& shared) {
       place = current, since = now;
     } else if (int64_t(now - since) > int64_t(launch.deadline_ns)) {
       ptx::atomic_max(&launch.signals->fault, ~place);
+      if (launch.failed) ptx::host_store(launch.failed, 1);
       ptx::flag_set(&shared.halted, 1);
     }
   }

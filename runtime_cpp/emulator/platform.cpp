@@ -37,6 +37,8 @@ void fill(void* data, uint8_t byte, uint64_t bytes, Stream) { std::memset(data, 
 void upload(void* to, const void* from, uint64_t bytes, Stream) { std::memcpy(to, from, bytes); }
 void download(void* to, const void* from, uint64_t bytes, Stream) { std::memcpy(to, from, bytes); }
 void synchronize(Stream) {}
+void synchronize_device() {}
+bool is_capturing(Stream) { return false; }
 
 void pack(const PackJob& job) {
   for (uint64_t item = 0; item < job.size(); ++item) job.move(item);

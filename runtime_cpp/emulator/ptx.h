@@ -67,13 +67,18 @@ void copy_pieces(void* to, uint32_t to_stride, const void* from, uint32_t from_s
 inline void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
   copy_pieces(to, 0, from, 0, bytes, 1, barrier);
 }
-template <int kMost, int kFromStride, int kToStride>
+template <int kMost, int kFromStride, int kToStride, bool kStreamed = false>
 void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
   copy_pieces(to, kToStride, from, kFromStride, bytes, std::clamp(pieces, 0, kMost), barrier);
 }
 inline void fence_proxy_async() {}
 inline void fence_proxy_async_shared() {}
 
+template <class T>
+T* in_global(T* p) {
+  emulator::require_alignment(reinterpret_cast<uintptr_t>(p), sizeof(T), "a load");
+  return p;
+}
 template <class T>
 T load(const T* p) {
   emulator::require_alignment(reinterpret_cast<uintptr_t>(p), sizeof(T), "a load");
@@ -119,6 +124,7 @@ void mma(Fp16, float (&c)[4], Words4 a, uint32_t b0, uint32_t b1);
 inline float exp2(float x) { return std::exp2(x); }
 inline float log2(float x) { return std::log2(x); }
 inline float reciprocal(float x) { return 1.0f / x; }
+inline float multiply(float a, float b) { return a * b; }
 inline float rsqrt(float x) { return 1.0f / std::sqrt(x); }
 
 }  // namespace mpkc::ptx

@@ -26,7 +26,7 @@ typedef struct mpkc_tensor {
   } device;
   int32_t ndim;
   struct {
-    uint8_t code; /* 0: int, 2: float, 4: bfloat */
+    uint8_t code; /* 0: int, 2: float, 4: bfloat, 6: bool */
     uint8_t bits;
     uint16_t lanes;
   } dtype;
@@ -92,6 +92,7 @@ typedef struct mpkc_info {
   const char* device_name; /* lives as long as the handle */
   uint64_t kv_positions;
   int32_t step_rows;
+  int64_t size_sets; /* that a general program was compiled for; 0 for other models */
 } mpkc_info;
 
 /* Totals since the model was loaded. */
@@ -113,6 +114,16 @@ typedef struct mpkc_port {
   int32_t row_rank;
   int64_t row_shape[4];
 } mpkc_port;
+
+typedef enum mpkc_kind { MPKC_FLOAT = 0, MPKC_INT = 1, MPKC_BOOL = 2 } mpkc_kind;
+
+/* A port of a general program, in one of its sets of sizes. */
+typedef struct mpkc_shape {
+  mpkc_kind kind;     /* float32, float16 or bfloat16; int32 or int64; or bool */
+  int32_t is_changed; /* an input that a run writes in place */
+  int32_t rank;
+  int64_t sizes[8];
+} mpkc_shape;
 
 typedef struct mpkc_request {
   size_t size;
@@ -142,12 +153,16 @@ MPKC_API void mpkc_destroy(mpkc_model* model);
 
 MPKC_API mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error);
 MPKC_API mpkc_status mpkc_describe_port(mpkc_model* model, int32_t index, mpkc_port* port, mpkc_error* error);
+MPKC_API mpkc_status mpkc_describe_shape(mpkc_model* model, int32_t size_set, int32_t port, mpkc_shape* shape, mpkc_error* error);
 
 /* Takes a tensor for every port, on the host or on the model's GPU, and returns when the outputs are written.
  * `stream` is a cudaStream_t, or null. A decoder maps int32 or int64 `input_ids` [batch, length] to float32
  * `logits` [batch, length, vocabulary], from an empty cache. */
 MPKC_API mpkc_status mpkc_run(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream,
                               mpkc_error* error);
+/* Like mpkc_run, but it doesn't wait, and a CUDA graph may record it. The model must not be a decoder, and the tensors
+ * must be on its GPU. If the kernel fails, the next run or enqueue returns that error and does nothing else. */
+MPKC_API mpkc_status mpkc_enqueue(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream, mpkc_error* error);
 
 /* Queues a request. A busy kernel admits it between two steps. An idle one starts at the next poll or wait, so requests
  * that are submitted together are always scheduled alike. */

@@ -43,6 +43,9 @@ class Model {
   void run(const std::vector<mpkc_named_tensor>& tensors, void* stream = nullptr) {
     checked(mpkc_run, handle(), tensors.data(), tensors.size(), stream);
   }
+  void enqueue(const std::vector<mpkc_named_tensor>& tensors, void* stream = nullptr) {
+    checked(mpkc_enqueue, handle(), tensors.data(), tensors.size(), stream);
+  }
 
   // Returns the new tokens, which are chosen greedily.
   std::vector<int32_t> generate(const std::vector<int32_t>& prompt, int32_t max_new_tokens, void* stream = nullptr) {

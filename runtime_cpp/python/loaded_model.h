@@ -39,7 +39,7 @@ class LoadedModel {
 
   py::dict describe() {
     mpkc_info info = {};
-    info.size = serves() ? sizeof info : offsetof(mpkc_info, kv_positions);
+    info.size = library_.enqueue ? sizeof info : serves() ? offsetof(mpkc_info, size_sets) : offsetof(mpkc_info, kv_positions);
     call(library_.describe, handle_, &info);
     if (!serves()) info.kv_positions = uint64_t(info.max_batch) * info.max_context, info.step_rows = info.max_batch;
     py::list ports;
@@ -49,7 +49,17 @@ class LoadedModel {
       const std::vector<int64_t> shape(port.row_shape, port.row_shape + port.row_rank);
       ports.append(py::make_tuple(port.name, bool(port.is_output), shape));
     }
-    return py::dict("is_decoder"_a = bool(info.is_decoder), "is_emulated"_a = bool(info.is_emulated),
+    py::list size_sets;
+    for (int32_t set = 0; set < info.size_sets; ++set) {
+      py::list shapes;
+      for (int32_t i = 0; i < info.port_count; ++i) {
+        mpkc_shape own;
+        call(library_.describe_shape, handle_, set, i, &own);
+        shapes.append(py::make_tuple(int(own.kind), bool(own.is_changed), std::vector<int64_t>(own.sizes, own.sizes + own.rank)));
+      }
+      size_sets.append(shapes);
+    }
+    return py::dict("size_sets"_a = size_sets, "is_decoder"_a = bool(info.is_decoder), "is_emulated"_a = bool(info.is_emulated),
                     "max_batch"_a = info.max_batch, "max_context"_a = info.max_context,
                     "vocabulary"_a = info.vocabulary, "device_bytes"_a = info.device_bytes,
                     "device_name"_a = info.device_name, "kv_positions"_a = info.kv_positions,
@@ -68,6 +78,13 @@ class LoadedModel {
   void run(const py::dict& values, uintptr_t stream) {
     const Tensors tensors(values);
     call(library_.run, handle_, tensors.list.data(), tensors.list.size(), reinterpret_cast<void*>(stream));
+  }
+
+  // Tensors like those of `like`, at other addresses.
+  void run_at(const Tensors& like, const std::vector<uintptr_t>& addresses, uintptr_t stream, bool wait) {
+    std::vector<mpkc_named_tensor> tensors = like.list;
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i].tensor.data = reinterpret_cast<void*>(addresses.at(i));
+    call(wait ? library_.run : library_.enqueue, handle_, tensors.data(), tensors.size(), reinterpret_cast<void*>(stream));
   }
 
   uint64_t submit(const Tokens& tokens, const Tokens& stops, const py::kwargs& given) {

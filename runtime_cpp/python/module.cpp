@@ -24,7 +24,7 @@ py::dict read_blob(const std::string& path) {
                   "ports"_a = as_array(blob.ports), "weights"_a = as_array(blob.weights),
                   "buffers"_a = as_array(blob.buffers), "pieces"_a = as_array(blob.pieces),
                   "operators"_a = as_array(blob.operators), "graphs"_a = as_array(blob.graphs),
-                  "tasks"_a = as_array(blob.tasks), "events"_a = as_array(blob.events));
+                  "tasks"_a = as_array(blob.tasks), "events"_a = as_array(blob.events), "shapes"_a = as_array(blob.shapes));
 }
 
 void define_format(py::module_& module) {
@@ -40,6 +40,7 @@ void define_format(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(format::Task, operator_index, tile, row, rows, column, columns, wait_event, trigger_event,
                        worker);
   PYBIND11_NUMPY_DTYPE(format::Event, trigger_count, first_task, last_task);
+  PYBIND11_NUMPY_DTYPE(format::Shape, element, is_changed, rank, sizes);
   module.attr("HEADER") = py::dtype::of<format::Header>();
   // In the order of format::Section.
   module.attr("SECTIONS") =
@@ -47,12 +48,12 @@ void define_format(py::module_& module) {
                "ports"_a = py::dtype::of<format::Port>(), "weights"_a = py::dtype::of<format::Weight>(),
                "buffers"_a = py::dtype::of<format::Buffer>(), "pieces"_a = py::dtype::of<format::Piece>(),
                "operators"_a = py::dtype::of<format::Operator>(), "graphs"_a = py::dtype::of<format::Graph>(),
-               "tasks"_a = py::dtype::of<format::Task>(), "events"_a = py::dtype::of<format::Event>());
+               "tasks"_a = py::dtype::of<format::Task>(), "events"_a = py::dtype::of<format::Event>(), "shapes"_a = py::dtype::of<format::Shape>());
   module.attr("BUFFER_KINDS") =
       py::dict("activation"_a = +format::kActivation, "cache"_a = +format::kCache, "matrix"_a = +format::kMatrix,
-               "vector"_a = +format::kVector, "table"_a = +format::kTable, "counts"_a = +format::kCounts);
+               "vector"_a = +format::kVector, "table"_a = +format::kTable, "counts"_a = +format::kCounts, "port"_a = +format::kPort, "borrowed"_a = +format::kBorrowed);
   module.attr("ELEMENTS") = py::dict("bf16"_a = uint32_t(Element::kBf16), "fp16"_a = uint32_t(Element::kFp16),
-                                     "fp32"_a = uint32_t(Element::kFp32));
+                                     "fp32"_a = uint32_t(Element::kFp32), "int32"_a = uint32_t(Element::kInt32), "int64"_a = uint32_t(Element::kInt64), "bool"_a = uint32_t(Element::kBool), "float"_a = format::kAnyFloat, "int"_a = format::kAnyInt);
   module.attr("MAGIC") = py::bytes(format::kMagic);
   module.attr("FORMAT_VERSION") = format::kVersion;
   module.attr("CHECKSUM_START") = format::kChecksumStart;
@@ -63,6 +64,8 @@ void define_format(py::module_& module) {
   module.attr("PANEL_COLUMNS") = kPanelColumns;
   module.attr("MAX_WORKERS") = kMaxWorkers;
   module.attr("MAX_ROW_RANK") = format::kMaxRowRank;
+  module.attr("MAX_RANK") = format::kMaxRank;
+  module.attr("MAX_GRAPHS") = kMaxGraphs;
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_PORTS") = kMaxPorts;
   module.attr("MAX_STOP_TOKENS") = kMaxStopTokens;
@@ -100,11 +103,13 @@ PYBIND11_MODULE(_runtime, module) {
     return std::vector<int64_t>(tensor.shape, tensor.shape + tensor.ndim);
   });
 
+  py::class_<Tensors>(module, "Tensors").def(py::init<std::vector<Tensors::Description>, int32_t, int32_t>());
   py::class_<LoadedModel>(module, "Model")
       .def(py::init<std::string, std::string, py::dict, py::kwargs>())
       .def("describe", &LoadedModel::describe)
       .def("statistics", &LoadedModel::statistics)
       .def("run", &LoadedModel::run)
+      .def("run_at", &LoadedModel::run_at)
       .def("submit", &LoadedModel::submit)
       .def("wait", &LoadedModel::wait)
       .def("poll", &LoadedModel::poll)

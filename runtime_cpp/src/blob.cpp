@@ -26,6 +26,7 @@ class BlobReader {
     blob_.graphs = section<format::Graph>(format::kGraphs);
     blob_.tasks = section<format::Task>(format::kTasks);
     blob_.events = section<format::Event>(format::kEvents);
+    blob_.shapes = section<format::Shape>(format::kShapes);
     check_model();
     check_memory();
     check_graphs();
@@ -54,7 +55,11 @@ class BlobReader {
     file_.read(bytes_.data(), 0, size);
     require(header.checksum == format::checksum(&bytes_[format::kChecksumStart], size - format::kChecksumStart),
             "its checksum doesn't match");
-    require(header.section_count == format::kSections, "it has the wrong number of sections");
+    require(header.section_count == (header.version < 3 ? format::kShapes : format::kSections), "it has the wrong number of sections");
+    if (header.version < 3) {
+      std::memcpy(header.counts, &bytes_[offsetof(format::Header, offsets[format::kShapes])], 8 * format::kShapes);
+      header.offsets[format::kShapes] = header.counts[format::kShapes] = 0;
+    }
   }
 
   template <class Record>
@@ -69,7 +74,7 @@ class BlobReader {
   void check_model() const {
     const format::Model& model = blob_.model;
     require(!blob_.text.empty() && blob_.text.back() == 0, "its text has no end");
-    require(model.element <= uint32_t(Element::kFp16), "the element type is unknown");
+    require(model.element <= uint32_t(Element::kFp32), "the element type is unknown");
     require(model.workers >= 1 && model.workers <= 1024 && model.loads_in_flight >= 1, "the workers are out of range");
     require(!model.is_decoder || (model.max_context - 1 < 1u << 24 && model.vocabulary - 1 < 1u << 30),
             "the context or the vocabulary is out of range");
@@ -77,6 +82,11 @@ class BlobReader {
     for (const format::Port& port : blob_.ports) {
       require_text(port.name);
       require(port.row_rank <= format::kMaxRowRank, "a port has too many dimensions");
+    }
+    require(!blob_.is_general() || (!model.is_decoder && blob_.shapes.size() == blob_.graphs.size() * blob_.ports.size()),
+            "its shapes don't fit its graphs and ports");
+    for (const format::Shape& shape : blob_.shapes) {
+      require(shape.rank <= format::kMaxRank && shape.element <= format::kAnyInt, "a shape is malformed");
     }
   }
 
@@ -86,7 +96,9 @@ class BlobReader {
       require(weight.element <= uint32_t(Element::kFp32) && weight.rows && weight.columns, "a weight is malformed");
     }
     for (const format::Buffer& buffer : blob_.buffers) {
-      require(buffer.kind <= format::kCounts && buffer.bytes - 1 < 1ull << 40 && buffer.columns < 1u << 30,
+      const size_t choices = buffer.kind == format::kPort ? blob_.ports.size() : blob_.weights.size();
+      require(is_callers(buffer) ? buffer.kind <= format::kBorrowed && !buffer.bytes && buffer.columns < choices
+                                 : buffer.bytes - 1 < 1ull << 40 && buffer.columns < 1u << 30,
               "a buffer is malformed");
     }
     for (const format::Piece& piece : blob_.pieces) {
@@ -116,7 +128,7 @@ class BlobReader {
     uint32_t rows = 0;
     for (const format::Graph& graph : blob_.graphs) {
       const bool wide = blob_.model.is_decoder && rows && graph.rows == std::max<uint32_t>(kPanelRows, 2 * rows);
-      require(graph.rows > rows && graph.rows <= (wide ? kMaxWideRows : kMaxRows),
+      require(blob_.is_general() ? graph.rows - 1 < kMaxWideRows : graph.rows > rows && graph.rows <= (wide ? kMaxWideRows : kMaxRows),
               "a graph's row count is out of range");
       require(graph.event_count && tasks + graph.task_count <= blob_.tasks.size() &&
                   events + graph.event_count <= blob_.events.size(),
@@ -165,6 +177,7 @@ class BlobReader {
 Blob::Blob(const std::string& path) { BlobReader(path, *this).read(); }
 
 uint32_t Blob::max_batch() const {
+  if (is_general()) return 1;
   return std::find_if(graphs.rbegin(), graphs.rend(), [](const format::Graph& graph) { return graph.rows <= kMaxRows; })
       ->rows;
 }

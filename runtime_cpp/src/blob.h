@@ -14,6 +14,7 @@ struct Blob {
 
   const char* text_at(uint32_t offset) const { return &text[offset]; }
   std::string build_id() const { return {header.build_id, sizeof header.build_id}; }
+  bool is_general() const { return !shapes.empty(); }
   uint32_t max_batch() const;  // the rows of the largest narrow graph
 
   format::Header header;
@@ -24,9 +25,10 @@ struct Blob {
   std::vector<format::Buffer> buffers;
   std::vector<format::Piece> pieces;
   std::vector<format::Operator> operators;
-  std::vector<format::Graph> graphs;  // by rising row count
+  std::vector<format::Graph> graphs;  // by rising row count, unless it is a general program
   std::vector<format::Task> tasks;
   std::vector<format::Event> events;
+  std::vector<format::Shape> shapes;  // [graph][port]
 };
 
 }  // namespace mpkc

@@ -99,6 +99,7 @@ mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error)
     all.device_name = model->session.device_name.c_str();
     all.step_rows = model->requests ? model->requests->step_rows() : all.max_batch;
     all.kv_positions = uint64_t(model->session.kv_pages()) * mpkc::kKvPagePositions;
+    all.size_sets = blob.is_general() ? blob.graphs.size() : 0;
     std::memcpy(info, &all, all.size);
   });
 }
@@ -113,11 +114,31 @@ mpkc_status mpkc_describe_port(mpkc_model* model, int32_t index, mpkc_port* port
   });
 }
 
+mpkc_status mpkc_describe_shape(mpkc_model* model, int32_t sizes, int32_t port, mpkc_shape* shape, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    const mpkc::Blob& blob = model->session.blob;
+    if (!blob.is_general() || size_t(sizes) >= blob.graphs.size() || size_t(port) >= blob.ports.size()) {
+      mpkc::fail(MPKC_INVALID_ARGUMENT, "the model has no port ", port, " in a set of sizes ", sizes);
+    }
+    const mpkc::format::Shape& record = blob.shapes[sizes * blob.ports.size() + port];
+    *mpkc::given(shape, "shape") = {mpkc::kind_of(record), int32_t(record.is_changed), int32_t(record.rank), {}};
+    std::copy_n(record.sizes, record.rank, shape->sizes);
+  });
+}
+
 mpkc_status mpkc_run(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream,
                      mpkc_error* error) {
   return mpkc::with_model(model, error, [&] {
-    const std::vector<mpkc::Tensor> ports = model->session.match_ports(tensors, count);
+    const std::vector<mpkc::Tensor> ports = mpkc::match_ports(model->session.blob, tensors, count);
     model->scorer ? model->scorer->run(ports[0], ports[1], stream) : model->plain->run(ports, stream);
+  });
+}
+
+mpkc_status mpkc_enqueue(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream,
+                         mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    if (!model->plain) mpkc::fail(MPKC_INVALID_ARGUMENT, "the model is a decoder, so its runs can't be enqueued");
+    model->plain->enqueue(mpkc::match_ports(model->session.blob, tensors, count), stream);
   });
 }
 

@@ -97,6 +97,14 @@ void download(void* to, const void* from, uint64_t bytes, Stream stream) {
 
 void synchronize(Stream stream) { check(cudaStreamSynchronize(cudaStream_t(stream)), "finish its work"); }
 
+void synchronize_device() { check(cudaDeviceSynchronize(), "finish its work"); }
+
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(cudaStream_t(stream), &status), "describe the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 void pack(const PackJob& job) {
   pack_kernel<<<std::min<uint64_t>(job.size() / 256 + 1, 4096), 256>>>(job);
   check(cudaGetLastError(), "pack a weight");

@@ -11,12 +11,14 @@ namespace mpkc::format {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 constexpr char kMagic[] = "MPKCGRPH";
-// Version 2 has the records of version 1, and allows more values in them.
-constexpr uint32_t kVersion = 2, kOldestVersion = 1;
-constexpr int kMaxRowRank = 4;
+// Each version keeps the records of the one before, and allows more values in them. Version 3 adds the last section.
+constexpr uint32_t kVersion = 3, kOldestVersion = 1;
+constexpr int kMaxRowRank = 4, kMaxRank = 8;
 
-enum Section { kModel, kText, kPorts, kWeights, kBuffers, kPieces, kOperators, kGraphs, kTasks, kEvents, kSections };
-enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable, kCounts };
+enum Section { kModel, kText, kPorts, kWeights, kBuffers, kPieces, kOperators, kGraphs, kTasks, kEvents, kShapes, kSections };
+enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable, kCounts, kPort, kBorrowed };
+// Beside those of Element: the caller may choose.
+constexpr uint32_t kAnyFloat = 6, kAnyInt = 7;
 
 struct Header {
   char magic[8];
@@ -42,6 +44,12 @@ struct Port {
   uint32_t row_shape[kMaxRowRank];
 };
 
+// Of each port in each graph of a general program.
+struct Shape {
+  uint32_t element, is_changed, rank;
+  uint32_t sizes[kMaxRank];
+};
+
 struct Weight {
   uint32_t name, element;
   uint32_t rows, columns;  // a vector has one row
@@ -52,11 +60,12 @@ struct Weight {
 
 struct Buffer {
   uint32_t kind;
-  uint32_t columns;  // of a constant; 1 for a vector
+  uint32_t columns;  // of a constant, and 1 for a vector; or the number of a port, or of a borrowed weight
   uint64_t bytes;    // for a cache, of one page
 };
 
 inline bool is_constant(const Buffer& buffer) { return buffer.kind >= kMatrix && buffer.kind <= kTable; }
+inline bool is_callers(const Buffer& buffer) { return buffer.kind >= kPort; }
 
 // Row `start + i` of a weight (its column, if transposed) becomes row `destination + i * step` of a buffer.
 struct Piece {

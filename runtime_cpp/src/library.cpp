@@ -63,6 +63,9 @@ Library::Library(const std::string& path) {
   find(sequence_tokens, "mpkc_sequence_tokens");
   find(sequence_truncate, "mpkc_sequence_truncate");
   find(sequence_close, "mpkc_sequence_close");
+  if (!dlsym(handle, "mpkc_enqueue")) return;
+  find(describe_shape, "mpkc_describe_shape");
+  find(enqueue, "mpkc_enqueue");
 }
 
 }  // namespace mpkc

@@ -29,6 +29,10 @@ struct Library {
   decltype(&mpkc_sequence_tokens) sequence_tokens = nullptr;
   decltype(&mpkc_sequence_truncate) sequence_truncate = nullptr;
   decltype(&mpkc_sequence_close) sequence_close = nullptr;
+
+  // Nor has one of format 2 these.
+  decltype(&mpkc_describe_shape) describe_shape = nullptr;
+  decltype(&mpkc_enqueue) enqueue = nullptr;
 };
 
 }  // namespace mpkc

@@ -6,68 +6,73 @@
 #include "src/error.h"
 
 namespace mpkc {
-namespace {
 
-// The number of rows, once all tensors agree on their leading dimensions.
-uint32_t count_rows(const Blob& blob, const std::vector<Tensor>& tensors) {
-  const Shape& first = tensors[0].shape;
-  const Shape leading(first.begin(), first.end() - std::min<size_t>(blob.ports[0].row_rank, first.size()));
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    Shape expected = leading;
-    expected.insert(expected.end(), blob.ports[i].row_shape, blob.ports[i].row_shape + blob.ports[i].row_rank);
-    if (tensors[i].shape != expected) {
-      fail(MPKC_INVALID_ARGUMENT, "'", tensors[i].name, "' has the shape ", to_string(tensors[i].shape),
-           ", and the model needs ", to_string(expected));
-    }
+Plain::Plain(Session& session) : session_(session), failed_(platform::allocate_mapped(4)) { failed() = 0; }
+
+Plain::~Plain() {
+  try {
+    if (busy_) platform::synchronize_device();
+  } catch (const Error&) {  // then the kernel has ended too
   }
-  uint64_t rows = 1;
-  for (int64_t extent : leading) rows *= extent;
-  if (rows > 1u << 30) fail(MPKC_INVALID_ARGUMENT, "one call takes 2^30 rows at most, not ", rows);
-  return rows;
 }
 
-}  // namespace
-
 void Plain::run(const std::vector<Tensor>& tensors, platform::Stream stream) {
-  const std::vector<format::Port>& ports = session_.blob.ports;
-  const uint32_t rows = count_rows(session_.blob, tensors);
-  if (rows == 0) return;
-  std::vector<Port> bound(tensors.size());
+  Binding binding(session_.blob, tensors);
   std::vector<platform::Memory> staged(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Tensor& tensor = tensors[i];
-    for (const Tensor& other : tensors) {
-      const bool overlap = tensor.data < other.data + other.bytes && other.data < tensor.data + tensor.bytes;
-      if (ports[i].is_output && &other != &tensor && overlap) {
-        fail(MPKC_INVALID_ARGUMENT, "the output '", tensor.name, "' shares memory with '", other.name, "'");
-      }
-    }
-    bound[i] = {tensor.data, tensor.element()};
-    if (tensor.local) continue;
+    if (tensor.local || !tensor.size) continue;
     staged[i] = platform::allocate(tensor.bytes);
-    bound[i].data = staged[i].get();
-    if (!ports[i].is_output) platform::upload(staged[i].get(), tensor.data, tensor.bytes, stream);
+    binding.ports[i] = Port::of(staged[i].get(), binding.ports[i].element());
+    if (!session_.blob.ports[i].is_output) platform::upload(staged[i].get(), tensor.data, tensor.bytes, stream);
   }
-  launch(rows, bound, stream);
+  launch(binding, stream, true);
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (staged[i] && ports[i].is_output) platform::download(tensors[i].data, staged[i].get(), tensors[i].bytes, stream);
+    if (staged[i] && binding.written[i]) platform::download(tensors[i].data, staged[i].get(), tensors[i].bytes, stream);
   }
 }
 
-void Plain::launch(uint32_t rows, const std::vector<Port>& ports, platform::Stream stream) {
+void Plain::enqueue(const std::vector<Tensor>& tensors, platform::Stream stream) {
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.local) fail(MPKC_INVALID_ARGUMENT, "'", tensor.name, "' must be on the model's device to be enqueued");
+  }
+  launch(Binding(session_.blob, tensors), stream, false);
+}
+
+void Plain::launch(const Binding& binding, platform::Stream stream, bool wait) {
+  if (binding.rows == 0) return;
   const std::lock_guard<std::mutex> lock(mutex_);
+  const bool recording = platform::is_capturing(stream);
+  if (!recording) {
+    // All launches share the buffers. The other stream may be gone by now, so only the device can be asked.
+    if (busy_ && *busy_ != stream) platform::synchronize_device();
+    report_failure();
+  }
+  // A replay repeats its arguments, so it must start from counters at zero, and leaves them where no one can tell.
+  recorded_ |= recording;
   std::vector<uint32_t> epochs = std::exchange(epochs_, {});
-  Launch arguments = session_.prepare_launch(epochs.empty(), stream);
+  Launch arguments = session_.prepare_launch(epochs.empty() || recording, stream);
   epochs.resize(arguments.graph_count);
-  while (arguments.graph + 1 < arguments.graph_count && arguments.graphs[arguments.graph].rows < rows)
-    ++arguments.graph;
-  arguments.total_rows = rows, arguments.max_steps = ceil_div(rows, arguments.graphs[arguments.graph].rows);
-  arguments.epoch = epochs[arguments.graph];
-  std::copy(ports.begin(), ports.end(), arguments.ports);
+  arguments.graph = binding.graph, arguments.epoch = recording ? 0 : epochs[binding.graph];
+  arguments.total_rows = binding.rows, arguments.max_steps = ceil_div(binding.rows, arguments.graphs[binding.graph].rows);
+  arguments.failed = reinterpret_cast<uint32_t*>(failed_.get());
+  std::copy(binding.ports.begin(), binding.ports.end(), arguments.ports);
   platform::launch(session_.kernel, session_.blocks(), arguments, stream);
-  if (const std::optional<Error> fault = session_.read_fault(stream)) throw *fault;
-  epochs[arguments.graph] += arguments.max_steps;
-  epochs_ = std::move(epochs);
+  if (recording) return;
+  busy_ = stream;
+  epochs[binding.graph] += arguments.max_steps;
+  if (!recorded_) epochs_ = std::move(epochs);
+  if (!wait) return;
+  platform::synchronize(stream);
+  busy_.reset();
+  report_failure();
+}
+
+void Plain::report_failure() {
+  if (!failed()) return;
+  if (busy_ || recorded_) platform::synchronize_device();
+  busy_.reset(), epochs_.clear(), failed() = 0;
+  throw session_.read_fault(nullptr).value_or(Error(MPKC_DEVICE_ERROR, "an earlier run failed in the kernel"));
 }
 
 }  // namespace mpkc

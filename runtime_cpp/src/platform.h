@@ -52,6 +52,9 @@ void fill(void* data, uint8_t byte, uint64_t bytes, Stream stream);
 void upload(void* to, const void* from, uint64_t bytes, Stream stream);
 void download(void* to, const void* from, uint64_t bytes, Stream stream);
 void synchronize(Stream stream);
+void synchronize_device();
+// Whether work on the stream is being recorded into a CUDA graph, rather than run.
+bool is_capturing(Stream stream);
 
 void pack(const PackJob& job);
 void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream stream);

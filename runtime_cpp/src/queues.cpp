@@ -18,7 +18,7 @@ platform::Memory uploaded(std::vector<T>& values) {
 
 }  // namespace
 
-Queues::Queues(const Blob& blob, const std::vector<platform::Memory>& buffers) : blob_(blob), buffers_(buffers) {
+Queues::Queues(const Blob& blob, const std::vector<void*>& buffers) : blob_(blob), buffers_(buffers) {
   uint32_t first_task = 0, first_event = 0;
   for (const format::Graph& graph : blob.graphs) {
     add_graph(graph, first_task, first_event);
@@ -67,7 +67,7 @@ Task Queues::resolve(uint32_t index, uint32_t first_event) const {
   task.wait_event = record.wait_event == kNone ? kNone : first_event + record.wait_event;
   task.wait_count = record.wait_event == kNone ? 0 : blob_.events[task.wait_event].trigger_count;
   for (int k = 0; k < kMaxOperands; ++k)
-    task.operands[k] = op.operands[k] == kNone ? nullptr : buffers_[op.operands[k]].get();
+    task.operands[k] = op.operands[k] == kNone ? nullptr : buffers_[op.operands[k]];
   return task;
 }
 

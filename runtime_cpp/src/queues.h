@@ -8,7 +8,7 @@ namespace mpkc {
 
 class Queues {
  public:
-  Queues(const Blob& blob, const std::vector<platform::Memory>& buffers);
+  Queues(const Blob& blob, const std::vector<void*>& buffers);
 
   // Fills the fields that describe the graphs.
   void describe(Launch& launch) const;
@@ -18,7 +18,7 @@ class Queues {
   Task resolve(uint32_t index, uint32_t first_event) const;
 
   const Blob& blob_;
-  const std::vector<platform::Memory>& buffers_;
+  const std::vector<void*>& buffers_;
   std::vector<GraphView> graphs_;
   std::vector<Task> queued_, handed_;  // ahead of time, and just in time
   std::vector<uint32_t> starts_;

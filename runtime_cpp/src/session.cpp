@@ -25,9 +25,9 @@ Session::Session(const std::string& folder, const mpkc_options& options)
   size_cache(options.kv_positions, device);
 
   const std::vector<Tensor> bound(options.weights, options.weights + options.weight_count);
-  for (const format::Buffer& buffer : blob.buffers) buffers_.push_back(allocate(size_of(buffer)));
-  load_weights(blob, folder, bound, buffers_);
-  queues_.emplace(blob, buffers_).describe(common_);
+  for (const format::Buffer& buffer : blob.buffers) buffers_.push_back(is_callers(buffer) ? nullptr : allocate(size_of(buffer)));
+  addresses_ = load_weights(blob, folder, bound, buffers_);
+  queues_.emplace(blob, addresses_).describe(common_);
   if (kernel.has_jit)
     signal_bytes_ += sizeof(JitSignals) + uint64_t(common_.schedulers) * common_.scheduler_capacity * 8;
   counters_ = platform::allocate(counter_bytes()), signals_ = platform::allocate(signal_bytes_);
@@ -103,13 +103,19 @@ Launch Session::prepare_launch(bool afresh, platform::Stream stream) {
       if (blob.buffers[i].kind == format::kCounts) platform::fill(buffers_[i].get(), 0, blob.buffers[i].bytes, stream);
     }
   }
-  platform::fill(signals_.get(), 0, signal_bytes_, stream);
+  // Without a manager, only a failure leaves anything there.
+  if (afresh || blocks() > blob.model.workers) platform::fill(signals_.get(), 0, signal_bytes_, stream);
   return common_;
 }
 
 std::optional<Error> Session::read_fault(platform::Stream stream) const {
-  uint64_t fault;
-  platform::download(&fault, &common_.signals->fault, sizeof fault, stream);
+  uint64_t reports[2];
+  platform::download(reports, &common_.signals->fault, sizeof reports, stream);
+  const auto [fault, bad_value] = reports;
+  if (!fault && bad_value && ~bad_value < blob.tasks.size()) {
+    const format::Operator& op = blob.operators[blob.tasks[~bad_value].operator_index];
+    return Error(MPKC_INVALID_ARGUMENT, join("an index is out of range, or an integer is divided by zero, at or just before ", blob.text_at(op.name)));
+  }
   if (!fault) return std::nullopt;
   std::string place = "the end of a step";
   if (uint32_t index = ~fault; index < blob.tasks.size()) {
@@ -124,20 +130,6 @@ std::optional<Error> Session::read_fault(platform::Stream stream) const {
   }
   return Error(MPKC_DEADLINE, join("the kernel was stopped after ", deadline_ms_, " ms without progress at ", place,
                                    "; under a debugger or sanitizer, raise the deadline"));
-}
-
-std::vector<Tensor> Session::match_ports(const mpkc_named_tensor* tensors, size_t count) const {
-  if (count && !tensors) fail(MPKC_INVALID_ARGUMENT, "the list of tensors is null");
-  std::vector<Tensor> rest(tensors, tensors + count), matched;
-  for (const format::Port& port : blob.ports) {
-    const char* name = blob.text_at(port.name);
-    const auto found = std::find_if(rest.begin(), rest.end(), [&](const Tensor& t) { return t.name == name; });
-    if (found == rest.end()) fail(MPKC_INVALID_ARGUMENT, "no tensor was given for '", name, "'");
-    matched.push_back(*found);
-    rest.erase(found);
-  }
-  if (!rest.empty()) fail(MPKC_INVALID_ARGUMENT, "'", rest[0].name, "' is given twice, or the model has no such port");
-  return matched;
 }
 
 }  // namespace mpkc

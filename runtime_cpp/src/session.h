@@ -16,10 +16,8 @@ class Session {
   // Clears what a launch starts from, and gives the arguments that don't depend on its work. `afresh` is for the first
   // launch and for one after a failure: it also sets every counter back to zero.
   Launch prepare_launch(bool afresh, platform::Stream stream);
-  // After a launch: the deadline that it passed, if any.
+  // After a launch: the deadline that it passed or the value that it refused, if any.
   std::optional<Error> read_fault(platform::Stream stream) const;
-  // The caller's tensors in the order of the ports.
-  std::vector<Tensor> match_ports(const mpkc_named_tensor* tensors, size_t count) const;
   // Filled as the options ask.
   platform::Memory allocate(uint64_t bytes) const;
 
@@ -42,6 +40,7 @@ class Session {
   const mpkc_fill fill_;
   uint32_t kv_pages_ = 0;
   std::vector<platform::Memory> buffers_;
+  std::vector<void*> addresses_;  // that tasks get for each buffer
   std::optional<Queues> queues_;
   platform::Memory counters_, signals_;
   uint64_t signal_bytes_ = sizeof(Signals);

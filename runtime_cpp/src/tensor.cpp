@@ -10,7 +10,7 @@ namespace {
 
 // DLPack's numbers.
 constexpr int kCpu = 1, kPinnedHost = 3;
-constexpr int kInt = 0, kFloat = 2, kBfloat = 4;
+constexpr int kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6;
 
 }  // namespace
 
@@ -55,13 +55,20 @@ Element Tensor::element() const {
   fail(MPKC_INVALID_ARGUMENT, "'", name, "' must be float32, float16 or bfloat16");
 }
 
-std::vector<int64_t> Tensor::integers(void* stream) const {
+Element Tensor::integer_element() const {
   if (code != kInt || (bits != 32 && bits != 64)) fail(MPKC_INVALID_ARGUMENT, "'", name, "' must be int32 or int64");
+  return bits == 32 ? Element::kInt32 : Element::kInt64;
+}
+
+bool Tensor::is_bool() const { return code == kBool && bits == 8; }
+
+std::vector<int64_t> Tensor::integers(void* stream) const {
+  const bool is_short = integer_element() == Element::kInt32;
   const auto read = [&](auto values) {
     local ? platform::download(values.data(), data, bytes, stream) : void(std::memcpy(values.data(), data, bytes));
     return std::vector<int64_t>(values.begin(), values.end());
   };
-  return bits == 32 ? read(std::vector<int32_t>(size)) : read(std::vector<int64_t>(size));
+  return is_short ? read(std::vector<int32_t>(size)) : read(std::vector<int64_t>(size));
 }
 
 }  // namespace mpkc

@@ -20,7 +20,10 @@ struct Tensor {
 
   // Each throws if the tensor is of another kind.
   Element element() const;
+  Element integer_element() const;
   std::vector<int64_t> integers(void* stream) const;
+  bool is_bool() const;
+  bool is_aligned() const { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
 
   std::string name;
   char* data;

@@ -33,6 +33,15 @@ std::vector<const Tensor*> match_names(const Blob& blob, const std::vector<Tenso
   return matches;
 }
 
+void* borrow(const Blob& blob, uint32_t index, const Tensor* tensor) {
+  const format::Weight& weight = blob.weights[index];
+  if (!tensor || !tensor->local || tensor->element() != Element(weight.element) || !tensor->is_aligned()) {
+    fail(MPKC_INVALID_ARGUMENT, "the weight '", blob.text_at(weight.name),
+         "' is read in place, so it must be given: on the model's device, in its own type, and aligned to 16 bytes");
+  }
+  return tensor->data;
+}
+
 class WeightLoader {
  public:
   WeightLoader(const Blob& blob, const std::string& folder, const std::vector<platform::Memory>& buffers)
@@ -42,6 +51,7 @@ class WeightLoader {
 
   void load(size_t index, const Tensor* bound) {
     const format::Weight& weight = blob_.weights[index];
+    if (pieces_[index].empty()) return;
     PackJob job = {};
     job.weight_columns = weight.columns, job.seed = index, job.mean = weight.mean, job.deviation = weight.deviation;
     job.source_element = bound ? bound->element() : Element(weight.element);
@@ -115,16 +125,22 @@ class WeightLoader {
 
 }  // namespace
 
-void load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
+std::vector<void*> load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
                   const std::vector<platform::Memory>& buffers) {
   const std::vector<const Tensor*> matches = match_names(blob, bound);
+  std::vector<void*> addresses;
   for (size_t i = 0; i < buffers.size(); ++i) {
+    const format::Buffer& buffer = blob.buffers[i];
+    addresses.push_back(buffer.kind == format::kPort       ? reinterpret_cast<void*>(uintptr_t(buffer.columns))
+                        : buffer.kind == format::kBorrowed ? borrow(blob, buffer.columns, matches[buffer.columns])
+                                                           : buffers[i].get());
     // Tasks multiply the padding too.
-    if (is_constant(blob.buffers[i])) platform::fill(buffers[i].get(), 0, blob.buffers[i].bytes, nullptr);
+    if (is_constant(buffer)) platform::fill(buffers[i].get(), 0, buffer.bytes, nullptr);
   }
   WeightLoader loader(blob, folder, buffers);
   for (size_t i = 0; i < matches.size(); ++i) loader.load(i, matches[i]);
   platform::synchronize(nullptr);
+  return addresses;
 }
 
 }  // namespace mpkc

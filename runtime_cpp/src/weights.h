@@ -10,7 +10,8 @@ namespace mpkc {
 // Weights pass through one area of this size on the host and one on the device, so neither holds them twice.
 constexpr uint64_t kStagingBytes = 32 << 20;
 
-void load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
+// Returns what tasks get for each buffer.
+std::vector<void*> load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
                   const std::vector<platform::Memory>& buffers);
 
 }  // namespace mpkc

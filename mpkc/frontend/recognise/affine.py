@@ -11,12 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mpkc.frontend.node import Node, Shape
+from mpkc.frontend.node import LAYOUT_OPS, Node, Shape
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.values import Array
 
 Coordinates: TypeAlias = tuple[Array, ...]
-LAYOUT_OPS = {"reshape", "transpose", "broadcast", "slice"}
 MOST_NODES = 256
 _ZERO, _ONE, _TRUE = np.asarray(0), np.asarray(1.0), np.asarray(True)
 

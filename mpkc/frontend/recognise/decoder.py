@@ -8,7 +8,7 @@ from itertools import permutations
 import numpy as np
 
 from mpkc.errors import InputError, UnsupportedError
-from mpkc.frontend.node import Depends, Node
+from mpkc.frontend.node import Node
 from mpkc.frontend.program import InputSpec, Program
 from mpkc.frontend.recognise.attention import AttentionFinder
 from mpkc.frontend.recognise.heads import Window
@@ -25,6 +25,10 @@ log = logging.getLogger("mpkc")
 DEFAULT_CONTEXT = 4096
 MOST_NEW_TOKENS, MOST_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
 FORM = "token ids [batch, length], and optionally positions, a padding mask and a cache [batch, heads, past, size]"
+
+
+class NearDecoderError(UnsupportedError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -88,10 +92,12 @@ class _Decoder:
             return t.input(spec.name, (batch, heads, window.past, dim), "float")
         row = np.ones(end, int) if self.roles[spec.name] == "mask" else np.arange(window.past, end)
         values = np.tile(row, (batch, 1)) if len(spec.shape) == 2 else row
-        return t.literal(values.astype(bool if spec.kind == "bool" else int), Depends.POSITIONS)
+        return t.positions(spec.name, values.astype(bool if spec.kind == "bool" else int))
 
 
-def recognise_decoder(program: Program, sizes: Mapping[str, int], context: int | None, own_limit: int | None) -> Graph:
+def recognise_decoder(
+    program: Program, sizes: Mapping[str, int], context: int | None, own_limit: int | None, exact: bool
+) -> Graph:
     _check_inputs(program, sizes)
     wanted = context or min(DEFAULT_CONTEXT, own_limit or DEFAULT_CONTEXT)
     decoder, first = _assign_roles(program, sizes, wanted)

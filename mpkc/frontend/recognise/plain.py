@@ -4,27 +4,20 @@ import math
 from collections.abc import Mapping
 
 from mpkc import _runtime
-from mpkc.errors import InputError, UnsupportedError
+from mpkc.errors import UnsupportedError
 from mpkc.frontend.program import Program
 from mpkc.frontend.recognise.rows import RowFinder
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.graph import Graph, Port
 
 
-def recognise_plain(program: Program, given: Mapping[str, int]) -> Graph:
-    names = [*(spec.name for spec in program.inputs), *program.output_names]
-    if (
-        not program.inputs
-        or not program.output_names
-        or len(set(names)) != len(names)
-        or len(names) > _runtime.MAX_PORTS
-    ):
-        raise UnsupportedError(f"a model needs inputs and outputs of different names, {_runtime.MAX_PORTS} at most")
+def recognise_plain(program: Program, given: Mapping[str, int], exact: bool, is_only_way: bool) -> Graph:
+    program.require_ports()
     sizes = dict(given)
     for spec in program.inputs:
         for axis, size in enumerate(spec.shape):
             if isinstance(size, str) and axis == len(spec.shape) - 1 > 0 and size not in sizes:
-                raise InputError(f"the width of '{spec.name}' is free; fix it with --dim {size}=N or --example-inputs")
+                raise UnsupportedError(f"the width of '{spec.name}' is free")
             # With a single row, nothing would show whether rows are mixed.
             if isinstance(size, str) and (axis == 0 or size not in sizes):
                 sizes[size] = 3

@@ -10,10 +10,12 @@ from mpkc.frontend.recognise.attention import AttentionFinder, is_attention
 from mpkc.frontend.recognise.heads import Heads
 from mpkc.frontend.recognise.patterns import find_norm
 from mpkc.frontend.recognise.positions import Sighting
+from mpkc.frontend.recognise.weights import matrix_of, vector_of
 from mpkc.frontend.tracer import Tracer
-from mpkc.ir.formula import FUNCTIONS, PRODUCT, Call, Formula
+from mpkc.ir.formula import PRODUCT, Call, Formula
+from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.operator import Operator
-from mpkc.ir.values import Activation, Constant, Weight
+from mpkc.ir.values import Activation
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise, Input, Output
 from mpkc.ops.linear import Linear
@@ -73,12 +75,12 @@ class RowFinder:
         if node.op == "input" and not self.attention:
             return Input(node.detail, output, self.inputs.index(node))
         if node.op == "take" and self._is_embedding(node):
-            return Embed(node.origin, output, self._matrix(node.inputs[0], transposed=False))
+            return Embed(node.origin, output, matrix_of(self.t, node.inputs[0], transposed=False))
         if node.op == "matmul":
             x, matrix = node.inputs
             if matrix.varies or x.size != self.rows * x.shape[-1] or matrix.shape[-1] != output.width:
                 raise node.refuse("it must multiply whole rows by one constant matrix on their right")
-            return Linear(node.origin, output, PRODUCT, self._value(x), (self._matrix(matrix, transposed=True),))
+            return Linear(node.origin, output, PRODUCT, self._value(x), (matrix_of(self.t, matrix, transposed=True),))
         if norm := find_norm(self.t, node):
             if node.shape[-1] != output.width:
                 raise node.refuse("a norm must cover a whole row, or each head of an attention's queries and keys")
@@ -108,7 +110,7 @@ class RowFinder:
 
     def _head_norm(self, heads: Heads, dim: int) -> RmsNorm | None:
         gain = heads.gain or self.t.literal(np.ones(dim))
-        return RmsNorm(self._vector(gain), heads.norm.epsilon) if heads.norm else None
+        return RmsNorm(vector_of(self.t, gain), heads.norm.epsilon) if heads.norm else None
 
     def _operand(self, value: Node, user: Node) -> Formula:
         if value.varies:
@@ -120,28 +122,8 @@ class RowFinder:
         if value.depends is Depends.NOTHING:
             width = user.size // self.rows
             if value.shape[-1] == value.size == width:
-                return self._vector(value)
+                return vector_of(self.t, value)
             rows = np.broadcast_to(self.t.compact(value), user.shape).reshape(self.rows, width)
             if np.all(rows == rows[0]):
-                return self._vector(self.t.literal(rows[0]))
+                return vector_of(self.t, self.t.literal(rows[0]))
         raise user.refuse("its constant operand differs from row to row, as learned positions do")
-
-    def _vector(self, node: Node) -> Constant:
-        stored = node.inputs[0] if node.op == "reshape" else node
-        if stored.op == "stored" and stored.shape[-1:] == (stored.size,):
-            return Constant.of("vector", stored.detail)
-        return Constant.of("vector", Weight.derive("vector", self.t.dense(node).reshape(-1)))
-
-    def _matrix(self, node: Node, transposed: bool) -> Constant:
-        """With a row for each output if the node is [inputs, outputs], which is `transposed`."""
-        if node.depends is not Depends.NOTHING:
-            raise node.refuse("a weight can't depend on positions")
-        shape, everywhere = node.shape[-2:], mesh(*node.shape)
-        if (stored := before_layout(node)).op == "stored":
-            _, at = follow_layout(node, everywhere)
-            for step in (1, -1):
-                if stored.shape == shape[::step] and same(at[::step], everywhere[-2:]):
-                    return Constant.of("matrix", stored.detail, transposed == (step == 1))
-        if any(size > 1 for size in self.t.compact(node).shape[:-2]):
-            raise node.refuse("a weight must be one matrix, not a batch of them")
-        return Constant.of("matrix", Weight.derive("matrix", self.t.dense(node)[(0,) * (node.rank - 2)]), transposed)

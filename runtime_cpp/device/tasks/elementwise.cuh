@@ -39,7 +39,7 @@ struct Input : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const Port port = self.launch.ports[Op::kPort];
     for_each_element(task, self, [&](int row, int column) {
-      const float value = read_element(port.data, port.element, port_index(self, row, column, Op::kWidth));
+      const float value = read_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth));
       operand(task, 0)[row * row_stride(Op::kWidth) + column] = ptx::narrow(typename Op::Type{}, value);
     });
   }
@@ -53,7 +53,7 @@ struct Output : LoadsNothing {
     for_each_element(task, self, [&](int row, int column) {
       const uint16_t bits = ptx::load(operand(task, 0) + row * row_stride(Op::kWidth) + column);
       const uint64_t at = port_index(self, row, column, Op::kWidth);
-      write_element(port.data, port.element, at, ptx::widen(typename Op::Type{}, bits));
+      write_element(port.data(), port.element(), at, ptx::widen(typename Op::Type{}, bits));
     });
   }
 };

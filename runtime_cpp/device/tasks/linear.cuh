@@ -7,6 +7,9 @@
 //   a stage copies the warp's own columns of the input to its scratch, 16 (row, chunk) slots at most, so no
 //     block barrier precedes the matmul and any depth fits;
 //   at the end the warps' partial sums are added in a fixed order, and the formula is applied.
+//
+// Borrowed weights lie by rows, as their owner keeps them. A lane then takes 8 neighbouring columns, the input is
+// staged in the matching order, and the groups of two matrices alternate.
 #pragma once
 
 #include <type_traits>
@@ -17,8 +20,9 @@
 namespace mpkc {
 
 // Op: Type, kRows (a power of two), kDepth, kWidth, kGroups, kProducts (weight rows an output: 2 when gated),
-//     kNorm, kEpsilon, kArgmax, kTiles, kTensors, kVectors, formula().
-// Operands: weights, input, output, gain, then those of the formula.
+//     kFixed (the rows are the task's own, not the step's), kBorrowed, kNorm, kEpsilon, kArgmax, kTiles, kTensors,
+//     kVectors, formula().
+// Operands: weights, input, output, gain, then those of the formula, and last a second borrowed matrix.
 // With kArgmax the output is one Candidate a row and tile, and logits are stored only where a row asks.
 template <class Op>
 struct Linear {
@@ -50,9 +54,16 @@ struct Linear {
   static_assert(kGroups <= 8 && kStageBytes <= kWarpScratchBytes && kPartialBytes <= kWarpScratchBytes,
                 "a pass must fit a warp's registers and scratch");
 
-  static MPKC_DEVICE int groups_of(const Task& task) { return ceil_div(task.columns * Op::kProducts, kGroupRows); }
+  static constexpr int kRowBytes = (kChunks > 1 ? kChunkColumns : Op::kDepth) * 2;  // of borrowed weights in a page
+
+  static MPKC_DEVICE int groups_of(const Task& task) {
+    if (Op::kBorrowed) return ceil_div(task.columns, kGroupRows) * Op::kProducts;
+    return ceil_div(task.columns * Op::kProducts, kGroupRows);
+  }
+  static MPKC_DEVICE int first_row(const Task& task) { return Op::kFixed ? task.row : 0; }
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
+    if constexpr (Op::kBorrowed) return load_borrowed(task, loader);
     constexpr uint64_t kGroupBytes = uint64_t(kBlocks) * kBlockBytes;
     const uint8_t* pass = operand<uint8_t>(task, 0) + task.column * Op::kProducts / kGroupRows * kGroupBytes;
     MPKC_NO_UNROLL
@@ -69,7 +80,7 @@ struct Linear {
   }
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int rows = kRows == 1 ? 1 : self.rows(), groups = groups_of(task);
+    const int rows = kRows == 1 ? 1 : Op::kFixed ? task.rows : self.rows(), groups = groups_of(task);
     const float gain_bound = bound_gains(task, self);
     Candidate best[kItems];
     float squares[kRows] = {};
@@ -96,7 +107,7 @@ struct Linear {
         if (chunk == 0) {
           // In later passes the partial sums of the last one must have been read.
           group == 0 ? self.await_inputs() : self.sync();
-          for_each_item(self, rows, outputs, [&](int i, int row, int at) { operands[i].load(task, row, column + at); });
+          for_each_item(self, rows, outputs, [&](int i, int row, int at) { operands[i].load(task, first_row(task) + row, column + at); });
         }
         if (new_stage) stage(task, self, rows, chunk, gains, ptx::reciprocal(gain_bound), squares);
         multiply(self, chunk, weights, sums);
@@ -110,7 +121,7 @@ struct Linear {
           best[i].keep_best(Candidate::of(value, column + at));
           if (float* logits = self.shared.plan.segments[row].logits) logits[column + at] = value;
         } else {
-          operand(task, 2)[row * row_stride(Op::kWidth) + column + at] = ptx::narrow(T{}, value);
+          operand(task, 2)[(first_row(task) + row) * row_stride(Op::kWidth) + column + at] = ptx::narrow(T{}, value);
         }
       });
     }
@@ -118,6 +129,26 @@ struct Linear {
   }
 
  private:
+  static MPKC_DEVICE void load_borrowed(const Task& task, Loader& loader) {
+    const uint16_t *first = operand(task, 0), *second = operand(task, Op::kProducts > 1 ? 4 + Op::kTensors + Op::kVectors : 0);
+    const int end = task.column + task.columns;
+    MPKC_NO_UNROLL
+    for (int pass = task.column; pass < end; pass += kPassOutputs) {
+      MPKC_NO_UNROLL
+      for (int column = 0; column < Op::kDepth; column += kChunkColumns) {
+        MPKC_NO_UNROLL
+        for (int group = 0; group < kGroups; ++group) {
+          const int row = pass + group / Op::kProducts * kGroupRows;
+          if (row >= end) break;
+          const uint16_t* from = (group % Op::kProducts ? second : first) + int64_t(row) * Op::kDepth + column;
+          const bool loaded = kChunks == 1 ? loader.load_page(from, least(end - row, +kGroupRows) * kRowBytes)
+                                           : loader.load_rows<kGroupRows, Op::kDepth * 2, kRowBytes>(from, least(Op::kDepth - column, +kChunkColumns) * 2, end - row);
+          if (!loaded) return;
+        }
+      }
+    }
+  }
+
   template <class Visit>
   static MPKC_DEVICE void for_each_item(Compute& self, int rows, int outputs, Visit visit) {
     MPKC_UNROLL
@@ -176,7 +207,8 @@ struct Linear {
           const Page page = self.take_page();
           const Words4* mine = reinterpret_cast<const Words4*>(page.data) + self.warp * kWarpBlocks * 32;
           MPKC_UNROLL
-          for (int b = 0; b < kWarpBlocks; ++b) weights[c][g][b] = mine[b * 32 + self.lane];
+          for (int b = 0; b < kWarpBlocks; ++b)
+            weights[c][g][b] = Op::kBorrowed ? borrowed_piece(self, page, first + c, b) : mine[b * 32 + self.lane];
           self.release_pages(page);
         } else {
           MPKC_UNROLL
@@ -184,6 +216,12 @@ struct Linear {
         }
       }
     }
+  }
+
+  static MPKC_DEVICE Words4 borrowed_piece(Compute& self, Page page, int chunk, int block) {
+    const int column = (self.warp * kWarpBlocks + block) * kBlockColumns + self.lane % 4 * 8;
+    if (Op::kDepth % kChunkColumns && chunk * kChunkColumns + column >= Op::kDepth) return {};
+    return *reinterpret_cast<const Words4*>(page.data + self.lane / 4 * kRowBytes + column * 2);
   }
 
   static MPKC_DEVICE uint32_t apply_gain(uint32_t pair, uint32_t gain, float gain_scale, float& squares) {
@@ -195,7 +233,7 @@ struct Linear {
 
   static MPKC_DEVICE void stage(const Task& task, Compute& self, int rows, int first,
                                 const Words2 (&gains)[kStageChunks], float gain_scale, float (&squares)[kRows]) {
-    const uint16_t* input = operand(task, 1);
+    const uint16_t* input = operand(task, 1) + first_row(task) * row_stride(Op::kDepth);
     Words2 slots[kStageChunks * kRows];
     MPKC_UNROLL
     for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
@@ -211,7 +249,14 @@ struct Linear {
         words.x = apply_gain(words.x, gains[slot / kRows].x, gain_scale, squares[slot % kRows]);
         words.y = apply_gain(words.y, gains[slot / kRows].y, gain_scale, squares[slot % kRows]);
       }
-      reinterpret_cast<Words2*>(self.scratch<uint8_t>(self.warp) + slot * kSlotBytes)[self.lane] = words;
+      uint8_t* const staged = self.scratch<uint8_t>(self.warp) + slot * kSlotBytes;
+      if constexpr (Op::kBorrowed) {
+        // A block's 16 pairs of columns are transposed, as a 4 by 4 matrix.
+        uint32_t* const pairs = reinterpret_cast<uint32_t*>(staged) + self.lane / 8 * 16 + self.lane % 2 * 8 + self.lane % 8 / 2;
+        pairs[0] = words.x, pairs[4] = words.y;
+      } else {
+        reinterpret_cast<Words2*>(staged)[self.lane] = words;
+      }
     }
     ptx::sync_warp();
   }
@@ -284,7 +329,10 @@ struct Linear {
     const float scale = Op::kNorm ? ptx::rsqrt(total(kSquaresColumn) * (1.0f / Op::kDepth) + Op::kEpsilon) : 1;
     float products[Op::kProducts];
     MPKC_UNROLL
-    for (int p = 0; p < Op::kProducts; ++p) products[p] = total(output * Op::kProducts + p) * scale;
+    for (int p = 0; p < Op::kProducts; ++p) {
+      constexpr int kRun = Op::kBorrowed ? kGroupRows : 1;
+      products[p] = total((output / kRun * Op::kProducts + p) * kRun + output % kRun) * scale;
+    }
     return operands.apply(products);
   }
 

@@ -1,0 +1,198 @@
+"""The ATen operators behind torch.nn's layers and activations, in primitives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpkc.frontend import composites, windows
+from mpkc.frontend.node import Node
+from mpkc.frontend.tracer import Tracer
+from mpkc.frontend.windows import Window
+
+
+def _linear(t: Tracer, x: Node, weight: Node, bias: Node | None = None) -> Node:
+    product = t.matmul(x, composites.swap_axes(t, weight) if weight.rank > 1 else weight)
+    return t.apply("add", product, bias) if bias else product
+
+
+def _addmm(t: Tracer, bias: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
+    product = t.apply("mul", t.matmul(a, b), alpha)
+    return t.apply("add", product, t.apply("mul", bias, beta)) if beta else product
+
+
+def _layer_norm(
+    t: Tracer,
+    x: Node,
+    normalized_shape: Sequence[int],
+    weight: Node | None = None,
+    bias: Node | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Node:
+    return composites.norm(t, x, -len(normalized_shape), eps, weight, bias, centered=True)
+
+
+def _rms_norm(
+    t: Tracer, x: Node, normalized_shape: Sequence[int], weight: Node | None = None, eps: float | None = None
+) -> Node:
+    epsilon = float(np.finfo(np.float32).eps) if eps is None else eps
+    return composites.norm(t, x, -len(normalized_shape), epsilon, weight, None, centered=False)
+
+
+def _group_norm(
+    t: Tracer, x: Node, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enabled: bool = True
+) -> Node:
+    return composites.group_norm(t, x, groups, weight, bias, eps)
+
+
+def _batch_norm(
+    t: Tracer, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, training: bool, *rest: Any
+) -> Node:
+    return composites.batch_norm(t, composites.unless_training(x, training), weight, bias, mean, variance, rest[1])
+
+
+def _attention(
+    t: Tracer,
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Node | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Node:
+    masks = [attn_mask] if attn_mask else []
+    masks += [composites.band(t, query.shape[-2], key.shape[-2])] if is_causal else []
+    return composites.attention(t, composites.unless_training(query, dropout_p), key, value, masks, scale)
+
+
+def _window(count: int, sizes: Sequence[int], *others: Sequence[int]) -> Window:
+    """A list of one number stands for all axes."""
+    sizes, strides, pads, dilations = ([*own] * (count // len(own)) for own in (sizes, *others))
+    return Window(sizes, strides, dilations, pads * 2)
+
+
+def _batched(t: Tracer, x: Node, axes: int, layer: Callable[[Node], Node]) -> Node:
+    return layer(x) if x.rank == axes + 2 else composites.squeeze(t, layer(composites.unsqueeze(t, x, [0])), [0])
+
+
+def _conv(
+    t: Tracer,
+    x: Node,
+    weight: Node,
+    bias: Node | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Node:
+    window = _window(weight.rank - 2, weight.shape[2:], stride, [0] if isinstance(padding, str) else padding, dilation)
+
+    def layer(x: Node) -> Node:
+        return windows.convolve(t, x, weight, bias, window.keeping_size(x) if padding == "same" else window, groups)
+
+    return _batched(t, x, weight.rank - 2, layer)
+
+
+def _convolution(t: Tracer, *arguments: Any) -> Node:
+    x, weight, bias, stride, padding, dilation, transposed, _, groups = arguments
+    if transposed:
+        raise ValueError("it is transposed")
+    return _conv(t, x, weight, bias, stride, padding, dilation, groups)
+
+
+def _max_pool(axes: int) -> Callable[..., Node]:
+    def lower(
+        t: Tracer,
+        x: Node,
+        size: Any,
+        stride: Any = (),
+        padding: Any = (0,),
+        dilation: Any = (1,),
+        ceil_mode: bool = False,
+    ) -> Node:
+        window = _window(axes, _rounded_down(size, ceil_mode), stride or size, padding, dilation)
+        return _batched(t, x, axes, lambda x: windows.max_pool(t, x, window))
+
+    return lower
+
+
+def _average_pool(axes: int) -> Callable[..., Node]:
+    def lower(
+        t: Tracer,
+        x: Node,
+        size: Any,
+        stride: Any = (),
+        padding: Any = (0,),
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Node:
+        window = _window(axes, _rounded_down(size, ceil_mode), stride or size, padding, [1])
+        return _batched(t, x, axes, lambda x: windows.average_pool(t, x, window, count_include_pad))
+
+    return lower
+
+
+def _rounded_down(size: Sequence[int], ceil_mode: bool) -> Sequence[int]:
+    if ceil_mode:
+        raise ValueError("'ceil_mode' must be off")
+    return size
+
+
+def _adaptive_pool(t: Tracer, x: Node, sizes: Sequence[int]) -> Node:
+    for axis, size in enumerate(sizes, x.rank - len(sizes)):
+        if x.shape[axis] % size:
+            raise ValueError("its output's sizes must divide those of its input")
+        x = t.reduce("mean", t.reshape(x, (*x.shape[:axis], size, -1, *x.shape[axis + 1 :])), [axis + 1], keep=False)
+    return x
+
+
+def _glu(t: Tracer, x: Node, dim: int = -1) -> Node:
+    value, gate = composites.split(t, x, x.shape[dim] // 2, dim)
+    return t.apply("mul", value, t.apply("sigmoid", gate))
+
+
+def _softplus(t: Tracer, x: Node, beta: float = 1, threshold: float = 20) -> Node:
+    scaled = t.apply("mul", x, beta)
+    return t.apply("where", t.apply("less", threshold, scaled), x, t.apply("div", composites.softplus(t, scaled), beta))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["addmm", "baddbmm"], _addmm),
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _conv),
+    **dict.fromkeys(["softmax", "_softmax"], lambda t, x, dim, dtype=None: t.along("softmax", x, dim)),
+    **dict.fromkeys(["log_softmax", "_log_softmax"], lambda t, x, dim, dtype=None: composites.log_softmax(t, x, dim)),
+    **dict.fromkeys(["adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d"], _adaptive_pool),
+    **{f"max_pool{axes}d": _max_pool(axes) for axes in (1, 2)},
+    **{f"avg_pool{axes}d": _average_pool(axes) for axes in (1, 2)},
+    "max_pool2d_with_indices": lambda t, *arguments: [_max_pool(2)(t, *arguments)],
+    "_safe_softmax": lambda t, x, dim, dtype=None: composites.safe_softmax(t, x, dim),
+    "linear": _linear,
+    "convolution": _convolution,
+    "layer_norm": _layer_norm,
+    "native_layer_norm": lambda t, *arguments: [_layer_norm(t, *arguments)],
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
+    "native_group_norm": lambda t, x, weight, bias, *sizes: [_group_norm(t, x, sizes[3], weight, bias, sizes[4])],
+    "batch_norm": _batch_norm,
+    "_native_batch_norm_legit_no_training": lambda t, *given: [composites.batch_norm(t, *given[:5], given[6])],
+    "scaled_dot_product_attention": _attention,
+    "relu": lambda t, x: t.apply("maximum", x, 0),
+    "relu6": lambda t, x: composites.clamp(t, x, 0, 6),
+    "leaky_relu": lambda t, x, negative_slope=0.01: composites.leaky_relu(t, x, negative_slope),
+    "prelu": lambda t, x, weight: composites.leaky_relu(t, x, t.reshape(weight, [-1] + [1] * (x.rank - 2))),
+    "hardtanh": lambda t, x, min_val=-1.0, max_val=1.0: composites.clamp(t, x, min_val, max_val),
+    "hardsigmoid": lambda t, x: composites.hard_sigmoid(t, x),
+    "hardswish": lambda t, x: t.apply("mul", x, composites.hard_sigmoid(t, x)),
+    "elu": lambda t, x, alpha=1.0, scale=1.0, input_scale=1.0: composites.elu(t, x, alpha, scale, input_scale),
+    "selu": lambda t, x: composites.elu(t, x, 1.6732632, 1.050701),
+    "celu": lambda t, x, alpha=1.0: composites.elu(t, x, alpha, 1, 1 / alpha),
+    "silu": lambda t, x: composites.silu(t, x),
+    "gelu": lambda t, x, approximate="none": composites.gelu(t, x, approximate),
+    "mish": composites.mish,
+    "glu": _glu,
+    "softplus": _softplus,
+    "log_sigmoid": lambda t, x: t.apply("neg", composites.softplus(t, t.apply("neg", x))),
+}

@@ -1,0 +1,212 @@
+"""Finds the products that get tasks of their own, and the elementwise work that each takes along."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, upstream
+from mpkc.frontend.recognise.fusion import without_reshape
+from mpkc.frontend.recognise.patterns import find_norm, match, without_guard
+from mpkc.frontend.recognise.weights import is_one_matrix, matrix_of, stored_matrix, vector_of
+from mpkc.frontend.tracer import Tracer
+from mpkc.ir.functions import FUNCTIONS
+from mpkc.ir.values import Constant
+from mpkc.ops.norm import RmsNorm
+from mpkc.ops.products import MOST_ATTENTION_DEPTH
+
+LEAST_DEPTH = 9  # shallower products stay in float32, because they may make rotary angles
+MOST_LINEAR_ROWS = 64  # with more, streaming the weights for each 16 rows costs more than it saves
+MOST_CHAIN, MOST_CHAIN_OPERANDS = 40, 3
+LARGEST_HALF = 6e4
+
+
+@dataclass
+class LinearAnchor:
+    """Its product, and each node of its chain, becomes a row operator of its own. The passes then fuse them."""
+
+    input: Node
+    matrix: Constant
+    norm: RmsNorm | None
+
+
+@dataclass
+class ProductAnchor:
+    """A matmul, or with `scores` the second of an attention. Its task computes the last node of `chain`."""
+
+    product: Node
+    chain: list[Node]
+    scores: list[Node] = field(default_factory=list)  # from the first matmul to the softmax's input
+    softmax: Node | None = None
+    guard: str = "never"
+    skipped: dict[Node, Node] = field(default_factory=dict)  # factors of operands that are applied to the product
+    factor: float = 1
+
+    @property
+    def operands(self) -> list[Node]:
+        return [*self.scores[0].inputs, self.product.inputs[1]] if self.scores else list(self.product.inputs)
+
+
+class Anchors:
+    def __init__(self, t: Tracer, outputs: Sequence[Node], dtype: str | None) -> None:
+        self.t, self.outputs, self.dtype = t, set(outputs), dtype
+        self.nodes = [node for node in upstream(outputs, lambda node: node.varies) if node.varies]
+        self.users: defaultdict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                self.users[value].append(node)
+        self.linears: dict[Node, LinearAnchor] = {}
+        self.formulas: dict[Node, tuple[int, int]] = {}  # the rows and the width of each node in a linear's chain
+        self.products: dict[Node, ProductAnchor] = {}  # by the node that their task computes
+        self._claimed: set[Node] = set()
+        for node in reversed(self.nodes):
+            if node.op == "matmul" and node.kind == "float" and node.size and node not in self._claimed:
+                self._add(node)
+
+    def viewed(self, anchor: ProductAnchor) -> list[Node]:
+        """The tensors that its operands are views of."""
+        found = []
+        for node in anchor.operands:
+            while (node.op in LAYOUT_OPS and node not in self.products) or node in anchor.skipped:
+                node = anchor.skipped.get(node) or node.inputs[0]
+            found.append(node)
+        return found
+
+    def _add(self, node: Node) -> None:
+        anchor = self._attention(node) if self.dtype != "fp32" else None
+        if not anchor and (node.inputs[0].shape[-1] < LEAST_DEPTH or self._add_linear(node)):
+            return
+        anchor = anchor or ProductAnchor(node, [])
+        anchor.chain = self._chain(node, lambda user: user not in self.formulas, moves=True)
+        for operand in anchor.operands[:2]:
+            self._skip_factors(anchor, operand)
+        self._claimed.update(anchor.chain, anchor.scores, anchor.skipped)
+        self.products[anchor.chain[-1]] = anchor
+
+    def _skip_factors(self, anchor: ProductAnchor, node: Node) -> None:
+        while node.varies and node.op in (*LAYOUT_OPS, "mul"):
+            inner, *others = sorted(node.inputs, key=lambda value: not value.varies)
+            if others:
+                if not (factor := self.t.scalar(others[0])) or not np.isfinite(factor) or inner.kind != "float":
+                    return
+                anchor.skipped[node], anchor.factor = inner, anchor.factor * factor
+            node = inner
+
+    def _chain(self, start: Node, accepts: Callable[[Node], bool], moves: bool) -> list[Node]:
+        """The longest run of elementwise nodes after `start` of which only the last is used elsewhere.
+
+        If it `moves`, transposes may follow.
+        """
+        taken, length, operands = [start], 1, set[Node]()
+        waiting = [(user.index, user) for user in self.users[start]]
+        while waiting and taken[-1] not in self.outputs and len(taken) < MOST_CHAIN:
+            node = heapq.heappop(waiting)[1]
+            if node is taken[-1]:
+                continue
+            operands |= {own for own in node.inputs if own not in taken and self.t.scalar(own) is None}
+            fits = node.op in (*FUNCTIONS, "cast", "reshape") and node.size == start.size and not self._is_summed(node)
+            if not fits or node in self._claimed or not accepts(node) or len(operands) > MOST_CHAIN_OPERANDS:
+                break
+            taken.append(node)
+            length = len(taken) if node.kind == "float" and all(user is node for _, user in waiting) else length
+            for user in self.users[node]:
+                heapq.heappush(waiting, (user.index, user))
+        del taken[length:]
+        while moves and taken[-1] not in self.outputs and len(users := self.users[taken[-1]]) == 1:
+            if users[0].op not in ("reshape", "transpose"):
+                break
+            taken.append(users[0])
+        return taken[:-1] if taken[-1].op == "reshape" else taken
+
+    def _is_summed(self, node: Node) -> bool:
+        """Squares and powers on their way into a reduction could overflow 16 bits."""
+        grows = node.op in ("exp", "pow") or (node.op == "mul" and node.inputs[0] is node.inputs[1])
+        return grows and any(user.op in REDUCTION_OPS for user in self.users[node])
+
+    def is_own_type(self, node: Node) -> bool:
+        """Of a weight that is borrowed."""
+        return node.op == "stored" and node.detail.element == self.dtype
+
+    def vector(self, node: Node, width: int) -> Constant | None:
+        """If it is a weight with a value for each column."""
+        if node.shape[-1:] != (width,) or node.size != width:
+            return None
+        if (stored := without_reshape(node)).op == "stored":
+            return vector_of(self.t, node) if not node.varies or self.is_own_type(stored) else None
+        small = not node.varies and np.all(np.abs(self.t.dense(node), dtype=float) < LARGEST_HALF)
+        return vector_of(self.t, node) if small else None
+
+    def _add_linear(self, node: Node) -> bool:
+        x, weight = node.inputs
+        depth, width = weight.shape[-2:]
+        rows = node.size // width
+        if self.dtype == "fp32" or not x.varies or rows > MOST_LINEAR_ROWS or x.size != rows * depth:
+            return False
+        matrix = matrix_of(self.t, weight, True) if is_one_matrix(self.t, weight) else stored_matrix(weight, True)
+        if not matrix or (
+            matrix.borrowed and (matrix.pieces[0].transposed or depth % 8 or matrix.element != self.dtype)
+        ):
+            return False
+
+        def accepts(user: Node) -> bool:
+            def fits(own: Node) -> bool:
+                is_tensor = own.varies and own.size == user.size and own.kind != "int" and own.op != "stored"
+                is_vector = user.shape[-1:] == (width,) and self.vector(own, width)
+                is_computed = own.kind == "float" or own in inside
+                return bool((is_tensor and is_computed) or is_vector) or self.t.scalar(own) is not None
+
+            inside.add(user)
+            same = self.formulas.get(user, (rows, width)) == (rows, width)
+            return (
+                same
+                and user.kind != "int"
+                and (user.op != "cast" or user.kind == "float")
+                and all(map(fits, user.inputs))
+            )
+
+        inside = {node}
+        chain = self._chain(node, accepts, moves=False)
+        self.formulas |= {own: (rows, width) for own in chain if own.op != "reshape"}
+        self.linears[node] = self._with_norm(x, matrix)
+        return True
+
+    def _with_norm(self, x: Node, matrix: Constant) -> LinearAnchor:
+        core = without_reshape(x)
+        for value, factor in (core.inputs, core.inputs[::-1]) if core.op == "mul" else ():
+            norm, gain = find_norm(self.t, value), self.vector(factor, matrix.columns)
+            if norm and gain and not norm.centered and value.shape[-1] == matrix.columns:
+                return LinearAnchor(norm.input, matrix, RmsNorm(gain, norm.epsilon))
+        return LinearAnchor(x, matrix, None)
+
+    def _attention(self, node: Node) -> ProductAnchor | None:
+        queries, keys = node.inputs[0].shape[-2:]
+
+        def is_same_grid(value: Node) -> bool:
+            return value.shape[-2:] == (queries, keys) and value.size * node.shape[-1] == node.size * keys
+
+        weights = without_reshape(node.inputs[0])
+        softmax = without_guard(self.t, weights)
+        if softmax.op != "softmax" or softmax.detail != softmax.rank - 1 or not is_same_grid(node.inputs[0]):
+            return None
+        earlier = upstream(
+            softmax.inputs, lambda own: own.op in (*FUNCTIONS, "cast", "reshape") and own.size == softmax.size
+        )
+        first = next((own for own in reversed(earlier) if own.op == "matmul" and is_same_grid(own)), None)
+        if not first or first.kind != "float" or not first.varies or softmax.shape[-1] != keys:
+            return None
+        scores = [first]
+        for own in earlier:
+            scores += [own] if any(value in scores for value in own.inputs) else []
+        outside = {value for own in scores[1:] for value in own.inputs if value not in scores and value.size > 1}
+        inside = {*upstream(node.inputs[:1], lambda own: own is not scores[-1]), *scores}
+        private = all(user in inside or user is node for own in inside if own.varies for user in self.users[own])
+        in_order = all(own.size == first.size and own.op in (*FUNCTIONS, "cast", "reshape") for own in scores[1:])
+        fits = LEAST_DEPTH <= first.inputs[0].shape[-1] <= MOST_ATTENTION_DEPTH and len(outside) <= MOST_CHAIN_OPERANDS
+        if not private or not in_order or not fits or inside & self.outputs or node.inputs[1] in inside:
+            return None
+        by_nan = match(("where", ("not", ("equal", "softmax", "softmax")), "zero", "softmax"), weights)
+        return ProductAnchor(
+            node, [], scores, softmax, "never" if weights is softmax else "nan" if by_nan else "masked"
+        )

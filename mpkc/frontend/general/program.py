@@ -1,0 +1,60 @@
+"""Makes the Graph of a general program at one set of sizes."""
+
+from collections.abc import Mapping, Sequence
+
+from mpkc import _runtime
+from mpkc.errors import UnsupportedError
+from mpkc.frontend.general.lowering import Lowering
+from mpkc.frontend.program import Program
+from mpkc.frontend.tracer import Tracer
+from mpkc.ir.graph import Graph, Port
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation, PortRef
+
+
+def lower_general(
+    program: Program, sizes: Mapping[str, int], dtype: str | None, elements: Sequence[str] | None = None
+) -> Graph:
+    """`elements` are the types of the caller's tensors, inputs first. Without them it may pass any of their kind."""
+    program.require_ports()
+    t = Tracer()
+    inputs = [t.input(spec.name, spec.shape_at(sizes), spec.kind) for spec in program.inputs]
+    outputs = program.trace(t, inputs)
+    names = [*(spec.name for spec in program.inputs), *program.output_names]
+    for name, change in t.changes.items():
+        if name not in names:
+            raise change.after.refuse(f"it changes the buffer '{name}'; pass that tensor as an input")
+
+    ports, values = [], []
+    for number, (name, node) in enumerate(zip(names, inputs + outputs, strict=True)):
+        if node.rank > _runtime.MAX_RANK:
+            raise UnsupportedError(f"'{name}' has {node.rank} dimensions, and may have {_runtime.MAX_RANK}")
+        element = elements[number] if elements else node.kind
+        ports.append(Port(name, number >= len(inputs), node.shape, element, name in t.changes))
+        values.append(
+            Activation(f"port{number}", node.size, 1, "model" if element == dtype else element, PortRef(name, number))
+        )
+    changes = [
+        (change, Activation(f"{value.name}.changed", value.width, 1, value.element, value.port))
+        for name, change in t.changes.items()
+        for value in [values[names.index(name)]]
+    ]
+    given = dict(zip(inputs, values, strict=False))
+    operators = Lowering(t, given, list(zip(outputs, values[len(inputs) :], strict=True)), changes, dtype).operators()
+    if not operators:
+        raise UnsupportedError("the model computes nothing: all its outputs are empty")
+    return Graph(tuple(_in_order(operators)), tuple(ports))
+
+
+def _in_order(operators: Sequence[Operator]) -> list[Operator]:
+    """Each follows those whose results it reads."""
+    producers = {operator.output: operator for operator in operators}
+    ordered: dict[Activation, Operator] = {}
+    pending = [(operator.output, False) for operator in reversed(operators) if operator.output.port]
+    while pending:
+        value, is_ready = pending.pop()
+        if is_ready:
+            ordered[value] = producers[value]
+        elif value in producers and value not in ordered:
+            pending += [(value, True), *((own, False) for own in reversed(producers[value].inputs()))]
+    return list(ordered.values())

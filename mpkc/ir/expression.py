@@ -1,0 +1,152 @@
+"""Scalar expressions over indices, from which the code of generic tasks is generated."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from mpkc.ir.functions import FUNCTIONS, REDUCTIONS
+from mpkc.ir.values import Array
+
+Kind: TypeAlias = Literal["bool", "int", "float"]
+_TYPES: dict[Kind, Any] = {"bool": np.bool_, "int": np.int64, "float": np.float64}
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """Equal expressions are one object. `op` is an elementwise function, or one of these, with its `detail`:
+
+    literal: the value     cast: none     load: which of its operator's sources; its argument is the flat index
+    variable: (name, extent)              given: the name of a value that the task supplies
+    reduce: sum, prod, max, min or argmax; its arguments are a variable, and what is reduced over it
+    nonzero: none; a divisor that is checked at run time
+    and the indices of index.py, which have `bounds`.
+    """
+
+    op: str
+    args: tuple["Expr", ...] = field(repr=False)
+    detail: Any
+    kind: Kind
+    bounds: tuple[int, int] | None  # the least and the greatest value
+    free: frozenset["Expr"] = field(repr=False)  # the variables that it depends on
+
+    @property
+    def extent(self) -> int:
+        """Of a variable."""
+        return int(self.detail[1])
+
+    def __str__(self) -> str:
+        return f"<{len(parts_of([self]))} parts>"
+
+
+_interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+
+
+def make(op: str, args: Iterable[Expr], detail: Any, kind: Kind, bounds: tuple[int, int] | None = None) -> Expr:
+    args = tuple(args)
+    key = op, args, repr(detail), kind  # the text tells -0.0 from 0.0, and makes NaN equal to itself
+    if (found := _interned.get(key)) is None:
+        free = frozenset[Expr]().union(*(own.free for own in args)) - set(args[:1] if op == "reduce" else ())
+        found = _interned[key] = Expr(op, args, detail, kind, bounds, free)
+        if op == "variable":
+            object.__setattr__(found, "free", frozenset([found]))
+    return found
+
+
+def literal(value: Any, kind: Kind) -> Expr:
+    return make("literal", (), _TYPES[kind](value).item(), kind)
+
+
+def cast(value: Expr, kind: Kind) -> Expr:
+    if value.kind == kind:
+        return value
+    return (
+        literal(value.detail, kind) if (value.op, kind) == ("literal", "float") else make("cast", [value], None, kind)
+    )
+
+
+def call(function: str, *args: Expr) -> Expr:
+    """The arguments are first converted to one kind, but for the condition of `where`."""
+    if function == "where":
+        condition, *args = cast(args[0], "bool"), *args[1:]  # type: ignore[assignment]
+        if condition.op == "literal" or args[0] is args[1]:
+            kind = max((own.kind for own in args), key=list(_TYPES).index)
+            return cast(args[condition.op == "literal" and not condition.detail], kind)
+    result = FUNCTIONS[function].kind
+    common = "float" if result == "float" else max((own.kind for own in args), key=list(_TYPES).index)
+    converted = [cast(own, common) for own in args]
+    divides = function in ("floor_div", "trunc_div", "mod", "fmod") and common != "float"
+    if divides and not (converted[1].op == "literal" and converted[1].detail):
+        converted[1] = make("nonzero", converted[1:], None, common)
+    return make(function, [condition, *converted] if function == "where" else converted, None, result or common)
+
+
+def parts_of(roots: Iterable[Expr]) -> list[Expr]:
+    """Each once, after its own parts."""
+    found: dict[Expr, None] = {}
+    pending = [(root, False) for root in roots][::-1]
+    while pending:
+        part, is_ready = pending.pop()
+        if is_ready:
+            found[part] = None
+        elif part not in found:
+            pending += [(part, True), *((own, False) for own in reversed(part.args))]
+    return list(found)
+
+
+def has_checks(roots: Iterable[Expr]) -> bool:
+    """Whether values can make it fail at run time."""
+    return any(part.op in ("checked", "nonzero") for part in parts_of(roots))
+
+
+def work_of(roots: Iterable[Expr], loops: Iterable[Expr]) -> int:
+    """About how many operations it takes over these variables. Those that a part doesn't depend on don't count."""
+    outer = frozenset(loops)
+    sizes = ([own.extent for own in part.free | outer] for part in parts_of(roots) if part.bounds is None)
+    return sum(int(np.prod(own, dtype=float)) for own in sizes)
+
+
+def evaluate(root: Expr, given: Mapping[Expr | str, Array], load: Callable[[int, Array], Array]) -> Array:
+    """In float64. The arrays of the variables broadcast against one another, and each reduction adds a first axis."""
+    rank = max((value.ndim for value in given.values()), default=0)
+    known: dict[Expr, Array] = {}
+
+    def of(part: Expr) -> Array:
+        if part not in known:
+            with np.errstate(all="ignore"):
+                known[part] = np.asarray(compute(part)).astype(_TYPES[part.kind], copy=False)
+        return known[part]
+
+    def compute(part: Expr) -> Any:
+        if part in given or part.op == "given":
+            return given[part if part in given else part.detail]
+        if part.op != "reduce":
+            values = [of(own) for own in part.args]
+            return load(part.detail, values[0]) if part.op == "load" else _apply(part, values)
+        variable, body = part.args
+        steps = np.arange(variable.extent).reshape(variable.extent, *[1] * rank)
+        terms = evaluate(body, {**given, variable: steps}, load)
+        terms = np.broadcast_to(terms, np.broadcast_shapes(terms.shape, steps.shape))
+        return terms.argmax(0) if part.detail == "argmax" else REDUCTIONS[part.detail].over(terms, (0,))[0]
+
+    return of(root)
+
+
+def _apply(part: Expr, values: Sequence[Array]) -> Any:
+    match part.op:
+        case "literal":
+            return part.detail
+        case "cast" | "nonzero":
+            return values[0]
+        case "index":
+            factors, offset = part.detail
+            return sum((value * factor for value, factor in zip(values, factors, strict=True)), offset)
+        case "quotient":
+            return values[0] // part.detail
+        case "remainder" | "checked":
+            return values[0] % part.detail
+        case "clamp":
+            return values[0].clip(0, part.detail - 1)
+    return FUNCTIONS[part.op].numpy(*values)

@@ -1,0 +1,85 @@
+"""The elementwise functions and the reductions, in NumPy and in CUDA. device/functions.cuh has those that C++ lacks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from mpkc.ir.values import Array
+
+
+@dataclass(frozen=True)
+class Function:
+    numpy: Callable[..., Any]
+    cuda: str
+    kind: Literal["bool", "float"] | None = None  # of its result, unless that is its arguments'
+    rounds: bool = False  # so it leaves integers as they are
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x), np.result_type(x, np.float32))
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if np.result_type(base, exponent).kind == "f":
+        return np.asarray(np.power(base, exponent))
+    return np.asarray(np.power(base, np.abs(exponent)) * ((exponent >= 0) | (np.abs(base) == 1)))
+
+
+_REAL = ["sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
+_INVERSES = ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
+
+FUNCTIONS = {
+    "add": Function(np.add, "{} + {}"),
+    "sub": Function(np.subtract, "{} - {}"),
+    "mul": Function(np.multiply, "{} * {}"),
+    "div": Function(np.divide, "{} / {}", "float"),
+    "floor_div": Function(np.floor_divide, "floor_div({}, {})"),
+    "trunc_div": Function(lambda a, b: (a - np.fmod(a, b)) // b, "trunc_div({}, {})"),
+    "mod": Function(np.mod, "floor_mod({}, {})"),
+    "fmod": Function(np.fmod, "trunc_mod({}, {})"),
+    "pow": Function(_power, "power({}, {})"),
+    "maximum": Function(np.maximum, "maximum({}, {})"),
+    "minimum": Function(np.minimum, "minimum({}, {})"),
+    "neg": Function(np.negative, "-({})"),
+    "abs": Function(np.abs, "absolute({})"),
+    "floor": Function(np.floor, "floorf({})", rounds=True),
+    "ceil": Function(np.ceil, "ceilf({})", rounds=True),
+    "trunc": Function(np.trunc, "truncf({})", rounds=True),
+    "round": Function(np.rint, "rintf({})", rounds=True),
+    "reciprocal": Function(lambda x: 1 / x, "1.0f / {}", "float"),
+    **{name: Function(getattr(np, name), f"{name}f({{}})", "float") for name in _REAL},
+    **{f"a{name}": Function(getattr(np, f"arc{name}"), f"a{name}f({{}})", "float") for name in _INVERSES},
+    "erf": Function(_erf, "erff({})", "float"),
+    "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), "sigmoid({})", "float"),
+    "less": Function(np.less, "{} < {}", "bool"),
+    "less_equal": Function(np.less_equal, "{} <= {}", "bool"),
+    "equal": Function(np.equal, "{} == {}", "bool"),
+    "not": Function(np.logical_not, "!{}", "bool"),
+    "and": Function(np.logical_and, "{} && {}", "bool"),
+    "or": Function(np.logical_or, "{} || {}", "bool"),
+    "where": Function(np.where, "{} ? {} : {}"),
+}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    ufunc: np.ufunc
+    start: float
+
+    def over(self, x: Array, axes: tuple[int, ...]) -> Array:
+        start: Any = self.start
+        if x.dtype.kind != "f" and math.isinf(start):
+            start = start > 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).max if start > 0 else np.iinfo(x.dtype).min
+        return np.asarray(self.ufunc.reduce(x, axes, keepdims=True, initial=start))
+
+
+REDUCTIONS = {
+    "sum": Reduction(np.add, 0),
+    "prod": Reduction(np.multiply, 1),
+    "max": Reduction(np.maximum, -math.inf),
+    "min": Reduction(np.minimum, math.inf),
+    "any": Reduction(np.maximum, -math.inf),
+}

@@ -1,0 +1,158 @@
+"""Operators whose work is generated from expressions. They run whatever no other operator recognises."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mpkc.ir import expression, index
+from mpkc.ir.expression import Expr, parts_of, work_of
+from mpkc.ir.operator import NOMINAL_COST, Operator, Settings, Values
+from mpkc.ir.regions import Region
+from mpkc.ir.values import Activation, Array, Constant, Operand, ceil_div
+from mpkc.ops.tiling import split_columns
+from mpkc.ops.tokens import TOKENS_PORT
+
+THREADS = 256  # of a task
+# What the tasks of a decoder supply for their row.
+TOKEN, POSITION = (expression.make("given", (), name, "int", (0, 2**30)) for name in ("token", "position"))
+
+
+class Function(NamedTuple):
+    """A member of the task's `Op` struct.
+
+    With a `place` it stores its value there in the output. With a `lane` among its variables it gives all of that
+    variable's values at once, as 16-bit elements.
+    """
+
+    name: str
+    parameters: tuple[Expr, ...]  # variables, and values that are given
+    value: Expr
+    place: Expr | None = None
+    lane: Expr | None = None
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [self.value, *filter(None, [self.place])]
+
+
+@dataclass(frozen=True)
+class ExpressionOperator(Operator):
+    """Its operands are its output, then its sources. An index counts within a row of a step, or a whole tensor."""
+
+    sources: tuple[Activation | Constant, ...]
+
+    @abstractmethod
+    def functions(self) -> list[Function]: ...
+
+    def operands(self) -> list[Operand | None]:
+        return [self.output, *self.sources]
+
+    def has_checks(self) -> bool:
+        return expression.has_checks(root for function in self.functions() for root in function.roots)
+
+    def _compute(
+        self, root: Expr, given: Mapping[Expr | str, Array], values: Values, feeds: Mapping[str, Array]
+    ) -> Array:
+        """The arrays in `given` have a first axis for the step's rows."""
+        rank = max(value.ndim for value in given.values())
+        rows = np.arange(self._row_count(values, feeds)).reshape(-1, *[1] * (rank - 1))
+        row: dict[Expr | str, Array] = {POSITION: rows}
+        if TOKENS_PORT in feeds and not self.output.rows:
+            row[TOKEN] = np.asarray(feeds[TOKENS_PORT])[rows]
+        arrays = [own.read().reshape(-1) if isinstance(own, Constant) else values[own] for own in self.sources]
+
+        def load(slot: int, at: Array) -> Array:
+            source = self.sources[slot]
+            by_row = isinstance(source, Activation) and not source.rows
+            return np.asarray(arrays[slot][rows, at] if by_row else arrays[slot].reshape(-1)[at])
+
+        return expression.evaluate(root, {**given, **row}, load)
+
+    def _row_count(self, values: Values, feeds: Mapping[str, Array]) -> int:
+        return 1 if self.output.rows else len(values[self.inputs()[0]] if self.inputs() else feeds[TOKENS_PORT])
+
+    def _placed(self, results: Array, places: Array, values: Values, feeds: Mapping[str, Array]) -> Array:
+        """An operator that changes a caller's tensor leaves the rest of it as it is."""
+        count = self._row_count(values, feeds)
+        output = np.zeros((count, self.output.size), results.dtype)
+        if self.output.port and self.output.port.name in feeds:
+            output[:] = np.reshape(feeds[self.output.port.name], -1)
+        results, places, rows = np.broadcast_arrays(
+            results, places, np.arange(count).reshape(-1, *[1] * (places.ndim - 1))
+        )
+        output[rows, places] = results
+        return output.reshape(-1, self.output.width)
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{own.name} {own.value}" for own in self.functions())
+        return f"{self.output}[{self.output.size}] = {self.kind}({' '.join(map(str, self.sources))}; {sizes})"
+
+
+def grids(*variables: Expr) -> dict[Expr | str, Array]:
+    """All their values, each along an axis of its own, after one for the rows."""
+    return dict(zip(variables, np.ix_([0], *(range(own.extent) for own in variables))[1:], strict=True))
+
+
+def item_tiles(items: int, least: int, workers: int) -> list[Region]:
+    """For an output of fixed size, the columns of a tile count the task's items."""
+    return [Region(0, 1, first, count) for first, count in split_columns(items, least, workers)]
+
+
+@dataclass(frozen=True)
+class Generated(ExpressionOperator):
+    """Stores `value` at `place`, for every value of two variables.
+
+    Some lanes share each value of `outer`. They divide among them the values of `inner`, and the reductions that
+    depend on no other variable, so that a norm or a softmax reads its row from one SM.
+    """
+
+    header = "generated"
+
+    outer: Expr
+    inner: Expr
+    value: Expr
+    place: Expr
+    wide: bool = False  # its activations lie in panels
+
+    def functions(self) -> list[Function]:
+        return [Function("compute", (self.outer,), self.value, self.place)]
+
+    @property
+    def work(self) -> int:
+        return work_of([self.value], [self.outer]) + self.outer.extent * self.inner.extent
+
+    def lanes(self) -> int:
+        shared = [part for part in parts_of([self.value]) if part.op == "reduce" and part.free <= {self.outer}]
+        longest = max([self.inner.extent, *(part.args[0].extent for part in shared)])
+        loads = [part.args[0] for part in parts_of([self.value]) if part.op == "load"]
+        # Neighbouring threads should read neighbouring elements.
+        if self.outer.extent >= 32 * THREADS and not any(
+            factor == 1 and self.outer not in atom.free for own in loads for atom, factor in index.split(own)[0]
+        ):
+            return 1
+        if longest >= 4 * THREADS and self.outer.extent <= (THREADS if self.output.rows else 2):
+            return THREADS
+        return min(1 << (longest - 1).bit_length(), 32)
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        if self.output.rows:
+            return item_tiles(self.outer.extent, THREADS // self.lanes(), workers)
+        count = ceil_div(rows, workers)
+        return [Region(row, min(count, rows - row), 0, self.output.width) for row in range(0, rows, count)]
+
+    def cost(self, tile: Region) -> int:
+        return NOMINAL_COST + (self.work * tile.columns // self.outer.extent // 4 if self.output.rows else 0)
+
+    def output_row_bytes(self, workers: int) -> int:
+        return self.output.row_bytes(self.wide)
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return {"Lanes": self.lanes(), "Items": self.outer.extent, "Steps": not self.output.rows}
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        given = grids(self.outer, self.inner)
+        results, places = (self._compute(root, given, values, feeds) for root in (self.value, self.place))
+        return self._placed(results, places + 0 * given[self.outer], values, feeds)

@@ -1,0 +1,162 @@
+"""Products of any two tensors: a batched matmul, and attention under any mask. Their operands are expressions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mpkc.ir import expression, index
+from mpkc.ir.expression import Expr
+from mpkc.ir.operator import NOMINAL_COST, Settings, Values
+from mpkc.ir.regions import Region
+from mpkc.ir.values import Array, ceil_div
+from mpkc.ops.generated import ExpressionOperator, Function, grids, item_tiles
+
+PRODUCT = expression.make("given", (), "product", "float")
+LANE = index.loop_variable("lane", 8)  # the elements of a piece, which is one load
+WARPS = 8
+MOST_ATTENTION_DEPTH = 256
+
+
+class Axes(NamedTuple):
+    """The variables of a product. Along `depth` and `width`, tensor cores take pieces."""
+
+    batch: Expr
+    row: Expr
+    column: Expr
+    depth: Expr
+    width: Expr  # of an attention's values
+
+    @staticmethod
+    def of(*extents: int) -> "Axes":
+        return Axes(*map(index.loop_variable, Axes._fields, (*extents, 1)))
+
+
+def piece_of(axis: Expr) -> Expr:
+    """The variable that counts pieces along an axis. The last may end in zeros."""
+    return index.loop_variable("piece", ceil_div(axis.extent, LANE.extent))
+
+
+@dataclass(frozen=True)
+class _Product(ExpressionOperator):
+    axes: Axes
+    left: Expr
+    right: Expr
+    result: Expr  # of PRODUCT
+    place: Expr
+
+    def _operand(self, function: Function, values: Values, feeds: Mapping[str, Array]) -> Array:
+        """[rows of the step, batch, row or column, depth or width]."""
+        given = grids(*function.parameters, *filter(None, [function.lane]))
+        found = self._compute(function.value, given, values, feeds)
+        shape = np.broadcast_shapes(found.shape, *(own.shape for own in given.values()))
+        return np.broadcast_to(found, shape).reshape(*shape[:3], -1)
+
+    def _stored(self, product: Array, last: Expr, values: Values, feeds: Mapping[str, Array]) -> Array:
+        given = grids(self.axes.batch, self.axes.row, last) | {PRODUCT: product}
+        results, places = (self._compute(root, given, values, feeds) for root in (self.result, self.place))
+        return self._placed(results, places + 0 * given[last], values, feeds)
+
+
+@dataclass(frozen=True)
+class Matmul(_Product):
+    """A unit is a block of the result. Some warps divide its depth."""
+
+    header = "matmul"
+
+    exact: bool = False  # in float32 throughout, and so not on tensor cores
+
+    def functions(self) -> list[Function]:
+        batch, row, column, depth, _ = self.axes
+        along, lane = (depth, None) if self.exact else (piece_of(depth), LANE)
+        return [
+            Function("left", (batch, row, along), self.left, lane=lane),
+            Function("right", (batch, column, along), self.right, lane=lane),
+            Function("store", (batch, row, column, PRODUCT), self.result, self.place),
+        ]
+
+    def _block(self, rows: int) -> tuple[int, int]:
+        return (min(1 << (rows - 1).bit_length(), 8), 4) if self.exact else (16 if rows <= 16 else 32, 32)
+
+    def _units(self, rows: int) -> int:
+        rows = self.axes.row.extent if self.output.rows else rows
+        height, width = self._block(rows)
+        return self.axes.batch.extent * ceil_div(rows, height) * ceil_div(self.axes.column.extent, width)
+
+    def _split(self, rows: int, workers: int) -> int:
+        split = 1
+        while (
+            split < WARPS and self._units(rows) * split * 2 <= workers * WARPS and split * 64 <= self.axes.depth.extent
+        ):
+            split *= 2
+        return split
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        if self.output.rows:
+            return item_tiles(self._units(rows), WARPS // self._split(rows, workers), workers)
+        return [Region(0, rows, *cut[2:]) for cut in item_tiles(self.output.width, 4, workers)]
+
+    def cost(self, tile: Region) -> int:
+        return NOMINAL_COST + tile.columns * self.axes.depth.extent * (16 if self.exact else 32)
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        own = self.axes.row.extent if self.output.rows else rows
+        sizes: Settings = {"Rows": own, "Columns": self.axes.column.extent, "Depth": self.axes.depth.extent}
+        block = dict(zip(("BlockRows", "BlockColumns"), self._block(own), strict=True))
+        return sizes | block | {"Split": self._split(rows, workers), "Exact": self.exact, "Steps": not self.output.rows}
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        left, right = (self._operand(function, values, feeds) for function in self.functions()[:2])
+        return self._stored(left @ right.swapaxes(-1, -2), self.axes.column, values, feeds)
+
+
+@dataclass(frozen=True)
+class MaskedAttention(_Product):
+    """softmax(score(left · right)) times values. A unit is 16 queries and some columns of the values."""
+
+    header = "masked_attention"
+
+    score: Expr  # of PRODUCT
+    hidden: Expr  # implies that the score is minus infinity, whatever the product
+    value: Expr
+    guard: str  # a row gives zeros if it is "masked" wholly, if it is "nan", or "never"
+
+    def functions(self) -> list[Function]:
+        batch, row, column, depth, width = self.axes
+        return [
+            Function("query", (batch, row, piece_of(depth)), self.left, lane=LANE),
+            Function("key", (batch, column, piece_of(depth)), self.right, lane=LANE),
+            Function("value", (batch, column, piece_of(width)), self.value, lane=LANE),
+            Function("score", (batch, row, column, PRODUCT), self.score),
+            Function("hidden", (batch, row, column), self.hidden),
+            Function("store", (batch, row, width, PRODUCT), self.result, self.place),
+        ]
+
+    def _units(self, chunk: int) -> int:
+        return self.axes.batch.extent * ceil_div(self.axes.row.extent, 16) * ceil_div(self.axes.width.extent, chunk)
+
+    def _chunk(self, workers: int) -> int:
+        return 64 if self.axes.width.extent <= 64 or self.axes.depth.extent > 128 or self._units(64) <= workers else 128
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        return item_tiles(self._units(self._chunk(workers)), 1, workers)
+
+    def cost(self, tile: Region) -> int:
+        return NOMINAL_COST + tile.columns * self.axes.column.extent * self.axes.depth.extent * 4
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        sizes = dict(zip(("Queries", "Keys", "Depth", "Width"), (own.extent for own in self.axes[1:]), strict=True))
+        guards: Settings = {"ZeroIfMasked": self.guard != "never", "ZeroIfNan": self.guard == "nan"}
+        return guards | sizes | {"Chunk": self._chunk(workers)}
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        query, key, value = (self._operand(function, values, feeds) for function in self.functions()[:3])
+        given = grids(*self.axes[:3]) | {PRODUCT: query @ key.swapaxes(-1, -2)}
+        scores = self._compute(self.score, given, values, feeds)
+        with np.errstate(all="ignore"):
+            top = scores.max(-1, keepdims=True)
+            weights = np.exp(scores - top) / np.exp(scores - top).sum(-1, keepdims=True)
+        zeroed = {"never": False, "masked": top == -np.inf, "nan": np.isnan(weights)}[self.guard]
+        product = (np.where(zeroed, 0, weights) @ value)[..., : self.axes.width.extent]
+        return self._stored(product, self.axes.width, values, feeds)
