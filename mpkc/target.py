@@ -39,14 +39,14 @@ class Gpu:
     multiprocessors: int
 
 
-def find_gpu() -> Gpu | None:
-    """The first GPU, asked from the driver alone."""
+def find_gpu(index: int = 0) -> Gpu | None:
+    """Asked from the driver alone."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
     device = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index):
         return None
 
     def attribute(number: int) -> int:
@@ -62,9 +62,9 @@ def _full_name(arch: str) -> str:
     return f"{arch}a" if f"{arch}a" in COMPUTE_CAPABILITIES else arch
 
 
-def choose_target(arch: str | None, workers: int | None) -> Target:
+def choose_target(arch: str | None, workers: int | None, device: int = 0) -> Target:
     """`arch` may also be None (this GPU, else sm_90a) or "auto" (this GPU if it is supported, else the emulator)."""
-    gpu = None if arch == "host" else find_gpu()
+    gpu = None if arch == "host" else find_gpu(device)
     if arch == "auto":
         arch = gpu.arch if gpu and gpu.arch in COMPUTE_CAPABILITIES else "host"
     name = _full_name(arch) if arch else gpu.arch if gpu else "sm_90a"

@@ -37,7 +37,7 @@ def randomise(model):
     """Under these weights a wrong gain, mask or rotation shows in the output."""
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.requires_grad_(False).named_parameters():
-        noise = torch.randn(weight.shape, generator=generator)
+        noise = torch.randn(weight.shape, generator=generator, device="cpu")
         is_gain = weight.ndim == 1 and not name.endswith("bias")
         weight.copy_(noise * weight.shape[1] ** -0.5 if weight.ndim == 2 else is_gain + 0.25 * noise)
     return model.eval()

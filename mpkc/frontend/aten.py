@@ -14,6 +14,8 @@ from mpkc.frontend.tracer import Change, Tracer
 
 # They run a subgraph under a mode that changes no result beyond rounding.
 WRAPPERS = {"higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"}
+# And these switch such a mode.
+MODES = {"torch._C._set_grad_enabled", *(f"torch.amp.autocast_mode._{way}_autocast" for way in ("enter", "exit"))}
 REMEDY = "save program.run_decompositions() instead, which spells many in simpler ones, or export without that part"
 
 
@@ -40,10 +42,14 @@ class AtenGraph:
 
 
 def make_program(
-    graph: AtenGraph, stored: Mapping[str, StoredTensor], specs: Sequence[InputSpec], written: Mapping[int, str]
+    graph: AtenGraph,
+    stored: Mapping[str, StoredTensor],
+    specs: Sequence[InputSpec],
+    written: Mapping[int, str],
+    remedy: str = REMEDY,
 ) -> Program:
     """Each input of the graph is in `stored` or `specs`, or is unused. Some outputs are `written` back to inputs."""
-    refuse_unknown(((step.operator, step.name) for step in graph.all_steps() if not _is_known(step.operator)), REMEDY)
+    refuse_unknown(((step.operator, step.name) for step in graph.all_steps() if not is_known(step.operator)), remedy)
     returned = [value.name for i, value in enumerate(graph.outputs) if isinstance(value, Ref) and i not in written]
     names = tuple(
         f"{name}.{returned[:i].count(name)}" if name in returned[:i] else name for i, name in enumerate(returned)
@@ -75,10 +81,10 @@ def _functional(name: str) -> str:
     return name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
 
 
-def _is_known(operator: str) -> bool:
+def is_known(operator: str) -> bool:
     name = _short(operator)
     in_aten = name in VIEWS or name in ASSERTIONS or name in FRESH or _functional(name) in FRESH
-    return in_aten or operator in SIZE_FUNCTIONS or operator in WRAPPERS
+    return in_aten or operator in SIZE_FUNCTIONS or operator in WRAPPERS or operator in MODES
 
 
 def _nodes(value: Any) -> Any:
@@ -98,7 +104,7 @@ class _Frame:
 
     def run(self, graph: AtenGraph) -> None:
         for step in graph.steps:
-            if _short(step.operator) not in ASSERTIONS:
+            if _short(step.operator) not in ASSERTIONS and step.operator not in MODES:
                 with self.t.at(step.operator, step.name):
                     # The step's own name stands for a whole list, and its results for the items.
                     self.values[step.name] = result = self._result(step)

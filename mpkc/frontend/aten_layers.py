@@ -68,6 +68,55 @@ def _attention(
     return composites.attention(t, composites.unless_training(query, dropout_p), key, value, masks, scale)
 
 
+def _multi_head_attention(
+    t: Tracer,
+    query: Node,
+    key: Node,
+    value: Node,
+    width: int,
+    heads: int,
+    qkv_weight: Node,
+    qkv_bias: Node,
+    out_weight: Node,
+    out_bias: Node,
+    mask: Node | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> list[Node]:
+    """The fast path of torch.nn's layer, which takes it for self-attention alone. Its mask marks what is hidden."""
+    if not query is key is value:
+        raise ValueError("its queries, keys and values must be one tensor")
+    batch, length = query.shape[:2]
+    packed = t.reshape(_linear(t, query, qkv_weight, qkv_bias), (batch, length, 3, heads, -1))
+    query, key, value = (t.transpose(t.take(packed, t.literal(i), 2), [0, 2, 1, 3]) for i in range(3))
+    scores = t.apply("mul", t.matmul(query, composites.swap_axes(t, key)), (width // heads) ** -0.5)
+    if mask:
+        hidden = t.cast(t.reshape(mask, (batch, 1, 1, length)) if mask_type == 1 else mask, "bool")
+        scores = t.apply("where", hidden, -np.inf, scores)
+    weights = t.along("softmax", scores, -1)
+    joined = t.reshape(t.transpose(t.matmul(weights, value), [0, 2, 1, 3]), (batch, length, width))
+    result = _linear(t, joined, out_weight, out_bias)
+    return [result, t.reduce("mean", weights, [1], keep=False) if average_attn_weights else weights]
+
+
+def _encoder_layer(t: Tracer, x: Node, *given: Any) -> Node:
+    attention, (use_gelu, norm_first, epsilon), norms, layers = given[:6], given[6:9], given[9:13], given[13:17]
+    mask, mask_type = (*given[17:], None, None)[:2]
+
+    def block(x: Node, function: Callable[[Node], Node], gain: Node, bias: Node) -> Node:
+        if norm_first:
+            return t.apply("add", x, function(composites.norm(t, x, -1, epsilon, gain, bias, centered=True)))
+        return composites.norm(t, t.apply("add", x, function(x)), -1, epsilon, gain, bias, centered=True)
+
+    def feed_forward(x: Node) -> Node:
+        x = _linear(t, x, *layers[:2])
+        return _linear(t, composites.gelu(t, x, "none") if use_gelu else t.apply("maximum", x, 0), *layers[2:])
+
+    x = block(x, lambda x: _multi_head_attention(t, x, x, x, *attention, mask, mask_type=mask_type)[0], *norms[:2])  # type: ignore[misc]
+    return block(x, feed_forward, *norms[2:])
+
+
 def _window(count: int, sizes: Sequence[int], *others: Sequence[int]) -> Window:
     """A list of one number stands for all axes."""
     sizes, strides, pads, dilations = ([*own] * (count // len(own)) for own in (sizes, *others))
@@ -179,6 +228,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "batch_norm": _batch_norm,
     "_native_batch_norm_legit_no_training": lambda t, *given: [composites.batch_norm(t, *given[:5], given[6])],
     "scaled_dot_product_attention": _attention,
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
     "relu": lambda t, x: t.apply("maximum", x, 0),
     "relu6": lambda t, x: composites.clamp(t, x, 0, 6),
     "leaky_relu": lambda t, x, negative_slope=0.01: composites.leaky_relu(t, x, negative_slope),

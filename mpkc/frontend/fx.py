@@ -23,18 +23,18 @@ def import_exported(exported: Any, find_stored: Callable[[str], StoredTensor | N
         name = spec.arg.name
         if spec.target:
             found = find_stored(spec.target)
-            stored[name] = _stored(spec.target, own[spec.target]) if found is None else found
+            stored[name] = stored_tensor(spec.target, own[spec.target]) if found is None else found
         elif isinstance(example := placeholders[name].meta.get("val"), torch.Tensor):
             shape = tuple(size if isinstance(size, int) else str(size) for size in example.shape)
             specs.append(InputSpec(name, dtype_of(example).kind, shape))
-    return make_program(_graph(exported.graph_module), stored, specs, {})
+    return make_program(graph_of(exported.graph_module), stored, specs, {})
 
 
 def dtype_of(tensor: Any) -> Dtype:
     return Dtype(str(tensor.dtype).removeprefix("torch."))
 
 
-def _stored(name: str, tensor: Any) -> StoredTensor:
+def stored_tensor(name: str, tensor: Any) -> StoredTensor:
     tensor = tensor.detach().cpu()
     is_bf16 = tensor.dtype == torch.bfloat16
     array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bf16 else tensor.numpy()
@@ -43,10 +43,11 @@ def _stored(name: str, tensor: Any) -> StoredTensor:
     return array  # type: ignore[no-any-return]
 
 
-def _graph(module: Any) -> AtenGraph:
+def graph_of(module: Any) -> AtenGraph:
     def argument(value: Any) -> Any:
         if isinstance(value, torch.fx.Node):
-            return _graph(module.get_submodule(value.target)) if value.op == "get_attr" else Ref(value.name)
+            held = getattr(module, value.target) if value.op == "get_attr" else None
+            return graph_of(held) if isinstance(held, torch.fx.GraphModule) else Ref(value.name)
         if isinstance(value, list | tuple):
             return [argument(item) for item in value]
         return Dtype(str(value).removeprefix("torch.")) if isinstance(value, torch.dtype) else value
@@ -61,13 +62,24 @@ def _graph(module: Any) -> AtenGraph:
             keywords = {key: argument(value) for key, value in node.kwargs.items()}
             # A later getitem takes a list apart, so only a single value is a result.
             results = ("",) if isinstance(node.meta.get("val"), list | tuple) else (node.name,)
-            steps.append(Step(_operator(node.target), node.name, tuple(argument(node.args)), keywords, results))
+            steps.append(
+                Step(operator_of(node.target), node.name, tuple(argument(node.args)), keywords, results, _shares(node))
+            )
         elif node.op != "get_attr":
             raise UnsupportedError(f"the node '{node.name}' is a {node.op}, which is not supported")
     return AtenGraph(tuple(inputs), tuple(steps), tuple(outputs))
 
 
-def _operator(target: Any) -> str:
+def storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _shares(node: Any) -> bool | None:
+    values = [getattr(own, "meta", {}).get("val") for own in (node, *node.args[:1])]
+    return len(set(map(storage_of, values))) == 1 if all(isinstance(own, torch.Tensor) for own in values) else None
+
+
+def operator_of(target: Any) -> str:
     """As a .pt2 file spells it."""
-    namespace = getattr(target, "namespace", None) or target.__module__
-    return f"{namespace}.{target.__name__}"
+    namespace = getattr(target, "namespace", None) or getattr(target, "__module__", "")
+    return f"{namespace}.{getattr(target, '__name__', target)}"

@@ -33,7 +33,7 @@ def total(terms: Terms, offset: int = 0) -> Expr:
         atoms, own = split(index)
         offset += own * factor
         for atom, inner in atoms:
-            factors[atom] += inner * factor
+            factors[atom] += inner * factor if bounds_of(atom) != (0, 0) else 0
     for atom, factor in factors.items():
         if atom.op == "remainder" and factor:
             whole, size = atom.args[0], atom.detail

@@ -37,6 +37,8 @@ def _recognise(program: Program, sizes: Mapping[str, int]) -> tuple[Graph, int]:
         for spec in program.inputs
     ]
     outputs = list(zip(program.output_names, program.trace(t, inputs), strict=True))
+    for name, change in t.changes.items():
+        raise change.after.refuse(f"it changes '{name}' in place")
     products = (node for node in t.nodes.values() if node.op == "matmul" and node.inputs[0].varies)
     rows = math.prod(next(products, inputs[0]).shape[:-1])
     operators = RowFinder(t, rows, inputs).operators(outputs)
