@@ -19,6 +19,7 @@ from mpkc.passes.fuse_formulas import fuse_formulas
 from mpkc.passes.fuse_norms import fuse_norms
 from mpkc.passes.infer_dependencies import infer_dependencies
 from mpkc.passes.linearize import linearize
+from mpkc.passes.make_exact import make_exact
 from mpkc.passes.mark_jit import mark_jit
 from mpkc.passes.merge_triggers import merge_triggers
 from mpkc.passes.normalize import normalize
@@ -32,6 +33,7 @@ from mpkc.passes.widen import widen
 from mpkc.target import Launch, Target
 
 GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, add_sampling)
+EXACT_PASSES = (tie_weights, fuse_formulas, pack_qkv, make_exact)
 TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, linearize)
 
 Dump = Callable[[str, Graph | TGraph], None]
@@ -60,12 +62,13 @@ def make_plan(
     launch: Launch = "aot",
 ) -> Plan:
     dump: Dump = partial(_dump, dump_folder, count())
-    graph = rewrite(graph, dump)
+    graph = rewrite(graph, dump, EXACT_PASSES if dtype == "fp32" else GRAPH_PASSES)
     narrow = _powers_of_two(1, max_batch)
     # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
     forms = [(graph, narrow if graph.is_decoder else sorted({1, narrow[-1]}), 0)]
     if graph.is_decoder:
-        wide = widen(graph)
+        # The tasks for float32 take any number of rows. They compute logits for each, so their steps are kept small.
+        wide, prefill_rows = (graph, _runtime.PANEL_ROWS) if dtype == "fp32" else (widen(graph), prefill_rows)
         wide.verify("widen")
         dump("widen", wide)
         row_counts = _powers_of_two(_runtime.PANEL_ROWS, min(prefill_rows, narrow[-1] * graph.max_context))
@@ -97,10 +100,10 @@ def make_general_plan(
     return Plan(tuple(buckets), target, dtype)
 
 
-def rewrite(graph: Graph, dump: Dump) -> Graph:
+def rewrite(graph: Graph, dump: Dump, passes: Sequence[Callable[[Graph], Graph]] = GRAPH_PASSES) -> Graph:
     graph.verify("import")
     dump("import", graph)
-    for step in GRAPH_PASSES:
+    for step in passes:
         graph = step(graph)
         graph.verify(step.__name__)
         dump(step.__name__, graph)

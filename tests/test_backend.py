@@ -1,8 +1,6 @@
 """torch.compile(backend="mpkc") against PyTorch. On the emulator, tensors are on the CPU."""
 
-import os
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +10,8 @@ from hf_models import make_model
 from models import TOLERANCE, randomise, worst_error
 from torch import nn
 
-from mpkc.backend import FallbackWarning
+from mpkc.backend import FallbackWarning, kernel
+from mpkc.backend.builds import built_folder
 from mpkc.errors import InputError, UnsupportedError
 from mpkc.summary import summarise
 
@@ -35,8 +34,12 @@ def error(got, want):
     return worst_error(got.detach().double().cpu(), want.detach().double().cpu())
 
 
-def builds():
-    return set(Path(os.environ["MPKC_CACHE"], "torch").glob("[!.]*"))
+@pytest.fixture
+def builds(monkeypatch):
+    """The folders that the backend has asked for."""
+    folders = []
+    monkeypatch.setattr(kernel, "built_folder", lambda plan: folders.append(built_folder(plan)) or folders[-1])
+    return folders
 
 
 class Gated(nn.Module):
@@ -69,14 +72,14 @@ def test_a_module_keeps_its_type_and_follows_its_weights(dtype, rows):
         assert error(ours(x), model(x)) < LIMITS[dtype]
 
 
-def test_a_build_serves_other_weights_and_later_runs():
+def test_a_build_serves_other_weights_and_later_runs(builds):
     x = torch.randn(2, 24)
     compiled(nn.Linear(24, 17))(x)
-    before = {folder: (folder / "libmodel.so").stat().st_mtime_ns for folder in builds()}
+    before = (builds[0] / "libmodel.so").stat().st_mtime_ns
     torch.compiler.reset()
     other = nn.Linear(24, 17)
     assert error(compiled(other)(x), other(x)) < 1e-5
-    assert before == {folder: (folder / "libmodel.so").stat().st_mtime_ns for folder in builds()}
+    assert (builds[1], (builds[1] / "libmodel.so").stat().st_mtime_ns) == (builds[0], before)
 
 
 def test_sizes_and_numbers_may_change_between_calls():
@@ -93,7 +96,7 @@ def test_sizes_and_numbers_may_change_between_calls():
 
 def test_writes_and_views_are_as_in_pytorch():
     def function(cache, count, x):
-        cache.index_copy_(1, count + torch.arange(2), x)
+        cache.index_copy_(1, count + torch.arange(2, device=x.device), x)
         count += 2
         both = cache.sum(1) * 2
         return cache[0], both[:, :2], both.t(), count > 3
@@ -108,6 +111,15 @@ def test_writes_and_views_are_as_in_pytorch():
     states[0][1].fill_(8)
     with pytest.raises(InputError, match=r"out of range.*index_copy_"):
         ours(*states[0], x)
+
+
+def test_an_index_out_of_range_gives_nan_and_fails_the_next_call():
+    table, places = nn.Embedding(5, 3), torch.tensor([1, 4])
+    ours = compiled(lambda places: table(places).relu() + 1)
+    assert ours(places + 1).isnan().any()
+    with pytest.raises(InputError, match="out of range"):
+        ours(places)
+    assert error(ours(places), table(places).relu() + 1) < 1e-6
 
 
 def test_an_unsupported_graph_runs_in_pytorch_with_one_warning():
@@ -140,7 +152,7 @@ def test_torchs_own_encoder_layer(norm_first):
     assert error(got, want) < 1e-5
 
 
-def test_a_transformers_decoder_generates_with_the_callers_static_cache(device):
+def test_a_transformers_decoder_generates_with_the_callers_static_cache(builds):
     model = make_model("qwen3", torch.float16)
     prompt, mask = torch.tensor([[0, 0, 5, 9, 3], [4, 8, 1, 6, 2]]), torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
 
@@ -154,11 +166,12 @@ def test_a_transformers_decoder_generates_with_the_callers_static_cache(device):
             own[1, :, :8] for layer in cache.layers for own in (layer.keys, layer.values)
         ]
 
-    want, before = generate(), builds()
+    want = generate()
     model.forward = compiled(model.forward, dynamic=False)
     got = generate()
     assert max(map(error, [got[0], *got[1]], [want[0], *want[1]])) < TOLERANCE["fp16"]
-    for folder in builds() - before:
+    assert builds
+    for folder in builds:
         operators = summarise(folder / "graph.bin")["operators"]
         assert (operators["linear"], operators["masked_attention"], operators.get("matmul")) == (13, 2, None)
 

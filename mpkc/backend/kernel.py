@@ -33,8 +33,11 @@ class Kernel:
         if self.changed and any(captured.differentiable):
             raise UnsupportedError("it changes a tensor in place and needs gradients; call it under torch.no_grad()")
         self.folder = built_folder(make_general_plan([graph], target, captured.dtype))
-        # An index that is out of range must fail the call that passed it.
-        self.waits = any(isinstance(own, ExpressionOperator) and own.has_checks() for own in graph.operators)
+        # An index out of range makes float results NaN, and fails the next call. Other results couldn't show it.
+        kinds = {dtype.is_floating_point for _, dtype in captured.results}
+        self.waits = kinds != {True} and any(
+            isinstance(own, ExpressionOperator) and own.has_checks() for own in graph.operators
+        )
         described = [(port.name, *_DLPACK[str(port.element)], port.row_shape) for port in graph.ports]
         self.ports = _runtime.Tensors(described, 1 if self.gpu is None else 2, self.gpu or 0)
         self.weights = {weight.name: captured.weights[weight.name] for weight in graph.weights() if weight.borrowed}

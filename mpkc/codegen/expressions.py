@@ -141,8 +141,8 @@ class _Printer:
                 return f"clamp_index({names[0]}, {part.detail})"
             case "checked":
                 return f"at.checked({names[0]}, {part.detail})"
-            case "nonzero":
-                return f"at.nonzero({names[0]})"
+            case "nonzero" | "poisoned":
+                return f"at.{part.op}({names[0]})"
             case "cast":
                 return f"{_KINDS[part.kind]}({names[0]})"
             case "mul" if part.kind == "float":

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,8 +12,9 @@ from mpkc import _runtime
 from mpkc.errors import InputError, ModelFileError, UnsupportedError
 from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.decoder import NearDecoderError, recognise_decoder
+from mpkc.frontend.recognise.decoder import recognise_decoder
 from mpkc.frontend.recognise.plain import recognise_plain
+from mpkc.frontend.recognise.signature import Signature
 from mpkc.frontend.sizes import Dims, how_to_fix, size_sets
 from mpkc.ir.graph import Graph
 
@@ -26,6 +27,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 class Imported:
     program: Program
     graphs: tuple[Graph, ...]  # a general program has one for each set of sizes
+    signature: Signature | None = None  # of a decoder
     stop_tokens: tuple[int, ...] = ()
     tokenizer_files: tuple[Path, ...] = ()
 
@@ -43,37 +45,38 @@ def import_model(
     dtype: str | None = None,
 ) -> Imported:
     program, folder, own_context = _open(model, random_weights)
-    graphs = _choose_form(program, size_sets(program, dims, example_shapes), max_context, own_context, dtype)
-    if not graphs[0].is_decoder:
-        if max_context:
-            log.warning("--max-context has no effect: the model is not a decoder")
-        return Imported(program, graphs)
-    files = tuple(folder / name for name in TOKENIZER_FILES if (folder / name).is_file())
-    return Imported(program, graphs, _stop_tokens(folder, graphs[0].vocabulary), files)
-
-
-def _choose_form(
-    program: Program, sets: Sequence[Mapping[str, int]], context: int | None, own_context: int | None, dtype: str | None
-) -> tuple[Graph, ...]:
-    """A decoder or a graph of rows if it is one, because those take any sizes. Otherwise a general program."""
-    missing, exact = how_to_fix(program, sets[0]), dtype == "fp32"
-    takes_tokens = any(spec.kind != "float" for spec in program.inputs)
+    sets, exact = size_sets(program, dims, example_shapes), dtype == "fp32"
+    missing, takes_tokens = how_to_fix(program, sets[0]), any(spec.kind != "float" for spec in program.inputs)
+    # A decoder or a graph of rows takes any sizes, so a general program is the last resort.
     try:
         if takes_tokens:
-            return (recognise_decoder(program, sets[0], context, own_context, exact),)
+            decoder = recognise_decoder(program, sets[0], max_context, own_context, exact)
+            files = tuple(folder / name for name in TOKENIZER_FILES if (folder / name).is_file())
+            stop_tokens = _stop_tokens(folder, decoder.graph.vocabulary)
+            return Imported(program, (decoder.graph,), decoder.signature, stop_tokens, files)
+        if max_context:
+            log.warning("--max-context has no effect: the model takes no tokens")
         # With its sizes known, a general program runs generic tasks on all workers, and keeps more digits.
         graphs = {recognise_plain(program, sizes, exact, is_only_way=bool(missing)) for sizes in sets}
         if len(graphs) == 1:
-            return tuple(graphs)
+            return Imported(program, tuple(graphs))
+        reason = "what it does to a row depends on its sizes"
     except UnsupportedError as error:
-        if takes_tokens and (context or (missing and program.has_cache)):
+        if takes_tokens and (max_context or (missing and program.has_cache)):
             raise
-        if missing:
-            kind = "decoder" if takes_tokens else "graph of rows"
-            raise UnsupportedError(f"{missing}. A {kind} would need none, but {error}") from error
-        if takes_tokens and isinstance(error, NearDecoderError):
-            log.warning("the model is compiled as a general program, which can't generate, because %s", error)
-    return tuple(lower_general(program, sizes, dtype) for sizes in sets)
+        reason = str(error)
+    kind = "decoder" if takes_tokens else "graph of rows"
+    if missing:
+        raise UnsupportedError(f"{missing}. A {kind} would need none, but {reason}")
+    try:
+        general = tuple(lower_general(program, sizes, dtype) for sizes in sets)
+    except UnsupportedError as error:
+        if not takes_tokens or str(error) == reason:
+            raise
+        raise UnsupportedError(f"{error}. Nor is it a decoder: {reason}") from error
+    if takes_tokens:
+        log.info("it is a general program, which can't generate text: %s", reason)
+    return Imported(program, general)
 
 
 def _open(model: str, random_weights: bool) -> tuple[Program, Path, int | None]:

@@ -20,9 +20,9 @@ _ON_BOOLEANS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 class ShapeMismatchError(UnsupportedError):
     """A cache was joined with entries of another shape, which shows what its free sizes must be."""
 
-    def __init__(self, message: str, name: str, shape: Shape) -> None:
+    def __init__(self, message: str, name: str, axis: int, shape: Shape) -> None:
         super().__init__(message)
-        self.name, self.shape = name, shape
+        self.name, self.axis, self.shape = name, axis, shape
 
 
 class Change(NamedTuple):
@@ -190,7 +190,9 @@ class Tracer(Constants):
             message = f"the shapes {[list(part.shape) for part in parts]} can't be joined along axis {axis}"
             if parts[0].op == "input" and parts[0].rank == parts[-1].rank:
                 wanted = _with(parts[-1].shape, axis, [parts[0].shape[axis]])
-                raise ShapeMismatchError(f"{self._origin} is not supported here: {message}", parts[0].detail, wanted)
+                raise ShapeMismatchError(
+                    f"{self._origin} is not supported here: {message}", parts[0].detail, axis, wanted
+                )
             raise ValueError(message)
         shape = _with(parts[0].shape, axis, [sum(part.shape[axis] for part in parts)])
         return parts[0] if len(parts) == 1 else self._node("concat", parts, axis, shape, _promoted(parts))

@@ -21,7 +21,7 @@ class Expr:
     literal: the value     cast: none     load: which of its operator's sources; its argument is the flat index
     variable: (name, extent)              given: the name of a value that the task supplies
     reduce: sum, prod, max, min or argmax; its arguments are a variable, and what is reduced over it
-    nonzero: none; a divisor that is checked at run time
+    nonzero: none; a divisor that is checked at run time     poisoned: none; NaN once any check has failed
     and the indices of index.py, which have `bounds`.
     """
 
@@ -57,6 +57,10 @@ def make(op: str, args: Iterable[Expr], detail: Any, kind: Kind, bounds: tuple[i
 
 def literal(value: Any, kind: Kind) -> Expr:
     return make("literal", (), _TYPES[kind](value).item(), kind)
+
+
+def load(source: int, at: Expr, kind: Kind = "float") -> Expr:
+    return make("load", [at], source, kind)
 
 
 def cast(value: Expr, kind: Kind) -> Expr:
@@ -108,7 +112,7 @@ def work_of(roots: Iterable[Expr], loops: Iterable[Expr]) -> int:
     return sum(int(np.prod(own, dtype=float)) for own in sizes)
 
 
-def evaluate(root: Expr, given: Mapping[Expr | str, Array], load: Callable[[int, Array], Array]) -> Array:
+def evaluate(root: Expr, given: Mapping[Expr | str, Array], read: Callable[[int, Array], Array]) -> Array:
     """In float64. The arrays of the variables broadcast against one another, and each reduction adds a first axis."""
     rank = max((value.ndim for value in given.values()), default=0)
     known: dict[Expr, Array] = {}
@@ -124,10 +128,10 @@ def evaluate(root: Expr, given: Mapping[Expr | str, Array], load: Callable[[int,
             return given[part if part in given else part.detail]
         if part.op != "reduce":
             values = [of(own) for own in part.args]
-            return load(part.detail, values[0]) if part.op == "load" else _apply(part, values)
+            return read(part.detail, values[0]) if part.op == "load" else _apply(part, values)
         variable, body = part.args
         steps = np.arange(variable.extent).reshape(variable.extent, *[1] * rank)
-        terms = evaluate(body, {**given, variable: steps}, load)
+        terms = evaluate(body, {**given, variable: steps}, read)
         terms = np.broadcast_to(terms, np.broadcast_shapes(terms.shape, steps.shape))
         return terms.argmax(0) if part.detail == "argmax" else REDUCTIONS[part.detail].over(terms, (0,))[0]
 
@@ -138,7 +142,7 @@ def _apply(part: Expr, values: Sequence[Array]) -> Any:
     match part.op:
         case "literal":
             return part.detail
-        case "cast" | "nonzero":
+        case "cast" | "nonzero" | "poisoned":
             return values[0]
         case "index":
             factors, offset = part.detail

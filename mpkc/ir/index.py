@@ -115,6 +115,12 @@ def clamped(index: Expr, size: int) -> Expr:
     return ZERO if size == 1 else make("clamp", [index], size, "int", (0, size - 1))
 
 
+def within(value: Expr, size: int) -> Expr:
+    """A place that needs no check: where it is outside the axis, nothing uses the result."""
+    value = constant(value.detail) if value.op == "literal" else value
+    return clamped(value, size) if value.bounds else make("clamp", [value], size, "int", (0, size - 1))
+
+
 def checked(value: Expr, size: int) -> Expr:
     """A place along an axis. A negative one counts from the end, and one outside it is an error at run time."""
     value = constant(value.detail) if value.op == "literal" else value

@@ -89,7 +89,7 @@ class FormulaOperator(Operator):
 
     formula: Formula
 
-    def formula_operands(self) -> list[Operand]:
+    def formula_operands(self) -> list[Activation | Constant]:
         return [*tensors_of(self.formula), *vectors_of(self.formula)]
 
     def formula_settings(self) -> Settings:

@@ -183,7 +183,7 @@ class Constant:
             stored = piece.weight.read().reshape(piece.weight.matrix_shape)
             rows = (stored.T if piece.transposed else stored)[piece.start : piece.start + piece.count]
             values[piece.destination :: piece.step][: piece.count] = rows.astype(np.float64)
-        return values[:, 0] if self.kind == "vector" else values
+        return values[:, 0] if self.kind != "matrix" and self.columns == 1 else values
 
     def __str__(self) -> str:
         return "@" + "+".join(dict.fromkeys(piece.weight.name for piece in self.pieces))

@@ -53,6 +53,7 @@ class Attention(Operator):
     table: Constant | None = None  # a row for each position
     norms: tuple[RmsNorm, ...] = ()  # of the queries and the keys
     window: int = 0  # the positions that a query sees, its own included; 0 for all
+    cap: float = 0.0  # if it isn't 0, a score is this times the tanh of the scaled product
 
     @property
     def group(self) -> int:
@@ -114,6 +115,7 @@ class Attention(Operator):
             "Window": self.window,
             "RotaryDims": self.pairing.dims,
             "Interleaved": self.pairing.interleaved,
+            "Cap": self.cap,
         }
 
     def norm_settings(self) -> Settings:
@@ -140,7 +142,8 @@ class Attention(Operator):
         query, key, value = self.rotated(values)
         length = len(query)
         seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(self.window or length), dtype=bool)
-        scores = np.where(seen, np.einsum("skgd,tkd->kgst", query, key) * self.scale, -np.inf)
+        scores = np.einsum("skgd,tkd->kgst", query, key) * self.scale
+        scores = np.where(seen, self.cap * np.tanh(scores) if self.cap else scores, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         weights /= weights.sum(-1, keepdims=True)
         return np.asarray(np.einsum("kgst,tkd->skgd", weights, value)).reshape(length, -1)

@@ -1,18 +1,18 @@
 """Operators whose work is generated from expressions. They run whatever no other operator recognises."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from mpkc.ir import expression, index
-from mpkc.ir.expression import Expr, parts_of, work_of
+from mpkc.ir.expression import Expr, load, parts_of, work_of
 from mpkc.ir.operator import NOMINAL_COST, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, Operand, ceil_div
-from mpkc.ops.tiling import split_columns
+from mpkc.ir.values import Activation, Array, Constant, Operand
+from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.ops.tokens import TOKENS_PORT
 
 THREADS = 256  # of a task
@@ -64,15 +64,15 @@ class ExpressionOperator(Operator):
             row[TOKEN] = np.asarray(feeds[TOKENS_PORT])[rows]
         arrays = [own.read().reshape(-1) if isinstance(own, Constant) else values[own] for own in self.sources]
 
-        def load(slot: int, at: Array) -> Array:
+        def read(slot: int, at: Array) -> Array:
             source = self.sources[slot]
             by_row = isinstance(source, Activation) and not source.rows
             return np.asarray(arrays[slot][rows, at] if by_row else arrays[slot].reshape(-1)[at])
 
-        return expression.evaluate(root, {**given, **row}, load)
+        return expression.evaluate(root, {**given, **row}, read)
 
     def _row_count(self, values: Values, feeds: Mapping[str, Array]) -> int:
-        return 1 if self.output.rows else len(values[self.inputs()[0]] if self.inputs() else feeds[TOKENS_PORT])
+        return 1 if self.output.rows else len(next(iter(values.values())) if values else feeds[TOKENS_PORT])
 
     def _placed(self, results: Array, places: Array, values: Values, feeds: Mapping[str, Array]) -> Array:
         """An operator that changes a caller's tensor leaves the rest of it as it is."""
@@ -140,8 +140,7 @@ class Generated(ExpressionOperator):
     def tiles(self, rows: int, workers: int) -> list[Region]:
         if self.output.rows:
             return item_tiles(self.outer.extent, THREADS // self.lanes(), workers)
-        count = ceil_div(rows, workers)
-        return [Region(row, min(count, rows - row), 0, self.output.width) for row in range(0, rows, count)]
+        return row_bands(rows, self.output.width, workers)
 
     def cost(self, tile: Region) -> int:
         return NOMINAL_COST + (self.work * tile.columns // self.outer.extent // 4 if self.output.rows else 0)
@@ -156,3 +155,16 @@ class Generated(ExpressionOperator):
         given = grids(self.outer, self.inner)
         results, places = (self._compute(root, given, values, feeds) for root in (self.value, self.place))
         return self._placed(results, places + 0 * given[self.outer], values, feeds)
+
+
+def elementwise(
+    name: str, output: Activation, sources: tuple[Activation | Constant, ...], value: Callable[[Expr], Expr]
+) -> Generated:
+    """`value` gives the element at an index."""
+    outer, inner = index.loop_variable("outer", output.size), index.loop_variable("inner", 1)
+    return Generated(name, output, sources, outer, inner, value(outer), outer)
+
+
+def look_up(name: str, output: Activation, table: tuple[Constant, ...], row: Expr, offset: int = 0) -> Generated:
+    width = output.width
+    return elementwise(name, output, table, lambda at: load(0, index.total([(row, width), (at, 1)], offset * width)))

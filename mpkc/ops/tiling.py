@@ -1,6 +1,12 @@
-"""Cuts columns into tiles."""
+"""Cuts outputs into tiles."""
 
+from mpkc.ir.regions import Region
 from mpkc.ir.values import ceil_div
+
+
+def row_bands(rows: int, width: int, most: int) -> list[Region]:
+    count = ceil_div(rows, most)
+    return [Region(row, min(count, rows - row), 0, width) for row in range(0, rows, count)]
 
 
 def split_columns(width: int, granule: int, most: int) -> list[tuple[int, int]]:

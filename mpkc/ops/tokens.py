@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpkc._runtime import MAX_WIDE_ROWS
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, Operand
-from mpkc.ops.linear import GROUP_ROWS
-from mpkc.ops.tiling import split_columns
+from mpkc.ir.values import Activation, Array, Constant, Operand, row_stride
+from mpkc.ops.linear import CANDIDATE_BYTES, GROUP_ROWS
+from mpkc.ops.tiling import row_bands, split_columns
 
 TOKENS_PORT = "input_ids"
 LOGITS_PORT = "logits"
@@ -35,6 +36,34 @@ class Embed(Operator):
 
 
 @dataclass(frozen=True)
+class Publish(Operator):
+    """Does for logits in a buffer what the head's tasks do: stores them where a request asks, and finds the best."""
+
+    header = "publish"
+
+    input: Activation
+    wide: bool = False  # they lie in panels
+
+    def operands(self) -> list[Operand | None]:
+        return [self.input, self.output]
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        return row_bands(rows, self.output.width, workers)
+
+    def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
+        return [(self.input, tile._replace(row=0, rows=MAX_WIDE_ROWS))]
+
+    def output_row_bytes(self, workers: int) -> int:
+        return row_stride(1) * CANDIDATE_BYTES
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return {"Width": self.output.width, "Wide": self.wide}
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return values[self.input]
+
+
+@dataclass(frozen=True)
 class Sample(Operator):
     """Checks each row of the head's logits, and picks its token. Its meaning is the logits."""
 
@@ -42,6 +71,7 @@ class Sample(Operator):
     pooled = True
 
     input: Activation
+    is_published: bool = False  # rather than from a linear
 
     def operands(self) -> list[Operand | None]:
         return [self.input]
@@ -50,7 +80,8 @@ class Sample(Operator):
         return [Region(0, rows, 0, self.output.width)] * min(rows, workers)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Tiles": len(split_columns(self.input.width, GROUP_ROWS, workers)), "Workers": workers}
+        tiles = 1 if self.is_published else len(split_columns(self.input.width, GROUP_ROWS, workers))
+        return {"Tiles": tiles, "Workers": workers}
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]

@@ -6,12 +6,14 @@ Each attention task then waits only for the tiles of its own head.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mpkc.errors import UnsupportedError
+from mpkc.ir import index
+from mpkc.ir.expression import Expr, call, load
 from mpkc.ir.formula import PRODUCT, Call, vector_applied
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Constant, Piece
 from mpkc.ops.attention import Attention
+from mpkc.ops.generated import elementwise
 from mpkc.ops.linear import Linear
 
 
@@ -28,17 +30,14 @@ def pack_qkv(graph: Graph) -> Graph:
     return graph.with_operators(op for op in operators if not isinstance(op, Linear) or users[op.output])
 
 
-def _join(attention: Attention, projections: list[Operator]) -> Linear:
+def _join(attention: Attention, projections: list[Operator]) -> Operator:
     linears = [
         linear
         for linear in projections
         if isinstance(linear, Linear) and (linear.formula == PRODUCT or vector_applied(linear.formula, "add"))
     ]
     if len(linears) != 3 or len({(linear.input, linear.norm) for linear in linears}) != 1:
-        raise UnsupportedError(
-            f"the attention at {attention.name} is not supported: its queries, keys and values must each be a linear "
-            "layer of one and the same input"
-        )
+        return _gathered(attention)
     width = attention.kv_heads * attention.segment
     matrix = _by_head(attention, [linear.matrices[0] for linear in linears])
     bias = _by_head(attention, [vector_applied(linear.formula, "add") for linear in linears])
@@ -49,6 +48,24 @@ def _join(attention: Attention, projections: list[Operator]) -> Linear:
         matrices=(Constant("matrix", width, linears[0].input.width, matrix),),
         segments=attention.kv_heads,
     )
+
+
+def _gathered(attention: Attention) -> Operator:
+    """Where more than a linear layer leads to them, a generic task puts them side by side."""
+    queries, dim = attention.group * attention.head_dim, attention.head_dim
+
+    def element(at: Expr) -> Expr:
+        head, column = index.unflat(at, (attention.kv_heads, attention.segment))
+        query, key, value = (
+            load(i, index.total([(head, size), (index.clamped(index.total([(column, 1)], -start), size), 1)]))
+            for i, (start, size) in enumerate([(0, queries), (queries, dim), (queries + dim, dim)])
+        )
+        return call(
+            "where", index.below(column, queries), query, call("where", index.below(column, queries + dim), key, value)
+        )
+
+    output = Activation(f"{attention.output.name}.qkv", attention.kv_heads * attention.segment)
+    return elementwise(attention.name, output, attention.projections, element)
 
 
 def _by_head(attention: Attention, constants: Sequence[Constant | None]) -> tuple[Piece, ...]:

@@ -9,9 +9,10 @@ from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise
+from mpkc.ops.generated import Generated
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import Norm, RmsNorm
-from mpkc.ops.tokens import Embed
+from mpkc.ops.tokens import Embed, Publish
 from mpkc.ops.wide import Append, Gather, Wide, WideAttention, WideElementwise, WideEmbed, WideLinear, WideNorm
 
 ROW_FORMS: dict[type[Operator], type[Wide]] = {Embed: WideEmbed, Norm: WideNorm, Elementwise: WideElementwise}
@@ -29,6 +30,8 @@ def widen(graph: Graph) -> Graph:
             width = operator.kv_heads * operator.group * operator.padded_dim
             queries = Activation(f"{operator.output.name}.queries", width)
             operators += [Append(operator.name, queries, operator), WideAttention.of(operator, queries=queries)]
+        elif isinstance(operator, Generated | Publish):
+            operators.append(replace(operator, wide=True))
         else:
             operators.append(form.of(operator) if (form := ROW_FORMS.get(type(operator))) else operator)
     return graph.with_operators(operators)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from mpkc.frontend.general.anchors import Anchors, ProductAnchor
@@ -11,12 +12,12 @@ from mpkc.frontend.recognise.expressions import At, Source, Speller
 from mpkc.frontend.recognise.fusion import as_deep_as_fits, fuse, without_reshape
 from mpkc.frontend.tracer import Change, Tracer
 from mpkc.ir import index
-from mpkc.ir.expression import Expr, make
+from mpkc.ir.expression import Expr, load
 from mpkc.ir.formula import PRODUCT, Call, Formula
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Constant
 from mpkc.ops.elementwise import Elementwise
-from mpkc.ops.generated import Generated
+from mpkc.ops.generated import Generated, elementwise
 from mpkc.ops.linear import Linear
 from mpkc.ops.products import MaskedAttention, Matmul
 
@@ -70,7 +71,7 @@ class Lowering:
                 between = Activation(f"{port.name}.new", after.size, 1, _ELEMENTS[after.kind])
                 found += [
                     self._generated(after, between, is_copy=after in self.kept),
-                    copy(between, port, after.origin),
+                    elementwise(after.origin, port, (between,), partial(load, 0, kind=after.kind)),
                 ]
         while self.pending:
             found.append(self._operator(*self.pending.pop()))
@@ -208,8 +209,3 @@ class Lowering:
             return Matmul(name, output, sources, **fields, exact=self.exact)
 
         return as_deep_as_fits(anchor.product, attempt)
-
-
-def copy(source: Activation, output: Activation, name: str) -> Generated:
-    outer, inner = index.loop_variable("outer", source.size), index.loop_variable("inner", 1)
-    return Generated(name, output, (source,), outer, inner, make("load", [outer], 0, source.kind), outer)

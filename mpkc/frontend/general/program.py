@@ -1,15 +1,19 @@
 """Makes the Graph of a general program at one set of sizes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.general.lowering import Lowering
 from mpkc.frontend.program import Program
 from mpkc.frontend.tracer import Tracer
+from mpkc.ir.expression import make
 from mpkc.ir.graph import Graph, Port
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, PortRef
+from mpkc.ops.generated import ExpressionOperator, Generated
 
 
 def lower_general(
@@ -43,7 +47,15 @@ def lower_general(
     operators = Lowering(t, given, list(zip(outputs, values[len(inputs) :], strict=True)), changes, dtype).operators()
     if not operators:
         raise UnsupportedError("the model computes nothing: all its outputs are empty")
+    if any(isinstance(operator, ExpressionOperator) and operator.has_checks() for operator in operators):
+        results = [value for value in values[len(inputs) :] if value.kind == "float"]
+        operators = [_poisoned(operator) if operator.output in results else operator for operator in operators]
     return Graph(tuple(_in_order(operators)), tuple(ports))
+
+
+def _poisoned(operator: Any) -> Any:
+    field = "value" if isinstance(operator, Generated) else "result"
+    return replace(operator, **{field: make("poisoned", [getattr(operator, field)], None, "float")})
 
 
 def _in_order(operators: Sequence[Operator]) -> list[Operator]:

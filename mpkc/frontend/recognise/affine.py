@@ -4,7 +4,7 @@ However a graph spells a head split, a rotation or a mask, this gives what it do
 arrays that broadcast against each other, so that costs little at any size.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TypeAlias
@@ -43,10 +43,10 @@ def reshaped(at: Coordinates, shape: Shape, other: Shape) -> Coordinates:
                 other_size *= other[group[-1]]
         for axis in reversed(group):
             flat, result[axis] = np.divmod(flat, other[axis])
-    return tuple(map(_compacted, result))
+    return tuple(map(compacted, result))
 
 
-def _compacted(values: Array) -> Array:
+def compacted(values: Array) -> Array:
     for axis in range(values.ndim):
         first = values.take([0], axis)
         values = first if values.shape[axis] > 1 and np.all(values == first) else values
@@ -75,8 +75,8 @@ def before_layout(node: Node) -> Node:
     return node
 
 
-def follow_layout(node: Node, at: Coordinates) -> tuple[Node, Coordinates]:
-    while node.op in LAYOUT_OPS:
+def follow_layout(node: Node, at: Coordinates, until: Collection[Node] = ()) -> tuple[Node, Coordinates]:
+    while node.op in LAYOUT_OPS and node not in until:
         node, at = node.inputs[0], _before(node, at)
     return node, at
 
@@ -108,6 +108,11 @@ class Expander:
     def __init__(self, t: Tracer) -> None:
         self.t = t
         self._known: dict[Hashable, Sum] = {}
+        self.used: list[Sum] = []  # all that it has returned, until someone clears that
+
+    def forget(self) -> None:
+        self._known.clear()
+        self.used.clear()
 
     def expand(self, node: Node, at: Coordinates, is_source: Callable[[Node], bool]) -> tuple[Sum, list[Node]]:
         """Also returns the sources, which the terms name by their place."""
@@ -130,6 +135,7 @@ class Expander:
         if key not in self._known:
             with np.errstate(all="ignore"):
                 self._known[key] = Sum(tuple(self._terms(node, Term(None, at, _ONE, _TRUE), sources)))
+        self.used.append(self._known[key])
         return self._known[key], sources
 
     def _value(self, node: Node, at: Coordinates) -> Array:

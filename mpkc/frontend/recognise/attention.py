@@ -1,15 +1,17 @@
 """Recognises causal attention from what it does to every element, and its cache from the flow of data."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.node import Node
+from mpkc.frontend.node import Node, upstream
 from mpkc.frontend.recognise.affine import (
     Coordinates,
     Expander,
     Sum,
+    Term,
     before_layout,
     broadcast_from,
     follow_layout,
@@ -24,6 +26,7 @@ from mpkc.ir.values import Array
 from mpkc.ops.attention import MOST_HEAD_DIM
 
 MASKED = -1e4  # added to a score, this or less leaves it no weight
+FREE_LENGTHS = "export again with dynamic_shapes that leave the lengths of the tokens and of the cache free"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Found:
     value: Heads
     dim: int
     scale: float
+    cap: float  # if it isn't 0, a score is this times the tanh of the scaled product
     table: Array  # for the new tokens, as `Pairing.rotate` takes it
     reach: int  # the positions that a query sees, its own included; 0 if each of this trace sees all before it
 
@@ -44,7 +48,9 @@ def is_attention(node: Node) -> bool:
 
 
 def _is_cache(node: Node) -> bool:
-    return node.op == "concat" and node.inputs[0].op == "input"
+    """An input joined with new entries, or an input or a buffer that they are written into."""
+    holders = {"concat": ("input",), "put": ("input", "stored")}.get(node.op, ())
+    return bool(holders) and before_layout(node.inputs[0]).op in holders
 
 
 def _varies_along(at: Coordinates, axis: int) -> bool:
@@ -55,19 +61,47 @@ class AttentionFinder:
     def __init__(self, t: Tracer, window: Window) -> None:
         self.t, self.window, self.expander = t, window, Expander(t)
         self.heads = HeadFinder(self.expander, window)
-        self.caches: list[Node] = []  # each concat(past, new) that an attention reads
+        self.caches: dict[Node, int] = {}  # with how often each has been read
+        self.masks: set[Node] = set()  # the constants among its scores
         self._masks: dict[Sum, tuple[float, int]] = {}
+
+    @property
+    def capacity(self) -> int | None:
+        """The positions that static caches hold."""
+        return min((cache.shape[cache.detail] for cache in self.caches if cache.op == "put"), default=None)
+
+    def move(self, window: Window) -> None:
+        """The tracer has been given that window's positions."""
+        self.window = self.heads.window = window
+        self.expander.forget()
+        self.heads.forget()
+        self._masks.clear()
+
+    def passed_on(self, results: Collection[Node]) -> set[Node]:
+        """Each cache as the next call will get it, which must be among the results of this one."""
+        holders = [before_layout(cache.inputs[0]) for cache in self.caches]
+        found = set()
+        for cache, holder in zip(self.caches, holders, strict=True):
+            node, view = cache, cache.inputs[0]
+            while view.op == "transpose" or (view.op == "reshape" and cache.op == "put"):
+                order = np.argsort(view.detail).tolist() if view.op == "transpose" else None
+                node = self.t.transpose(node, order) if order else self.t.reshape(node, view.inputs[0].shape)
+                view = view.inputs[0]
+            if view is not holder or node not in results or holders.count(holder) > 1 or self.caches[cache] > 1:
+                raise cache.refuse("a cache must serve one attention, and leave the model whole as an output")
+            found.add(node)
+        return found
 
     def find(self, node: Node) -> Found:
         """`node` has the heads of each token side by side."""
         window, product = self.window, before_layout(node)
-        dim, length = product.shape[-1], window.past + window.new
+        dim, length = product.shape[-1], product.inputs[0].shape[-1]
         heads, rest = divmod(node.size, window.rows * dim)
         if without_guard(self.t, before_layout(product.inputs[0])).op != "softmax":
             raise product.refuse(
                 "it multiplies two computed tensors, and the first is not a softmax of attention scores"
             )
-        if rest or product.inputs[0].shape[-1] != length:
+        if rest or length < window.past + window.new:
             raise product.refuse("attention must cover each token of the cache and of the input, once")
         if dim > MOST_HEAD_DIM:
             raise product.refuse(f"a head may have {MOST_HEAD_DIM} dimensions, and these have {dim}")
@@ -83,48 +117,69 @@ class AttentionFinder:
         in_rows = same([at[axis]], [earlier]) and not _varies_along((*at[:axis], *at[axis + 1 :]), KEY)
         if not in_rows or softmax.shape[axis] != length or _varies_along(at, DIM):
             raise softmax.refuse("it must be taken over the keys of one query")
-        scores, sources = self.expander.expand(softmax.inputs[0], at, lambda _: False)
-        dots = [term for term in scores.terms if term.source is not None]
-        if len(dots) != 1 or not is_attention(sources[0]) or sources[0].inputs[0].shape[-1] != dim:
-            raise sources[0].refuse(
-                "attention scores must be scaled products of queries and keys as wide as the values"
-            )
+        scores, source, dot = self._scores(softmax.inputs[0], at)
         if scores not in self._masks:
             self._masks[scores] = _scale_and_reach(softmax, scores, window.past + token, earlier)
-        scale, reach = self._masks[scores]
+            near = upstream(softmax.inputs, lambda own: own.varies and own is not source)
+            self.masks.update(own for own in near if not own.varies)
+        (scale, reach), cap = self._masks[scores], 0.0
+        if source.op == "tanh":
+            inner, source, dot = self._scores(source.inputs[0], dot.at)
+            if len(inner.terms) > 1 or not dot.live.all() or np.ptp(dot.factor):
+                raise source.refuse("a soft cap must come before the mask")
+            scale, cap = float(dot.factor.flat[0]), float(np.float32(scale))
+        if not is_attention(source) or source.inputs[0].shape[-1] != dim:
+            raise source.refuse("attention scores must be scaled products of queries and keys as wide as the values")
 
-        (queries, queries_at), (keys, keys_at) = _operands(sources[0], dots[0].at, own_dim)
-        query = self.heads.find(queries, queries_at, heads, dim)
-        key, key_factor = self._cached(keys, keys_at, heads, dim)
-        value, value_factor = self._cached(values, values_at, heads, dim)
-        if value.norm or value.pairing.dims or np.any(value.own * value_factor != 1) or value.count != key.count:
+        (queries, queries_at), (keys, keys_at) = _operands(source, dot.at, own_dim)
+        (keys, keys_at, key_factor), (values, values_at, value_factor) = (
+            self._new_entries(*own, length) for own in ((keys, keys_at), (values, values_at))
+        )
+        for has_norm in (True, False):
+            query, key = (
+                self.heads.find(*own, heads, dim, has_norm) for own in ((queries, queries_at), (keys, keys_at))
+            )
+            # The task has one epsilon for both. Other norms are left to generic tasks.
+            if (query.norm and query.norm.epsilon) == (key.norm and key.norm.epsilon):
+                break
+        value = self.heads.find(values, values_at, heads, dim, has_norm=False)
+        if value.pairing.dims or np.any(value.own * value_factor != 1) or value.count != key.count:
             raise values.refuse("values must be used as their projection gives them, with as many heads as the keys")
-        table, factor = _shared_table(sources[0], query, key)
-        return Found(query, key, value, dim, float(np.float32(scale * key_factor * factor)), table, reach)
+        table, factor = _shared_table(source, query, key)
+        return Found(query, key, value, dim, float(np.float32(scale * key_factor * factor)), cap, table, reach)
 
-    def _cached(self, node: Node, at: Coordinates, heads: int, dim: int) -> tuple[Heads, float]:
-        """Keys or values, and the factor that is applied after the cache."""
-        window = self.window
+    def _scores(self, node: Node, at: Coordinates) -> tuple[Sum, Node, Term]:
+        """Their sum, and its one term that isn't a constant, with the source of that."""
+        scores, sources = self.expander.expand(node, at, lambda _: False)
+        terms = [term for term in scores.terms if term.source is not None]
+        if len(terms) != 1:
+            raise node.refuse("attention scores must be scaled products of queries and keys, and a mask of positions")
+        return scores, sources[0], terms[0]
+
+    def _new_entries(self, node: Node, at: Coordinates, length: int) -> tuple[Node, Coordinates, float]:
+        """Where the keys or values of the new tokens are, and the factor that is applied after the cache."""
+        _, past, new = self.window
         total, sources = self.expander.expand(node, at, _is_cache)
         if not any(map(_is_cache, sources)):
-            if window.past or _varies_along(at, QUERY):
+            if length != new or past or _varies_along(at, QUERY):
                 raise node.refuse("keys and values must be their cache, joined with those of the new tokens")
-            return self.heads.find(
-                node, tuple(own.swapaxes(QUERY, KEY) if own.ndim else own for own in at), heads, dim
-            ), 1
+            return node, tuple(own.swapaxes(QUERY, KEY) if own.ndim else own for own in at), 1
         cache, term = sources[0], total.terms[0]
-        batch, head, token, earlier, own_dim = mesh(window.batch, heads, window.new, window.past + window.new, dim)
-        kv_head = head // max(heads // cache.shape[1], 1)
+        _, _, token, earlier, _ = mesh(1, 1, new, length, 1)
         plain = len(total.terms) == 1 and term.factor.size == 1 and term.live.all()
-        if (
-            not plain
-            or len(cache.inputs) != 2
-            or cache.detail != 2
-            or not same(term.at, [batch, kv_head, earlier, own_dim])
-        ):
-            raise cache.refuse("a cache must be [batch, KV heads, positions, head size], and be read as it is stored")
-        self.caches.append(cache)
-        return self.heads.find(cache.inputs[1], (batch, kv_head, token, own_dim), heads, dim), term.factor.item()
+        axis = cache.detail if plain else 0
+        others = (*term.at[:axis], *term.at[axis + 1 :])
+        if not plain or not same([term.at[axis]], [earlier]) or any(_varies_along(others, own) for own in (QUERY, KEY)):
+            raise cache.refuse("a cache must have an axis of positions, and be read as it is stored")
+        if cache.op == "put":
+            places = cache.inputs[1]
+            follows = not places.varies and np.array_equal(self.t.dense(places), np.arange(past, past + new))
+        else:
+            follows = [own.shape[axis] for own in cache.inputs] == [past, new]
+        if not follows:
+            raise cache.refuse(f"new entries must follow those of the earlier tokens; {FREE_LENGTHS}")
+        self.caches[cache] = self.caches.get(cache, 0) + 1
+        return cache.inputs[-1], (*term.at[:axis], token, *term.at[axis + 1 :]), term.factor.item()
 
 
 def _operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node, Coordinates]]:
@@ -136,12 +191,15 @@ def _operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node,
 def _scale_and_reach(softmax: Node, scores: Sum, position: Array, earlier: Array) -> tuple[float, int]:
     """The last query suggests both, and every score must then agree."""
     scale, offset = scores.total(lambda term: term.source is not None), scores.total(lambda term: term.source is None)
-    last = np.broadcast_to(offset, np.broadcast_shapes(offset.shape, earlier.shape))[-1, -1, -1, :, -1]
+    last = np.broadcast_to(offset, np.broadcast_shapes(offset.shape, earlier.shape))[
+        -1, -1, -1, : position.max() + 1, -1
+    ]
     reach = int(np.argmax(last[::-1] <= MASKED))
+    own_scale = np.broadcast_to(scale, np.broadcast_shapes(scale.shape, earlier.shape))[-1, -1, -1, position.max(), -1]
     seen = earlier <= position
     if reach:
         seen &= earlier > position - reach
-    right = np.where(seen, (offset == 0) & (scale == scale.flat[-1]), offset <= MASKED)
+    right = np.where(seen, (offset == 0) & (scale == own_scale), offset <= MASKED)
     if not right.all():
         wrong = np.unravel_index(np.argmin(right), right.shape)
         query, key = int(position.flat[wrong[QUERY]]), int(wrong[KEY])
@@ -150,7 +208,7 @@ def _scale_and_reach(softmax: Node, scores: Sum, position: Array, earlier: Array
             f"the attention at {softmax.origin} is not supported: its mask is neither plainly causal nor a sliding "
             f"window, as position {key} {how} position {query}"
         )
-    return float(scale.flat[-1]), reach
+    return float(own_scale), reach
 
 
 def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:
@@ -162,6 +220,4 @@ def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:
     alike = query.pairing == key.pairing and np.allclose(queries, query_factor * keys, 1e-5, 1e-6)
     if not alike or not np.allclose(keys[:, rotated:dim], 1):
         raise node.refuse("queries and keys must get the same rotary embedding")
-    if (query.norm and query.norm.epsilon) != (key.norm and key.norm.epsilon):
-        raise node.refuse("queries and keys must both have a norm with one epsilon, or neither")
     return np.hstack([keys[:, :rotated], keys[:, dim : dim + rotated]]), float(query_factor * key_factor)

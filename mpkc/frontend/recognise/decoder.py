@@ -1,34 +1,36 @@
 """Recognises a decoder. It is traced over every position of the context, and must be the same at all of them."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
 
 import numpy as np
 
 from mpkc.errors import InputError, UnsupportedError
-from mpkc.frontend.node import Node
-from mpkc.frontend.program import InputSpec, Program
-from mpkc.frontend.recognise.attention import AttentionFinder
+from mpkc.frontend.node import Node, upstream
+from mpkc.frontend.program import Program
+from mpkc.frontend.recognise.attention import FREE_LENGTHS, AttentionFinder
 from mpkc.frontend.recognise.heads import Window
 from mpkc.frontend.recognise.positions import Sighting, Survey
 from mpkc.frontend.recognise.rows import RowFinder
-from mpkc.frontend.tracer import Tracer
+from mpkc.frontend.recognise.signature import FORM, Signature, readings
+from mpkc.frontend.tracer import ShapeMismatchError, Tracer
 from mpkc.ir.graph import Graph, Port
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
+from mpkc.ops.attention import Attention
 from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT, Embed
 
 log = logging.getLogger("mpkc")
 
 DEFAULT_CONTEXT = 4096
 MOST_NEW_TOKENS, MOST_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
-FORM = "token ids [batch, length], and optionally positions, a padding mask and a cache [batch, heads, past, size]"
 
 
-class NearDecoderError(UnsupportedError):
-    pass
+@dataclass(frozen=True)
+class Decoder:
+    graph: Graph
+    signature: Signature
 
 
 @dataclass(frozen=True)
@@ -36,164 +38,191 @@ class _Trace:
     window: Window
     operators: list[Operator]
     sightings: dict[Activation, Sighting]
-
-
-@dataclass(frozen=True)
-class _Decoder:
-    """A program, and what each of its integer inputs is taken for."""
-
-    program: Program
-    sizes: Mapping[str, int]
-    tokens: InputSpec
-    roles: Mapping[str, str]
-
-    @property
-    def has_cache(self) -> bool:
-        return any(spec.kind == "float" for spec in self.program.inputs)
-
-    def window(self, batch: int, past: int, new: int) -> Window:
-        """The nearest that the model takes."""
-        own_batch, own_length = self.tokens.shape
-        batch = own_batch if isinstance(own_batch, int) else batch
-        return (
-            Window(batch, past, new)
-            if self.has_cache
-            else Window(batch, 0, own_length if isinstance(own_length, int) else past + new)
-        )
-
-    def trace(self, window: Window) -> _Trace:
-        t = Tracer()
-        inputs = [self._input(t, spec, window) for spec in self.program.inputs]
-        outputs = self.program.trace(t, inputs)
-        logits = [node for node in outputs if node.rank == 3 and node.shape[:2] == (window.batch, window.new)]
-        if len(logits) != 1:
-            raise UnsupportedError(
-                f"a model that takes tokens must be a decoder, with one output of logits [batch, length, vocabulary]; "
-                f"for tokens {[window.batch, window.new]} its first output is {list(outputs[0].shape)}"
-            )
-        attention = AttentionFinder(t, window)
-        finder = RowFinder(t, window.rows, [inputs[self.program.inputs.index(self.tokens)]], attention)
-        operators = finder.operators([(LOGITS_PORT, logits[0])])
-        pasts = [cache.inputs[0] for cache in attention.caches]
-        for cache in attention.caches:
-            if cache not in outputs or pasts.count(cache.inputs[0]) > 1:
-                raise cache.refuse("a cache must serve one attention, and leave the model whole as an output")
-        for name, node in zip(self.program.output_names, outputs, strict=True):
-            if node is not logits[0] and node not in attention.caches:
-                raise UnsupportedError(f"the output '{name}' is neither the logits nor a cache; export without it")
-        return _Trace(window, operators, finder.sightings)
-
-    def _input(self, t: Tracer, spec: InputSpec, window: Window) -> Node:
-        batch, end = window.batch, window.past + window.new
-        if spec is self.tokens:
-            return t.input(spec.name, (batch, window.new), "int")
-        if spec.kind == "float":
-            heads, dim = (self.sizes[size] if isinstance(size, str) else size for size in spec.shape[1::2])
-            return t.input(spec.name, (batch, heads, window.past, dim), "float")
-        row = np.ones(end, int) if self.roles[spec.name] == "mask" else np.arange(window.past, end)
-        values = np.tile(row, (batch, 1)) if len(spec.shape) == 2 else row
-        return t.positions(spec.name, values.astype(bool if spec.kind == "bool" else int))
+    finder: RowFinder
+    attention: AttentionFinder
+    is_movable: bool  # no value of a position has shaped it
 
 
 def recognise_decoder(
     program: Program, sizes: Mapping[str, int], context: int | None, own_limit: int | None, exact: bool
-) -> Graph:
-    _check_inputs(program, sizes)
+) -> Decoder:
     wanted = context or min(DEFAULT_CONTEXT, own_limit or DEFAULT_CONTEXT)
-    decoder, first = _assign_roles(program, sizes, wanted)
-    if isinstance(length := decoder.tokens.shape[1], int):
-        if context and context > length:
-            raise InputError(f"the model was exported for {length} tokens, so --max-context can't be {context}")
-        context = context or length
-    context = context or _longest_context(decoder, first, wanted)
+    tracing = _first_reading(program, sizes, wanted, exact)
+    first, length = tracing.first, tracing.signature.length
+    if not any(isinstance(operator, Attention) for operator in first.operators):
+        raise UnsupportedError("the model has no causal attention")
+    if limit := first.attention.capacity if first.attention.caches else length:
+        if context and context > limit:
+            raise InputError(f"the model was exported for {limit} tokens, so --max-context can't be {context}")
+        wanted = min(wanted, limit) if first.attention.caches else context or limit
+    elif length:
+        raise UnsupportedError(f"the input '{tracing.signature.tokens.name}' has a fixed length; {FREE_LENGTHS}")
+    context = context or tracing.longest_context(wanted)
 
     survey = Survey(context)
     survey.add(first.window, first.sightings)
     log.info("checking the model at %d positions", context)
-    for window in dict.fromkeys(_windows(decoder, context)):
-        try:
-            survey.add(window, _trace_like(decoder, window, first).sightings)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{error}; a lower --max-context may avoid that") from error
+    try:
+        for window, sightings in tracing.cover(context):
+            survey.add(window, sightings)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error}; a lower --max-context may avoid that") from error
 
     vocabulary = first.operators[-1].output.width
     for operator in first.operators:
         if isinstance(operator, Embed) and operator.table.rows < vocabulary:
             raise UnsupportedError(f"the model has {vocabulary} logits, and embeds only {operator.table.rows} tokens")
     ports = Port(TOKENS_PORT, False, ()), Port(LOGITS_PORT, True, (vocabulary,))
-    return Graph(tuple(map(survey.complete, first.operators)), ports, context)
+    return Decoder(Graph(tuple(map(survey.complete, first.operators)), ports, context), tracing.signature)
 
 
-def _check_inputs(program: Program, sizes: Mapping[str, int]) -> None:
-    for spec in program.inputs:
-        if len(spec.shape) not in ((4,) if spec.kind == "float" else (1, 2)):
-            raise UnsupportedError(
-                f"the input '{spec.name}' {list(spec.shape)} is not supported; a decoder takes {FORM}"
-            )
-        for size in spec.shape[1::2] if spec.kind == "float" else ():
-            if isinstance(size, str) and size not in sizes:
-                raise InputError(f"the heads of the cache '{spec.name}' have a free size; fix it with --dim {size}=N")
-    caches = [spec for spec in program.inputs if spec.kind == "float"]
-    for spec in program.inputs if caches else ():
-        if isinstance(spec.shape[2 if spec.kind == "float" else -1], int):
-            raise UnsupportedError(
-                f"the input '{spec.name}' has a fixed length; export again with dynamic_shapes that leave the lengths "
-                "of the tokens and of the cache free"
-            )
-
-
-def _assign_roles(program: Program, sizes: Mapping[str, int], context: int) -> tuple[_Decoder, _Trace]:
-    """Tries each integer input in each role. Names only choose which failure is reported."""
-    specs = [spec for spec in program.inputs if spec.kind != "float"]
-    lists = [spec for spec in specs if len(spec.shape) == 1]
-    grids = [spec for spec in specs if len(spec.shape) == 2]
+def _first_reading(program: Program, sizes: Mapping[str, int], context: int, exact: bool) -> "_Tracing":
     failures: list[tuple[int, UnsupportedError]] = []
-    # Positions come first: taken for a mask they would hide the first token and fail, and the reverse could pass.
-    for roles in (["tokens"], ["tokens", "position"], ["tokens", "mask"], ["tokens", "position", "mask"]):
-        for chosen in permutations(grids) if len(grids) == len(roles) else ():
-            if any(spec.kind == "bool" and role != "mask" for spec, role in zip(chosen, roles, strict=True)):
-                continue
-            named = {spec.name: role for spec, role in zip(chosen, roles, strict=True)}
-            decoder = _Decoder(program, sizes, chosen[0], named | {spec.name: "position" for spec in lists})
-            new = min(context, 3)
-            try:
-                return decoder, decoder.trace(decoder.window(2, min(context - new, 5), new))
-            except UnsupportedError as error:
-                failures.append((sum(role in name for name, role in named.items()), error))
+    for signature in readings(program, sizes):
+        try:
+            return _Tracing(signature, context, exact)
+        except UnsupportedError as error:
+            failures.append((signature.plausibility, error))
     if not failures:
-        raise UnsupportedError(f"the inputs {[spec.name for spec in specs]} are not supported; a decoder takes {FORM}")
+        names = [spec.name for spec in program.inputs if spec.kind != "float"]
+        raise UnsupportedError(f"the inputs {names} are not supported; a decoder takes {FORM}")
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def _trace_like(decoder: _Decoder, window: Window, first: _Trace) -> _Trace:
-    trace = first if window == first.window else decoder.trace(window)
-    if trace.operators != first.operators:
-        pairs = zip(trace.operators, first.operators, strict=False)
-        name = next((own.name for own, other in pairs if own != other), LOGITS_PORT)
-        raise UnsupportedError(f"{name} is not supported here: it changes with the batch or the length")
-    return trace
-
-
-def _longest_context(decoder: _Decoder, first: _Trace, wanted: int) -> int:
-    """Less than `wanted` where the graph ends earlier, as it does with a stored table of rotary angles."""
-    works, fails, length = min(first.window.past + first.window.new, wanted), wanted + 1, wanted
-    reason = None
-    while works + 1 < fails:
+def run_trace(signature: Signature, window: Window, precise: bool = False) -> tuple[Tracer, list[Node], list[Node]]:
+    """The tracer, the inputs and the outputs, once the signature has learned all that a trace can teach it."""
+    for _ in range(2 * len(signature.program.inputs) + 2):
+        t = Tracer(precise)
+        inputs = signature.inputs(t, window)
         try:
-            _trace_like(decoder, decoder.window(1, length - 1, 1), first)
-            works = length
-        except UnsupportedError as error:
-            fails, reason = length, error
-        length = (works + fails) // 2
-    if reason:
-        log.warning("the context is limited to %d positions, because beyond them %s", works, reason)
-    return works
+            outputs = signature.program.trace(t, inputs)
+        except ShapeMismatchError as mismatch:
+            if signature.learn(mismatch):
+                continue
+            raise
+        counters = {
+            name: own.before.shape
+            for name, own in t.changes.items()
+            if own.before.op == "literal" and own.before.kind == "int"
+        }
+        if not counters:
+            return t, inputs, outputs
+        signature.counters |= counters
+    raise UnsupportedError("the sizes of the cache don't settle; fix them with --dim")
 
 
-def _windows(decoder: _Decoder, context: int) -> Iterator[Window]:
-    """They cover the context, and each shares a position with the one before."""
-    step = max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // context), 1)
-    for start in range(0, context, step) if decoder.has_cache else ():
-        past = max(start - 1, 0)
-        yield decoder.window(1, past, min(start + step, context) - past)
-    yield decoder.window(1, context - 1, 1)
+def logits_among(outputs: Sequence[Node], window: Window) -> Node:
+    """They are those of each token, or of each sequence's last."""
+    shapes = (window.batch, window.new), (window.batch, 1), (window.batch,)
+    found = [node for node in outputs if node.shape[:-1] in shapes and node.op not in ("concat", "put")]
+    if len(found) != 1:
+        raise UnsupportedError(
+            f"a decoder must have one output of logits [batch, length, vocabulary], and for tokens "
+            f"{[window.batch, window.new]} this model gives {', '.join(str(list(node.shape)) for node in outputs[:4])}"
+        )
+    return found[0]
+
+
+class _Tracing:
+    """A signature under which a first, small trace is a decoder's."""
+
+    def __init__(self, signature: Signature, context: int, exact: bool) -> None:
+        self.signature, self.exact = signature, exact
+        self.by_position: set[Activation] = set()
+        own_batch, new = signature.tokens.shape[0], signature.length or min(context, 3)
+        window = Window(own_batch if isinstance(own_batch, int) else 2, 0, new)
+        self.has_cache = signature.program.has_cache or bool(run_trace(signature, window)[0].changes)
+        past = min(context - new, 5) if self.has_cache and not signature.length else 0
+        self.first = self._trace(window._replace(past=past))
+        self.by_position = set(self.first.sightings)
+
+    def window(self, past: int, new: int) -> Window:
+        """The nearest that the model takes."""
+        batch = own if isinstance(own := self.signature.tokens.shape[0], int) else 1
+        end, new = past + new, self.signature.length or (new if self.has_cache else past + new)
+        return Window(batch, max(end - new, 0) if self.has_cache else 0, new)
+
+    def _trace(self, window: Window) -> _Trace:
+        signature = self.signature
+        t, inputs, outputs = run_trace(signature, window)
+        is_movable, logits = not t.has_read_positions, logits_among(outputs, window)
+        attention = AttentionFinder(t, window)
+        tokens = inputs[signature.program.inputs.index(signature.tokens)]
+        finder = RowFinder(t, window, [tokens], self.exact, attention, self.by_position)
+        if logits.size != window.rows * logits.shape[-1]:
+            finder.keep_all_tokens(logits)
+        operators = finder.operators([(LOGITS_PORT, logits)])
+
+        passed_on = attention.passed_on([*outputs, *(change.after for change in t.changes.values())])
+        for name, node in zip(signature.program.output_names, outputs, strict=True):
+            if node is not logits and node not in passed_on:
+                raise UnsupportedError(f"the output '{name}' is neither the logits nor a cache; export without it")
+        for name, change in t.changes.items():
+            if change.after not in passed_on and name not in signature.counters:
+                raise change.after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
+        self._check_counters(t, window)
+        # An input that is taken for a mask is all ones from here on, so it must not be a segment's number or the like.
+        masks = {node for node in inputs if signature.roles.get(node.detail) == "mask"}
+        if unmasked := masks.intersection(upstream([logits])).difference(upstream(attention.masks)):
+            raise UnsupportedError(
+                f"the input '{min(node.detail for node in unmasked)}' is neither a mask nor positions"
+            )
+        return _Trace(window, operators, dict(finder.sightings), finder, attention, is_movable)
+
+    def _check_counters(self, t: Tracer, window: Window) -> None:
+        for name in self.signature.counters:
+            after = t.changes[name].after
+            if after.varies or np.any(t.compact(after) != window.past + window.new):
+                raise after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
+
+    def _like_first(self, operators: Sequence[Operator], others: Sequence[Operator]) -> None:
+        if operators != others:
+            name = next((own.name for own, other in zip(operators, others, strict=False) if own != other), LOGITS_PORT)
+            raise UnsupportedError(f"{name} is not supported here: it changes with the batch or the length")
+
+    def sightings(self, window: Window) -> Mapping[Activation, Sighting]:
+        first = self.first
+        if self.signature.length and first.is_movable and first.attention.capacity:
+            return self._moved(window)
+        trace = first if window == first.window else self._trace(window)
+        self._like_first(trace.operators, first.operators)
+        return trace.sightings
+
+    def _moved(self, window: Window) -> Mapping[Activation, Sighting]:
+        """Every call has the same shapes, so the first trace serves, with other positions. Equal layers count once."""
+        finder, operators = self.first.finder, {operator.output: operator for operator in self.first.operators}
+        window = window._replace(batch=finder.window.batch)
+        for name, value in self.signature.positions(window).items():
+            finder.t.give(name, value)
+        finder.window = window
+        self.first.attention.move(window)
+        self._check_counters(finder.t, window)
+        seen = {}
+        for output, observer in finder.observers.items():
+            if observer.signature not in seen:
+                self._like_first([observer.find()], [operators[output]])
+                seen[observer.signature] = finder.sightings[output]
+        return {output: seen[observer.signature] for output, observer in finder.observers.items()}
+
+    def longest_context(self, wanted: int) -> int:
+        """Less than `wanted` where the graph ends earlier, as it does with a stored table of rotary angles."""
+        works, fails, length = min(self.first.window.past + self.first.window.new, wanted), wanted + 1, wanted
+        reason = None
+        while works + 1 < fails:
+            try:
+                self.sightings(self.window(length - 1, 1))
+                works = length
+            except UnsupportedError as error:
+                fails, reason = length, error
+            length = (works + fails) // 2
+        if reason:
+            log.warning("the context is limited to %d positions, because beyond them %s", works, reason)
+        return works
+
+    def cover(self, context: int) -> Iterator[tuple[Window, Mapping[Activation, Sighting]]]:
+        """Where the model allows it, each window shares a position with the one before."""
+        keys = self.first.attention.capacity or context
+        step = self.signature.length or max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // keys), 1)
+        ends = [(max(start - 1, 0), min(start + step, context)) for start in range(0, context, step) if self.has_cache]
+        for window in dict.fromkeys(self.window(past, end - past) for past, end in [*ends, (context - 1, context)]):
+            yield window, self.sightings(window)

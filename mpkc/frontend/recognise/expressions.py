@@ -12,7 +12,7 @@ from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node
 from mpkc.frontend.recognise.affine import before_layout
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir import index
-from mpkc.ir.expression import Expr, call, cast, literal, make
+from mpkc.ir.expression import Expr, call, cast, literal, load, make
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Array, Constant, Weight
 
@@ -72,7 +72,7 @@ class Speller:
         self.sources += [] if source in self.sources else [source]
         if len(self.sources) >= _runtime.MAX_OPERANDS and not self.is_probe:
             raise TooLargeError
-        return make("load", [at], self.sources.index(source), source.kind if isinstance(source, Node) else "float")
+        return load(self.sources.index(source), at, source.kind if isinstance(source, Node) else "float")
 
     def load_node(self, node: Node, at: At) -> Expr:
         return self.load(node, index.flat(at, node.shape))
@@ -133,7 +133,7 @@ class Speller:
         values = self.t.compact(indices)
         if not -size <= values.min(initial=0) <= values.max(initial=0) < size:
             raise user.refuse(f"an index is out of bounds for an axis of size {size}")
-        return _within(self.table(values % size, at), size)
+        return index.within(self.table(values % size, at), size)
 
     def _moved(self, node: Node, at: At, of: Callable[[Node, At], Expr]) -> Expr:
         x, *rest = node.inputs
@@ -149,7 +149,7 @@ class Speller:
             return of(x, (*at[:axis], self.place(rest[0], at[axis:end], x.shape[axis], of, node), *at[end:]))
         if node.op == "put":
             writer = self._writer(node, at[axis], of)
-            new_value = of(rest[1], _with(at, axis, _within(writer, rest[0].size)))
+            new_value = of(rest[1], _with(at, axis, index.within(writer, rest[0].size)))
             return call("where", call("less", writer, index.ZERO), of(x, at), new_value)
         return _joined([part for part in node.inputs if part.size], axis, at, of)
 
@@ -192,13 +192,6 @@ class Speller:
             Constant.of("table", Weight.derive("table", values.reshape(-1))), index.flat(at, values.shape)
         )
         return cast(loaded, "int") if kind == "i" else loaded
-
-
-def _within(value: Expr, size: int) -> Expr:
-    """It needs no check: where it is outside the axis, nothing uses the result."""
-    if value.op == "literal":
-        value = index.constant(value.detail)
-    return index.clamped(value, size) if value.bounds else make("clamp", [value], size, "int", (0, size - 1))
 
 
 def _joined(parts: Sequence[Node], axis: int, at: At, of: Callable[[Node, At], Expr]) -> Expr:

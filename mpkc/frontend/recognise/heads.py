@@ -1,21 +1,27 @@
 """Recognises what leads from a projection to its heads: the split, a norm of each head, and the rotation."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from mpkc.frontend.node import Depends, Node
-from mpkc.frontend.recognise.affine import Coordinates, Expander, Sum, follow_layout, mesh, reshaped, same
+from mpkc.frontend.node import Depends, Node, upstream
+from mpkc.frontend.recognise.affine import Coordinates, Expander, Sum, compacted, follow_layout, mesh, reshaped, same
 from mpkc.frontend.recognise.patterns import NormOf, find_norm
 from mpkc.ir.values import Array
 from mpkc.ops.attention import Pairing
 
 # The axes of all coordinates in attention.
 BATCH, HEAD, QUERY, KEY, DIM = range(5)
+Columns: TypeAlias = tuple[int, ...]  # some of a row's, in some order; empty for the row as it is
 
 
-@dataclass(frozen=True)
-class Window:
+def as_columns(chosen: Array, width: int) -> Columns:
+    return () if np.array_equal(chosen, np.arange(width)) else tuple(chosen.tolist())
+
+
+class Window(NamedTuple):
     """The tokens of one trace: in each sequence, `new` of them follow `past` earlier ones."""
 
     batch: int
@@ -29,7 +35,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Heads:
-    projection: Node
+    projection: Node  # it lies in rows
+    columns: Columns
     count: int
     norm: NormOf | None
     gain: Node | None
@@ -43,36 +50,70 @@ class HeadFinder:
         self.expander, self.t, self.window = expander, expander.t, window
         self._rotations: dict[Sum, tuple[Pairing, Array, Array]] = {}
 
-    def find(self, node: Node, at: Coordinates, heads: int, dim: int) -> Heads:
-        """`at` is where `node` has, for each of the query heads, the vector of each new token."""
+    def find(self, node: Node, at: Coordinates, heads: int, dim: int, has_norm: bool) -> Heads:
+        """`at` is where `node` has, for each of the query heads, the vector of each new token.
+
+        What comes before the rotation counts as the projection, but for a norm of each head if it may have one.
+        """
 
         def is_source(value: Node) -> bool:
-            is_bias = value.op in ("add", "sub") and not all(own.varies for own in value.inputs)
-            return is_bias or self._norm(value, dim) is not None
+            inner, *constants = sorted(value.inputs or [value], key=lambda own: not own.varies)
+            has_constant = bool(constants) and not constants[0].varies
+            is_gain = value.op == "mul" and has_constant and find_norm(self.t, inner) and self._is_gain(constants[0])
+            return bool(is_gain) or self._norm(value, dim) is not None or (value.op in ("add", "sub") and has_constant)
 
         total, sources = self.expander.expand(node, at, is_source)
         if len(sources) != 1 or any(term.source is None for term in total.terms):
             raise node.refuse("each of an attention's queries, keys and values must come from one projection")
         source = sources[0]
-        norm, gain = self._norm(source, dim) or (None, None)
-        batch, head, token, _, own_dim = mesh(self.window.batch, heads, self.window.new, 1, dim)
-        dims, projection, count = [], source, 0
-        for term in total.terms:
-            projection, where = follow_layout(norm.input, term.at) if norm else (source, term.at)
-            count, rest = divmod(projection.size, self.window.rows * dim)
-            if rest or not count or heads % count or count > heads:
-                raise node.refuse("queries, keys and values must each be a whole projection, not a part of a fused one")
-            shape = (self.window.batch, self.window.new, count, dim)
-            *place, read_dim = reshaped(where, projection.shape, shape)
-            whole_head = not norm or (same([term.at[-1]], [read_dim]) and source.size == projection.size)
-            if not same(place, [batch, token, head // (heads // count)]) or not whole_head:
-                raise node.refuse(
-                    "a head must be a run of its own token's projection, and a KV head serve a run of heads"
-                )
-            dims.append(read_dim)
+        norm, gain = (has_norm and self._norm(source, dim)) or (None, None)
+        places = [follow_layout(norm.input, term.at) if norm else (source, term.at) for term in total.terms]
+        projection, columns = self._in_rows(node, places[0][0], [where for _, where in places], heads)
+        # A head starts at the least column that it reads.
+        starts = np.min(
+            [
+                np.where(term.live, own, projection.size).min((0, 2, 3, 4), keepdims=True)
+                + np.zeros((1, heads, 1, 1, 1), int)
+                for term, own in zip(total.terms, columns, strict=True)
+            ],
+            0,
+        )
+        distinct = np.array(list(dict.fromkeys(starts.flat)))
+        dims = [own - starts for own in columns]
+        in_head = all(np.all(~term.live | (own < dim)) for term, own in zip(total.terms, dims, strict=True))
+        whole_head = not norm or all(same([term.at[-1]], [own]) for term, own in zip(total.terms, dims, strict=True))
+        if not in_head or not whole_head or not np.array_equal(starts.flat, distinct.repeat(heads // len(distinct))):
+            raise node.refuse("a head must be a run of its own token's projection, and a KV head serve a run of heads")
         if total not in self._rotations:
-            self._rotations[total] = _rotation(node, total, dims, own_dim, self.window.new)
-        return Heads(projection, count, norm, gain, *self._rotations[total])
+            own_dim = mesh(1, 1, 1, 1, dim)[DIM]
+            self._rotations[total] = _rotation(node, total, [compacted(own) for own in dims], own_dim, self.window.new)
+        chosen = as_columns((distinct[:, None] + np.arange(dim)).reshape(-1), projection.size // self.window.rows)
+        return Heads(projection, chosen, len(distinct), norm, gain, *self._rotations[total])
+
+    def forget(self) -> None:
+        self._rotations.clear()
+
+    @staticmethod
+    def _is_gain(constant: Node) -> bool:
+        """Rather than a factor of the rotation, which may be applied to a norm that has none."""
+        operators = {own.op for own in upstream([constant])}
+        return "stored" in operators and operators.isdisjoint(["positions", "cos", "sin", "take", "slice"])
+
+    def _in_rows(self, user: Node, source: Node, places: list[Coordinates], heads: int) -> tuple[Node, list[Array]]:
+        """The source, or a view of it that has its tokens before its heads, and the column of each place in that."""
+        batch, _, new = self.window
+        own_batch, _, token, *_ = mesh(batch, heads, new, 1, 1)
+        width, rest = divmod(source.size, self.window.rows)
+        if not rest and source.rank:
+            found = [reshaped(where, source.shape, (batch, new, width)) for where in places]
+            if all(same(where[:2], [own_batch, token]) for where in found):
+                return source, [_full_rank(where[2]) for where in found]
+            grid = batch, width // source.shape[-1], new, source.shape[-1]
+            found = [reshaped(where, source.shape, grid) for where in places if math.prod(grid) == source.size]
+            if found and all(same(where[::2], [own_batch, token]) for where in found):
+                view = self.t.transpose(self.t.reshape(source, grid), [0, 2, 1, 3])
+                return view, [_full_rank(where[1] * grid[3] + where[3]) for where in found]
+        raise user.refuse("a head must be a run of its own token's projection, and a KV head serve a run of heads")
 
     def _norm(self, node: Node, dim: int) -> tuple[NormOf, Node | None] | None:
         gain = None
@@ -82,6 +123,10 @@ class HeadFinder:
                 return None
         norm = find_norm(self.t, node)
         return (norm, gain) if norm and not norm.centered and node.shape[-1] == dim else None
+
+
+def _full_rank(values: Array) -> Array:
+    return values + np.zeros((1,) * 5, int)
 
 
 def _rotation(node: Node, total: Sum, dims: list[Array], own_dim: Array, tokens: int) -> tuple[Pairing, Array, Array]:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.program import Program
+from mpkc.frontend.recognise.heads import Window
 from mpkc.frontend.recognise.rows import RowFinder
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.graph import Graph, Port
@@ -13,7 +15,9 @@ from mpkc.ir.graph import Graph, Port
 
 def recognise_plain(program: Program, given: Mapping[str, int], exact: bool, is_only_way: bool) -> Graph:
     program.require_ports()
-    sizes = dict(given)
+    if exact and not is_only_way:
+        raise UnsupportedError("a general program is faster in fp32")
+    sizes, recognise = dict(given), partial(_recognise, program, exact, is_only_way)
     for spec in program.inputs:
         for axis, size in enumerate(spec.shape):
             if isinstance(size, str) and axis == len(spec.shape) - 1 > 0 and size not in sizes:
@@ -21,15 +25,15 @@ def recognise_plain(program: Program, given: Mapping[str, int], exact: bool, is_
             # With a single row, nothing would show whether rows are mixed.
             if isinstance(size, str) and (axis == 0 or size not in sizes):
                 sizes[size] = 3
-    graph, leading = _recognise(program, sizes)
+    graph, leading = recognise(sizes)
     # The artifact takes any number of rows, so they must not matter.
     free = {size for spec in program.inputs for size in spec.shape[:leading] if isinstance(size, str)}
-    if free and _recognise(program, sizes | {name: sizes[name] + 4 for name in free})[0] != graph:
+    if free and recognise(sizes | {name: sizes[name] + 4 for name in free})[0] != graph:
         raise UnsupportedError(f"what the model does to a row depends on its free dimensions {sorted(free)}")
     return graph
 
 
-def _recognise(program: Program, sizes: Mapping[str, int]) -> tuple[Graph, int]:
+def _recognise(program: Program, exact: bool, has_generic: bool, sizes: Mapping[str, int]) -> tuple[Graph, int]:
     """Also returns how many leading dimensions count rows."""
     t = Tracer()
     inputs = [
@@ -41,7 +45,9 @@ def _recognise(program: Program, sizes: Mapping[str, int]) -> tuple[Graph, int]:
         raise change.after.refuse(f"it changes '{name}' in place")
     products = (node for node in t.nodes.values() if node.op == "matmul" and node.inputs[0].varies)
     rows = math.prod(next(products, inputs[0]).shape[:-1])
-    operators = RowFinder(t, rows, inputs).operators(outputs)
+    if not rows:
+        raise UnsupportedError("its input is empty")
+    operators = RowFinder(t, Window(rows, 0, 1), inputs, exact, has_generic=has_generic).operators(outputs)
 
     tensors = [(node.detail, False, node.shape) for node in inputs] + [
         (name, True, node.shape) for name, node in outputs

@@ -1,4 +1,4 @@
-"""What an attention does with positions: its rotary table and its window. A trace shows only a part of each."""
+"""What a decoder does with positions: rotary angles, windows and learned tables. A trace shows a part of each."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,16 +7,44 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.recognise.heads import Window
+from mpkc.frontend.node import Node
+from mpkc.frontend.recognise.affine import broadcast_from, follow_layout, mesh, reshaped, same
+from mpkc.frontend.recognise.heads import Columns, Window
+from mpkc.frontend.tracer import Tracer
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Array, Constant, Weight
 from mpkc.ops.attention import Attention
+from mpkc.ops.generated import POSITION, Generated, look_up
 
 
 @dataclass(frozen=True)
 class Sighting:
     table: Array  # the rows of the trace's new tokens
-    reach: int  # 0 if the trace shows no window
+    reach: int = 0  # 0 if the trace shows no window
+
+
+def learned_positions(
+    t: Tracer, node: Node, user: Node, columns: Columns, window: Window, output: Activation, exact: bool
+) -> tuple[Generated, Sighting]:
+    """Looks a constant operand up by position. Unless it is rows of a weight, the survey gives it its table."""
+    grid = window.batch, window.new, user.size // window.rows
+    _, token, column = everywhere = mesh(*grid)
+    source, at = follow_layout(node, broadcast_from(reshaped(everywhere, grid, user.shape), node.shape))
+    if source.op == "take" and source.detail == 0 and source.inputs[0].rank == 2:
+        source, at = source.inputs[0], (t.dense(source.inputs[1])[at[:-1]], at[-1])
+    if source.op == "stored" and source.shape[1:] == grid[2:] and not columns:
+        first = int(np.min(at[0]))
+        if first + window.new > source.shape[0]:
+            raise node.refuse(f"its table has only {source.shape[0]} rows")
+        if first >= window.past and same(at, [first + token, column]):
+            table = Constant.of("table" if exact else "rows", source.detail)
+            return look_up(node.origin, output, (table,), POSITION, first - window.past), Sighting(
+                np.empty((window.new, 0))
+            )
+    rows = np.broadcast_to(t.compact(node), user.shape).reshape(grid)
+    if not np.array_equal(rows, np.broadcast_to(rows[0], grid)):
+        raise user.refuse("its constant operand differs between sequences")
+    return look_up(node.origin, output, (), POSITION), Sighting(rows[0][:, list(columns)] if columns else rows[0])
 
 
 class Survey:
@@ -32,12 +60,16 @@ class Survey:
     def add(self, traced: Window, sightings: Mapping[Activation, Sighting]) -> None:
         self.traced.append(traced)
         distinct: dict[Weight, Weight] = {}
+        parts = {id(own): own for own in sightings.values()}
+        derived = {key: Weight.derive("rotary", own.table) for key, own in parts.items()}
         for output, sighting in sightings.items():
-            part = Weight.derive("rotary", sighting.table)
+            part = derived[id(sighting)]
             self.parts[output].append(distinct.setdefault(part, part))
             self.reaches[output].append(sighting.reach)
 
     def complete(self, operator: Operator) -> Operator:
+        if isinstance(operator, Generated) and operator.output in self.parts and not operator.sources:
+            return replace(operator, sources=(self._table(operator),))
         if not isinstance(operator, Attention):
             return operator
         table = self._table(operator) if operator.pairing.dims else None
@@ -55,8 +87,8 @@ class Survey:
                 )
         return window
 
-    def _table(self, attention: Attention) -> Constant:
-        parts = tuple(self.parts[attention.output])
+    def _table(self, operator: Operator) -> Constant:
+        parts = tuple(self.parts[operator.output])
         if parts not in self.tables:
             table = np.full((self.context, parts[0].shape[1]), np.nan, np.float32)
             for traced, part in zip(self.traced, parts, strict=True):
@@ -64,8 +96,8 @@ class Survey:
                 own = table[traced.past : traced.past + len(rows)]
                 if np.any(np.abs(own - rows) > 1e-5):
                     raise UnsupportedError(
-                        f"the attention at {attention.name} is not supported: its rotary angles change with the total "
-                        "length, as those of LongRoPE do; a --max-context below that threshold works"
+                        f"{operator.name} is not supported here: the values of its positions change with the total "
+                        "length, as the angles of LongRoPE do; a --max-context below that threshold works"
                     )
                 own[:] = rows
             self.tables[parts] = Constant.of("table", Weight.derive("rotary", table))

@@ -186,7 +186,7 @@ struct Attention {
     float scores[4];
     MPKC_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float score = (dots[i / 2][0][i % 2] + dots[i / 2][1][i % 2]) * (Op::kScale * kLog2E);
+      const float score = Cache::score_of(dots[i / 2][0][i % 2] + dots[i / 2][1][i % 2]);
       const int at = i / 2 * 8 + self.lane % 4 * 2 + i % 2;
       scores[i] = at <= newest && (!Op::kWindow || at >= oldest) ? score : -INFINITY;
     }

@@ -1,9 +1,8 @@
 // Tasks that treat each element alone: a generated formula, and the copies from and to the caller's tensors.
 #pragma once
 
-#include "device/element.cuh"
-#include "device/loader.cuh"
 #include "device/tasks/formula.cuh"
+#include "device/tasks/frame.cuh"
 
 namespace mpkc {
 
@@ -40,7 +39,7 @@ struct Input : LoadsNothing {
     const Port port = self.launch.ports[Op::kPort];
     for_each_element(task, self, [&](int row, int column) {
       const float value = read_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth));
-      operand(task, 0)[row * row_stride(Op::kWidth) + column] = ptx::narrow(typename Op::Type{}, value);
+      Frame{task, self, row}.row_of<typename Op::Type, Op::kWidth>(0).store(column, value);
     });
   }
 };
@@ -51,9 +50,8 @@ struct Output : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const Port port = self.launch.ports[Op::kPort];
     for_each_element(task, self, [&](int row, int column) {
-      const uint16_t bits = ptx::load(operand(task, 0) + row * row_stride(Op::kWidth) + column);
-      const uint64_t at = port_index(self, row, column, Op::kWidth);
-      write_element(port.data(), port.element(), at, ptx::widen(typename Op::Type{}, bits));
+      const float value = Frame{task, self, row}.row_of<typename Op::Type, Op::kWidth>(0)[column];
+      write_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth), value);
     });
   }
 };

@@ -111,6 +111,10 @@ struct Frame {
     return report(), 0;
   }
   MPKC_DEVICE int64_t nonzero(int64_t divisor) const { return __builtin_expect(divisor != 0, 1) ? divisor : (report(), 1); }
+  // For results, so that a caller who doesn't wait for the report can't take them for right.
+  MPKC_DEVICE float poisoned(float value) const {
+    return ptx::load_relaxed(reinterpret_cast<const uint32_t*>(&self.launch.signals->bad_value)) ? NAN : value;
+  }
 
  private:
   MPKC_DEVICE const Segment& segment() const { return segment_of_row(self.shared.plan, row); }

@@ -11,7 +11,7 @@
 namespace mpkc {
 
 // Op: kHeadDim, kKvHeads, kGroup (query heads a KV head), kWindow (positions that a query sees; 0 for all),
-//     kRotaryDims, kInterleaved. The cache is operand 0.
+//     kRotaryDims, kInterleaved, kCap. The cache is operand 0.
 template <class Op>
 struct KvCache {
   static constexpr int kDim = Op::kHeadDim, kPaddedDim = round_up(kDim, 16), kSteps = kPaddedDim / 16;
@@ -55,6 +55,12 @@ struct KvCache {
       if (!load(tile_at(task, page, kv_head, position), tiles * kTileBytes)) return false;
     }
     return true;
+  }
+
+  // In powers of two.
+  static MPKC_DEVICE float score_of(float product) {
+    if constexpr (Op::kCap != 0) return tanhf(product * Op::kScale) * (Op::kCap * kLog2E);
+    return product * (Op::kScale * kLog2E);
   }
 
   // The dimension that RoPE mixes into this one.

@@ -1,0 +1,65 @@
+"""A generic task for a piece of a model that no operator covers, so long as it treats each row alone."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from mpkc.frontend.node import LAYOUT_OPS, Depends, Node
+from mpkc.frontend.recognise.attention import is_attention
+from mpkc.frontend.recognise.expressions import At, Speller
+from mpkc.frontend.recognise.fusion import Fused, fuse
+from mpkc.frontend.recognise.heads import Columns, Window
+from mpkc.frontend.tracer import Tracer
+from mpkc.ir import index
+from mpkc.ir.expression import Expr, has_checks, work_of
+
+MOST_ROW_WORK = 1 << 25
+
+
+def fuse_row(
+    t: Tracer, root: Node, columns: Columns, window: Window, is_value: Callable[[Node], bool], exact: bool
+) -> Fused:
+    """Its sources are nodes that `is_value` accepts, and the results of attentions."""
+    row, width = index.variable("row", window.rows), root.size // window.rows
+    suffixes = (root.shape[axis:] for axis in range(root.rank))
+    shape = (len(columns),) if columns else next((own for own in suffixes if math.prod(own) == width), (width,))
+
+    class RowSpeller(Speller):
+        def load_node(self, node: Node, at: At) -> Expr:
+            if node.op == "matmul" and is_attention(node) and node.shape[-2] == window.new:
+                grid = window.batch, node.size // window.rows // node.shape[-1], window.new, node.shape[-1]
+                batch, head, token, dim = index.reshaped(at, node.shape, grid)
+                node, at = t.transpose(t.reshape(node, grid), [0, 2, 1, 3]), (batch, token, head, dim)
+            within = index.total([(index.flat(at, node.shape), 1), (row, -(node.size // window.rows))])
+            if node.size % window.rows or row in within.free:
+                raise root.refuse("it mixes rows, or tokens outside an attention")
+            return self.load(node, within)
+
+        def constant(self, node: Node, at: At) -> Expr:
+            if node.depends is Depends.POSITIONS:
+                raise root.refuse("it depends on positions, and is neither a mask, a rotation nor a learned table")
+            return super().constant(node, at)
+
+    def make_speller(repeats: Callable[[Node, At], bool], depth: int) -> Speller:
+        def is_source(node: Node, at: At, distance: int) -> bool:
+            # There is no buffer for a reduction's result, so it is repeated if it must be.
+            is_cut = node.op not in LAYOUT_OPS and (distance > depth or (speller.is_probe and repeats(node, at)))
+            return (is_value(node) and (node is not root or bool(columns))) or is_cut
+
+        speller = RowSpeller(t, is_source, exact)
+        return speller
+
+    def spell(speller: Speller, at: At) -> tuple[Expr, Expr]:
+        place = column = index.flat(at, shape)
+        column = index.within(speller.table(np.array(columns), at), width) if columns else column
+        return speller.element(root, index.unflat(index.total([(row, width), (column, 1)]), root.shape)), place
+
+    fused = fuse(root, shape, make_speller, spell)
+    if row in fused.value.free:
+        raise root.refuse("it differs from row to row")
+    if has_checks([fused.value]) or any(own.kind == "int" for own in fused.sources if isinstance(own, Node)):
+        raise root.refuse("it computes with integers that depend on the input")
+    if work_of([fused.value], [fused.outer]) > MOST_ROW_WORK:
+        raise root.refuse("a generic task would take too long for each row")
+    return fused

@@ -1,0 +1,64 @@
+"""A decoder's attention in float32. One task appends keys and values, and the next reads them, as in a wide step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mpkc._runtime import KV_PAGE_POSITIONS, MAX_WIDE_ROWS
+from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.regions import Region
+from mpkc.ir.values import Activation, Array, Cache, Constant, Operand
+from mpkc.ops.attention import Attention
+from mpkc.ops.tiling import row_bands
+
+
+@dataclass(frozen=True)
+class _Exact(Operator):
+    header = "exact_attention"
+
+    attention: Attention
+
+    @property
+    def cache(self) -> Cache:
+        own = self.attention
+        return Cache(own.output.name, own.kv_heads * KV_PAGE_POSITIONS * 2 * own.head_dim * 4)
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        heads = self.attention.kv_heads
+        bands = row_bands(rows, self.output.width // heads, max(workers // heads, 1))
+        return [band._replace(column=head * band.columns) for head in range(heads) for band in bands]
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return self.attention.cache_settings() | self.attention.norm_settings() | {"Scale": self.attention.scale}
+
+    def __str__(self) -> str:
+        return f"{self.output}[{self.output.width}] = {self.kind}(for {self.attention})"
+
+
+@dataclass(frozen=True)
+class ExactAppend(_Exact):
+    """Its output is the rotated queries."""
+
+    def operands(self) -> list[Operand | None]:
+        own = self.attention
+        return [self.cache, *own.projections, self.output, own.table, *own.gains()]
+
+    def gains(self) -> list[Constant]:
+        return self.attention.gains()
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return self.attention.rotated(values)[0].reshape(-1, self.output.width)
+
+
+@dataclass(frozen=True)
+class ExactAttention(_Exact):
+    queries: Activation
+
+    def operands(self) -> list[Operand | None]:
+        return [self.cache, self.queries, self.output]
+
+    def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
+        # The task that appends a row's key also writes its query.
+        return [(self.queries, tile._replace(row=0, rows=MAX_WIDE_ROWS))]
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return self.attention.evaluate(values, feeds)

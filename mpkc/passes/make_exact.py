@@ -1,0 +1,105 @@
+"""For --dtype fp32, spells operators over rows as generic ones. The fast tasks hold 16-bit elements alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from mpkc.ir import index
+from mpkc.ir.expression import Expr, call, cast, literal, load, make
+from mpkc.ir.formula import PRODUCT, Call, Formula, Product, substitute
+from mpkc.ir.graph import Graph
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation, Constant
+from mpkc.ops import products
+from mpkc.ops.attention import Attention
+from mpkc.ops.elementwise import Elementwise, Output
+from mpkc.ops.exact import ExactAppend, ExactAttention
+from mpkc.ops.generated import TOKEN, Generated, elementwise, look_up
+from mpkc.ops.linear import Linear
+from mpkc.ops.norm import Norm
+from mpkc.ops.products import Axes, Matmul
+from mpkc.ops.tokens import Embed
+from mpkc.passes.add_sampling import sampled
+
+Value = TypeVar("Value", bound=Activation | Constant)
+
+
+def make_exact(graph: Graph) -> Graph:
+    operators = [own for operator in graph.operators for own in _converted(operator)]
+    if graph.is_decoder and isinstance(last := operators.pop(), Output):
+        operators += sampled(last.input, last.output)
+    return graph.with_operators(operators)
+
+
+def _wider(value: Value) -> Value:
+    return replace(value, element="fp32") if isinstance(value, Activation) else replace(value, kind="table")  # type: ignore[type-var,return-value]
+
+
+def _all_wider(values: Sequence[Value]) -> tuple[Value, ...]:
+    return tuple(map(_wider, values))
+
+
+def _converted(operator: Operator) -> Iterator[Operator]:
+    name, output = operator.name, _wider(operator.output)
+    match operator:
+        case Embed():
+            yield look_up(name, output, (_wider(operator.table),), TOKEN)
+        case Elementwise():
+            sources = operator.formula_operands()
+            yield elementwise(name, output, _all_wider(sources), lambda at: _spelled(operator.formula, sources, at))
+        case Norm():
+            yield _norm(operator)
+        case Linear():
+            yield from _linear(operator)
+        case Attention():
+            norms = tuple(replace(norm, gain=_wider(norm.gain)) for norm in operator.norms)
+            own = replace(operator, projections=_all_wider(operator.projections), norms=norms)
+            queries = replace(output, name=f"{output.name}.queries")
+            yield from (ExactAppend(name, queries, own), ExactAttention(name, output, own, queries))
+        case Generated():
+            yield replace(operator, output=output, sources=_all_wider(operator.sources))
+        case Output():
+            yield replace(operator, input=_wider(operator.input))
+        case _:
+            yield replace(operator, output=output)
+
+
+def _spelled(formula: Formula, sources: Sequence[Activation | Constant], at: Expr, product: Expr = index.ZERO) -> Expr:
+    if isinstance(formula, Call):
+        return cast(
+            call(formula.function, *(_spelled(own, sources, at, product) for own in formula.arguments)), "float"
+        )
+    if isinstance(formula, Activation | Constant):
+        return load(sources.index(formula), at)
+    return product if isinstance(formula, Product) else literal(formula, "float")
+
+
+def _norm(norm: Norm) -> Generated:
+    width, sources = norm.output.width, [norm.input, *norm.formula_operands()]
+    outer, inner, column = index.loop_variable("outer", 1), *(index.loop_variable(own, width) for own in ("inner", "k"))
+
+    def mean(term: Expr) -> Expr:
+        return call("div", make("reduce", [column, term], "sum", "float"), literal(width, "float"))
+
+    def centered(at: Expr) -> Expr:
+        return call("sub", load(0, at), mean(load(0, column))) if norm.centered else load(0, at)
+
+    root = call(
+        "sqrt", call("add", mean(call("mul", centered(column), centered(column))), literal(norm.epsilon, "float"))
+    )
+    value = _spelled(norm.formula, sources, inner, call("div", centered(inner), root))
+    return Generated(norm.name, _wider(norm.output), _all_wider(sources), outer, inner, value, inner)
+
+
+def _linear(linear: Linear) -> Iterator[Operator]:
+    matrix, *second = linear.matrices
+    if second:
+        between = replace(linear.output, name=f"{linear.output.name}.second")
+        yield from _linear(replace(linear, output=between, formula=PRODUCT, matrices=tuple(second)))
+        linear = replace(linear, formula=substitute(linear.formula, {Product(1): between}))
+    axes, sources = Axes.of(1, 1, matrix.rows, matrix.columns), [linear.input, matrix, *linear.formula_operands()]
+    operands = load(0, axes.depth), load(1, index.flat((axes.column, axes.depth), (matrix.rows, matrix.columns)))
+    result = _spelled(linear.formula, sources, axes.column, products.PRODUCT)
+    yield Matmul(
+        linear.name, _wider(linear.output), _all_wider(sources), axes, *operands, result, axes.column, exact=True
+    )
