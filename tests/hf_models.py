@@ -10,14 +10,35 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "ma
 SCALED = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FAMILIES = {
     "llama": {"rope_parameters": SCALED | {"original_max_position_embeddings": 32}},
-    "gemma2": {"attn_logit_softcapping": 5.0},
+    "gemma2": {"attn_logit_softcapping": 0.2, "final_logit_softcapping": 2.0, "sliding_window": 6},
+    "gpt2": {},
+    "gpt_neox": {
+        "head_dim": 10,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.4},
+    },
+    "opt": {"ffn_dim": 56, "word_embed_proj_dim": 32, "do_layer_norm_before": False},
+    "olmo2": {},
+    "cohere": {"use_qk_norm": True},
+    "bloom": {},
+    "phi3": {
+        "pad_token_id": 0,
+        "original_max_position_embeddings": 30,
+        "head_dim": 10,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "short_factor": [1.0] * 5,
+            "long_factor": [4.0] * 5,
+        },
+    },
     "qwen3": {"tie_word_embeddings": True},
 }
 
 
 def make_model(family, dtype=torch.float32):
-    config = transformers.AutoConfig.for_model(family, **SIZES, **HEADS, **FAMILIES[family])
-    return randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype))
+    config = transformers.AutoConfig.for_model(family, **SIZES | HEADS | FAMILIES[family])
+    attention = "sdpa" if family in ("llama", "qwen3") else "eager"  # the default drops a soft cap
+    return randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention))
 
 
 class Wrapped(torch.nn.Module):

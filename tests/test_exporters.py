@@ -10,7 +10,7 @@ from models import TOLERANCE, imported, save_onnx, save_pt2, worst_error
 from safetensors.torch import load_file, save_file
 
 import mpkc
-from mpkc.errors import InputError, ModelFileError, UnsupportedError
+from mpkc.errors import InputError, ModelFileError
 from mpkc.summary import summarise
 
 
@@ -96,8 +96,3 @@ def test_a_folder_that_contradicts_itself_is_refused(tmp_path):
     config.write_text("{")
     with pytest.raises(ModelFileError, match=r"can't read .*config\.json"):
         imported(folder)
-
-
-def test_a_soft_cap_is_refused_rather_than_dropped(tmp_path):
-    with pytest.raises(UnsupportedError, match="scaled products"):
-        imported(save_folder(Wrapped(make_model("gemma2")), tmp_path))

@@ -24,7 +24,8 @@ def normed(width, outputs, bias=True):
 def test_linears_of_any_size(max_batch, dtype, compile_model, tmp_path):
     # Depths of one block, of a chunk and a bit, and of more than one stage; tiles of one group and of many passes.
     layers = [nn.Linear(3, 1025), *normed(1025, 7), nn.Linear(7, 9002), *normed(9002, 30), nn.Linear(30, 17411)]
-    model = sequential(*layers, nn.Linear(17411, 20), nn.Linear(20, 2100), *normed(2100, 210))
+    centered = [nn.LayerNorm(210), nn.Linear(210, 4203), nn.LayerNorm(4203, bias=False), nn.Linear(4203, 300)]
+    model = sequential(*layers, nn.Linear(17411, 20), nn.Linear(20, 2100), *normed(2100, 210), *centered)
     ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_batch=max_batch, dtype=dtype))
     for rows in (1, max_batch + 1):
         x = torch.randn(rows, 3)

@@ -157,9 +157,9 @@ def test_onnx_operators_match_onnx_runtime(opset, body, tmp_path):
     [
         ("[odd] y = Hardmax(x)", r"Hardmax \(node 'odd'\)"),
         ("y = com.example.Relu(x)", r"com\.example\.Relu \(node 'y'\)"),
-        ("k = Constant<value_int=0>() [sum] y = CumSum<reverse=1>(x, k)", r"CumSum \(node 'sum'\).*'reverse'"),
-        ("s = Shape<start=-1>(x) g = ConstantOfShape(s) a, y = LayerNormalization(x, g)", "output 'y' of LayerNorm"),
-        ("[soft] y = Softmax(x)", r"Softmax \(node 'soft'\)"),
+        ("[pool] y = MaxPool<kernel_shape=[2], ceil_mode=1>(x)", r"MaxPool \(node 'pool'\).*'ceil_mode'"),
+        ("a, y = MaxPool<kernel_shape=[2]>(x)", "output 'y' of MaxPool"),
+        ("s = Cast<to=7>(x) [shaped] y = Reshape(x, s)", r"Reshape \(node 'shaped'\).*depends on the values"),
     ],
 )
 def test_an_unsupported_onnx_operator_is_named_with_its_node(body, message, tmp_path):

@@ -1,14 +1,16 @@
-"""What only looks like a supported model must be refused, not compiled as one."""
+"""Models are recognised by what they compute, and what only looks like a supported one is never compiled as one."""
 
 import numpy as np
 import pytest
 import torch
-from models import Decoder, Plain, imported, save_pt2, sequential, worst_error
+from models import TOLERANCE, Decoder, Plain, imported, is_greedy, save_pt2, sequential, worst_error
 from torch import nn
 from torch.export import Dim
 
+import mpkc
 from mpkc.errors import InputError, UnsupportedError
 from mpkc.ops.attention import Attention
+from mpkc.pipeline import EXACT_PASSES, GRAPH_PASSES, rewrite
 
 
 def variant(**methods):
@@ -40,14 +42,14 @@ LOOKALIKES = {
         "window changes with the length",
     ),
     "hides one pair": (lambda: hiding(lambda q, k: (k > q) | ((q == 1500) & (k == 700))), "700 is hidden.* 1500"),
-    "biases by distance": (
-        lambda: variant(masked=lambda self, s, q, k: Decoder.masked(self, s - 0.01 * (q - k), q, k)),
+    "biases by the square of the distance": (
+        lambda: variant(masked=lambda self, s, q, k: Decoder.masked(self, s - 0.01 * (q - k) ** 2, q, k)),
         "biased for",
     ),
     "masks too weakly": (lambda: variant(masked=lambda self, s, q, k: s - 5.0 * (k > q)), "isn't hidden from"),
-    "caps its scores": (
-        lambda: variant(masked=lambda self, s, q, k: Decoder.masked(self, s.tanh(), q, k)),
-        r"aten\.tanh.*scaled products",
+    "caps its mask too": (
+        lambda: variant(masked=lambda self, s, q, k: Decoder.masked(self, s, q, k).tanh()),
+        "isn't hidden from",
     ),
     "scales by the length": (
         lambda: variant(masked=lambda self, s, q, k: Decoder.masked(self, s / k.shape[0], q, k)),
@@ -58,19 +60,69 @@ LOOKALIKES = {
         lambda: variant(angles=lambda self, p: Decoder.angles(self, p) / (1 + (p.amax() >= 1500))),
         "change with the total length",
     ),
-    "turns queries alone": (
-        lambda: variant(rotate=lambda self, x, a: Decoder.rotate(self, x, a) if x.shape[1] == 4 else x),
-        "same rotary embedding",
-    ),
-    "pairs other dimensions": (
-        lambda: variant(rotate=lambda self, x, a: x + torch.cat([x[..., 3:], x[..., :3]], -1)),
-        "pair neighbours or halves",
-    ),
-    "turns each head its own way": (
-        lambda: variant(rotate=lambda self, x, a: Decoder.rotate(self, x, a * torch.arange(x.shape[1])[:, None, None])),
-        "differ between heads",
+    "mixes tokens outside its attention": (
+        lambda: variant(rotate=lambda self, x, a: x + x.cumsum(2)),
+        "mixes rows",
     ),
 }
+
+
+def rotated_then(function):
+    return variant(rotate=lambda self, x, angles: function(Decoder.rotate(self, x, angles), angles))
+
+
+def with_logits(function):
+    def forward(self, tokens, past):
+        logits, *present = Decoder.forward(self, tokens, past)
+        return function(logits), *present
+
+    return variant(forward=forward)
+
+
+SLOPES = torch.tensor([0.5, 0.1, 0.0, 0.03])[:, None, None]
+UNUSUAL = {
+    "caps its scores": lambda: variant(masked=lambda self, s, q, k: Decoder.masked(self, (s / 3).tanh() * 2, q, k)),
+    "biases by distance": lambda: variant(masked=lambda self, s, q, k: Decoder.masked(self, s + SLOPES * k, q, k)),
+    "turns queries alone": lambda: variant(
+        rotate=lambda self, x, a: Decoder.rotate(self, x, a) if x.shape[1] == 4 else x
+    ),
+    "pairs other dimensions": lambda: variant(rotate=lambda self, x, a: x + x.roll(3, -1)),
+    "turns each head its own way": lambda: variant(
+        rotate=lambda self, x, a: Decoder.rotate(self, x, a * torch.arange(x.shape[1])[:, None, None])
+    ),
+    "normalises after turning": lambda: rotated_then(lambda x, _: nn.functional.layer_norm(x, [16])),
+    "sharpens late positions": lambda: rotated_then(lambda x, a: (x * (2 + a[:, :1]).log()).tanh()),
+    "gives log-probabilities": lambda: with_logits(lambda logits: logits.log_softmax(-1)),
+    "cuts its vocabulary": lambda: with_logits(lambda logits: logits[..., :97]),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_decoder_is_still_one(name, tmp_path):
+    model = UNUSUAL[name]()
+    graph = imported(save_pt2(model, tmp_path), 1100)
+    for passes in (GRAPH_PASSES, EXACT_PASSES):
+        assert agrees_with_pytorch(model, rewrite(graph, lambda *_: None, passes), 1100 if "late" in name else 40)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_unusual_pieces_run_in_narrow_and_wide_steps(dtype, compile_model, tmp_path):
+    def masked(self, scores, query, key):
+        return Decoder.masked(self, (scores / 3).tanh() * 2 + SLOPES * key, query, key)
+
+    def rotate(self, x, angles):
+        turned = Decoder.rotate(self, x, angles)
+        return nn.functional.layer_norm(turned, [16]) if dtype == "fp16" else turned
+
+    methods = {"masked": masked, "rotate": rotate, "forward": type(UNUSUAL["gives log-probabilities"]()).forward}
+    model = type("Variant", (Decoder,), methods)(layers=1, layer_norm=True, head_norm=True, bias=True, window=70)
+    folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_context=140, max_batch=2, dtype=dtype)
+    tokens = torch.randint(101, (2, 140))
+    for step_rows in (1, None):
+        ours = mpkc.load(folder, step_rows=step_rows, fill="nan", jitter_seed=1)
+        got, want = ours.run({"input_ids": tokens})["logits"], model.logits(tokens)
+        np.testing.assert_allclose(got, want, atol=0.02 if dtype == "fp16" else 5e-5)
+        assert all(is_greedy(model, own, new) for own in tokens[:, :9].tolist() for new in ours.generate([own], 3))
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
@@ -118,34 +170,44 @@ def test_a_cache_that_is_not_passed_on_is_refused(tmp_path):
         imported(save_pt2(variant(forward=forward), tmp_path))
 
 
-def change_a_view(self, x):
+def change_what_may_be_a_copy(self, x):
     y = x * 2
-    y[:, :2].mul_(3)
+    y.reshape(-1).mul_(3)
     return y
 
 
 NOT_ROW_WISE = {
-    "mixes rows": (lambda self, x: x - x.mean(0), "broadcast one computed tensor"),
-    "normalises columns": (lambda self, x: x * (x.square().mean(0, True) + 1e-5).rsqrt(), "broadcast one computed"),
+    "mixes rows": (lambda self, x: x - x.mean(0), "give --dim.*mixes rows"),
+    "normalises columns": (lambda self, x: x * (x.square().mean(0, True) + 1e-5).rsqrt(), "mixes rows"),
     "knows its batch": (lambda self, x: x / x.shape[0], "depends on its free dimensions"),
     "knows its row": (lambda self, x: x + torch.arange(x.shape[0])[:, None], "differs from row to row"),
-    "reorders columns": (lambda self, x: x.view(-1, 2, 4).transpose(1, 2).flatten(1), "cut, repeated or reordered"),
-    "rounds to integers": (lambda self, x: x.long().float(), r"aten\.to"),
-    "changes a view": (change_a_view, r"aten\.mul_.*in place"),
     "changes its input": (lambda self, x: x.relu_(), r"aten\.relu_.*in place"),
+    "may change a copy": (change_what_may_be_a_copy, r"aten\.mul_.*may have been a copy"),
     "drops out": (lambda self, x: nn.functional.dropout(x), r"model\.eval\(\)"),
-    "sorts": (
-        lambda self, x: x.sort()[0].cosh(),
-        r"aten\.sort\.default \(node 'sort'\), aten\.cosh\.default \(node 'cosh'\)",
-    ),
+    "sorts": (lambda self, x: x.sort()[0].lgamma(), r"aten\.sort\.default \(node 'sort'\), aten\.lgamma.*decomp"),
 }
 
 
 @pytest.mark.parametrize("name", NOT_ROW_WISE)
-def test_a_plain_graph_that_is_not_supported_is_refused(name, tmp_path):
+def test_a_graph_that_is_not_of_rows_is_not_taken_for_one(name, tmp_path):
     function, message = NOT_ROW_WISE[name]
     with pytest.raises(UnsupportedError, match=message):
         imported(save_pt2(Plain(function, 8), tmp_path))
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_any_work_within_a_row_takes_any_rows(dtype, compile_model, tmp_path):
+    def function(self, x):
+        y = self.linear(x)
+        y[:, :2].mul_(3)
+        gate, value = y.view(-1, 2, 3, 4).transpose(2, 3).unbind(1)
+        return torch.cat([(gate.softmax(1) @ value.mT).flatten(1), self.norm(y), x.amax(1, True)], 1)
+
+    model = Plain(function, 11, linear=nn.Linear(11, 24), norm=nn.LayerNorm(24))
+    ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", dtype=dtype))
+    for x in (torch.randn(1, 11), torch.randn(37, 11)):
+        (got,) = ours.run(dict.fromkeys(ours.inputs, x)).values()
+        assert worst_error(got, model(x)) < (TOLERANCE["fp16"] if dtype == "fp16" else 1e-5)
 
 
 def test_rows_may_have_several_dimensions_on_either_side(tmp_path):
@@ -159,9 +221,9 @@ def test_a_free_width_must_be_given(tmp_path):
     model = Plain(lambda self, x: x.tanh(), 8)
     model.free_sizes = lambda: (({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),)
     path = save_pt2(model, tmp_path)
-    with pytest.raises(InputError, match="--dim") as refusal:
+    with pytest.raises(UnsupportedError, match="--dim") as refusal:
         imported(path)
-    name = str(refusal.value).split("--dim ")[1].split("=")[0]
+    name = str(refusal.value).split("--dim ")[2].split("=")[0]
     assert imported(path, dims={name: 11}).ports[0].row_shape == (11,)
     with pytest.raises(InputError, match="free dimensions"):
         imported(save_pt2(sequential(nn.Linear(4, 4)), tmp_path), dims={"nothing": 3})

@@ -12,7 +12,7 @@ from mpkc import _runtime
 from mpkc.errors import InputError, ModelFileError, UnsupportedError
 from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.decoder import recognise_decoder
+from mpkc.frontend.recognise.decoder import FixedLengthError, recognise_decoder
 from mpkc.frontend.recognise.plain import recognise_plain
 from mpkc.frontend.recognise.signature import Signature
 from mpkc.frontend.sizes import Dims, how_to_fix, size_sets
@@ -62,7 +62,7 @@ def import_model(
             return Imported(program, tuple(graphs))
         reason = "what it does to a row depends on its sizes"
     except UnsupportedError as error:
-        if takes_tokens and (max_context or (missing and program.has_cache)):
+        if takes_tokens and (max_context or isinstance(error, FixedLengthError) or (missing and program.has_cache)):
             raise
         reason = str(error)
     kind = "decoder" if takes_tokens else "graph of rows"
@@ -73,9 +73,9 @@ def import_model(
     except UnsupportedError as error:
         if not takes_tokens or str(error) == reason:
             raise
-        raise UnsupportedError(f"{error}. Nor is it a decoder: {reason}") from error
+        raise UnsupportedError(f"as a decoder, {reason}. As a general program, {error}") from error
     if takes_tokens:
-        log.info("it is a general program, which can't generate text: %s", reason)
+        log.warning("the model is compiled as a general program, which can't generate; as a decoder, %s", reason)
     return Imported(program, general)
 
 

@@ -4,11 +4,14 @@ import json
 import logging
 import warnings
 from collections import defaultdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from mpkc.errors import ModelFileError, UnsupportedError
 from mpkc.frontend.fx import dtype_of, import_exported
@@ -90,17 +93,27 @@ def _without_weights(config: Any) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 
 
+def _by_name(model: Any, checkpoint: dict[str, Weight]) -> dict[str, Weight]:
+    """Also under the names that transformers gives them when it loads an older file."""
+    renamings = [own for own in get_model_conversion_mapping(model) if isinstance(own, WeightRenaming)]
+    renamed = {
+        reduce(lambda key, own: own.rename_source_key(key)[0], renamings, name): weight
+        for name, weight in checkpoint.items()
+    }
+    return renamed | checkpoint
+
+
 def _bind(model: Any, checkpoint: dict[str, Weight] | None, folder: Path) -> dict[str, Weight]:
     """The weight behind each name of the model. One that isn't stored has no source."""
     tensors = model.state_dict(keep_vars=True)
-    tied = defaultdict(list)
+    tied, by_name = defaultdict(list), _by_name(model, checkpoint or {})
     for name, tensor in tensors.items():
         tied[id(tensor)].append(name)
     weights = {}
     for name, tensor in tensors.items():
         names, shape = tied[id(tensor)], tuple(tensor.shape)
         spellings = [s for own in (name, *names) for s in (own, own.removeprefix(f"{model.base_model_prefix}."))]
-        if found := next((checkpoint[s] for s in spellings if checkpoint and s in checkpoint), None):
+        if found := next((by_name[s] for s in spellings if s in by_name), None):
             if found.shape != shape:
                 raise ModelFileError(
                     f"in {folder}, '{name}' is {list(found.shape)}, and config.json makes it {list(shape)}"
@@ -136,15 +149,16 @@ def _export(model: Any) -> Any:
             setattr(
                 module, name, torch.nn.Parameter(torch.zeros((), dtype=parameter.dtype).expand(parameter.shape), False)
             )
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     # Sizes of 0 and 1 would be fixed.
     batch, new, old = 2, 3, 5
-    past = [torch.zeros(batch, heads, old, dim, dtype=model.dtype) for _ in range(2 * config.num_hidden_layers)]
+    # A config doesn't always say what the cache holds, so the model runs once without values.
+    with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        ids = torch.zeros(batch, old, dtype=torch.int64)
+        shapes = [tensor.shape for tensor in _Step(model)(ids, torch.ones_like(ids), ids, [])[1:]]
+    past = [torch.zeros(shape, dtype=model.dtype) for shape in shapes]
     ids, mask = torch.zeros(batch, new, dtype=torch.int64), torch.ones(batch, old + new, dtype=torch.int64)
     positions = torch.arange(old, old + new).repeat(batch, 1)
     free = torch.export.Dim.DYNAMIC
-    shapes = [*[{0: free, 1: free}] * 3, [{0: free, 2: free}] * len(past)]
+    sizes = [*[{0: free, 1: free}] * 3, [{0: free, 2: free}] * len(past)]
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        return torch.export.export(_Step(model), (ids, mask, positions, past), dynamic_shapes=tuple(shapes))
+        return torch.export.export(_Step(model), (ids, mask, positions, past), dynamic_shapes=tuple(sizes))

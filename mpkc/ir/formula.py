@@ -55,11 +55,13 @@ def substitute(formula: Formula, replacements: Mapping[Formula, Formula]) -> For
     return replacements.get(formula, formula)
 
 
-def vector_applied(formula: Formula, function: str) -> Constant | None:
-    """The vector, if the formula only adds it to the product or multiplies by it."""
-    if isinstance(formula, Call) and formula.function == function and PRODUCT in formula.arguments:
-        return next((argument for argument in formula.arguments if isinstance(argument, Constant)), None)
-    return None
+def without_vector(formula: Formula, function: str) -> tuple[Formula, Constant | None]:
+    """If the formula ends by adding a vector or multiplying by one, what comes before that, and the vector."""
+    if isinstance(formula, Call) and formula.function == function:
+        rest, vector = sorted(formula.arguments, key=lambda argument: isinstance(argument, Constant))
+        if isinstance(vector, Constant):
+            return rest, vector
+    return formula, None
 
 
 def evaluate(formula: Formula, values: Mapping[Activation, Array], products: tuple[Array, ...] = ()) -> Array:

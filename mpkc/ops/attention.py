@@ -9,7 +9,7 @@ from mpkc import _runtime
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Array, Cache, Constant, Operand, Workspace, ceil_div, round_up, row_stride
-from mpkc.ops.norm import RmsNorm
+from mpkc.ops.norm import InputNorm
 
 MOST_HEAD_DIM = 256
 MOST_SHARES = 64  # of one context; the task that merges them reads them all
@@ -51,9 +51,10 @@ class Attention(Operator):
     scale: float
     pairing: Pairing
     table: Constant | None = None  # a row for each position
-    norms: tuple[RmsNorm, ...] = ()  # of the queries and the keys
+    norms: tuple[InputNorm, ...] = ()  # of the queries and the keys
     window: int = 0  # the positions that a query sees, its own included; 0 for all
     cap: float = 0.0  # if it isn't 0, a score is this times the tanh of the scaled product
+    slopes: Constant | None = None  # for each head, what a score loses with each position of distance
 
     @property
     def group(self) -> int:
@@ -88,7 +89,7 @@ class Attention(Operator):
         partials = Workspace(self.output.name, "activation", parts * self._heads_a_task * (self.padded_dim + 8) * 4)
         counts = Workspace(self.output.name, "counts", self._head_tiles * _runtime.MAX_ROWS * 4)
         gains: Sequence[Constant | None] = self.gains() or (None, None)
-        return [self.cache, *self.projections, self.output, self.table, *gains, partials, counts]
+        return [self.cache, *self.projections, self.output, self.table, *gains, partials, counts, self.slopes]
 
     def gains(self) -> list[Constant]:
         return [norm.gain for norm in self.norms]
@@ -116,6 +117,7 @@ class Attention(Operator):
             "RotaryDims": self.pairing.dims,
             "Interleaved": self.pairing.interleaved,
             "Cap": self.cap,
+            "Slopes": self.slopes is not None,
         }
 
     def norm_settings(self) -> Settings:
@@ -144,6 +146,8 @@ class Attention(Operator):
         seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(self.window or length), dtype=bool)
         scores = np.einsum("skgd,tkd->kgst", query, key) * self.scale
         scores = np.where(seen, self.cap * np.tanh(scores) if self.cap else scores, -np.inf)
+        if self.slopes:
+            scores -= self.slopes.read().reshape(self.kv_heads, -1, 1, 1) * np.subtract.outer(*[np.arange(length)] * 2)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         weights /= weights.sum(-1, keepdims=True)
         return np.asarray(np.einsum("kgst,tkd->skgd", weights, value)).reshape(length, -1)

@@ -54,7 +54,7 @@ class ExactAttention(_Exact):
     queries: Activation
 
     def operands(self) -> list[Operand | None]:
-        return [self.cache, self.queries, self.output]
+        return [self.cache, self.queries, self.output, self.attention.slopes]
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
         # The task that appends a row's key also writes its query.

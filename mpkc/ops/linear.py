@@ -8,7 +8,7 @@ from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import FormulaOperator, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Array, Constant, Operand, ceil_div, row_stride
-from mpkc.ops.norm import RmsNorm
+from mpkc.ops.norm import InputNorm
 from mpkc.ops.tiling import split_columns
 
 GROUP_ROWS = 8  # of weights, in one mma
@@ -24,14 +24,15 @@ class Linear(FormulaOperator):
 
     input: Activation
     matrices: tuple[Constant, ...]
-    norm: RmsNorm | None = None
+    norm: InputNorm | None = None
     segments: int = 1  # equal parts of the output that no tile straddles, so that each has its own event
     argmax: bool = False  # each tile stores only its best column
 
     def operands(self) -> list[Operand | None]:
         gain = self.norm.gain if self.norm else None
+        bias = [self.norm.bias] if self.norm and self.norm.bias else []
         first, *others = self.matrices if self.borrows else [self._interleaved()]
-        return [first, self.input, self.output, gain, *self.formula_operands(), *others]
+        return [first, self.input, self.output, gain, *self.formula_operands(), *others, *bias]
 
     @property
     def borrows(self) -> bool:
@@ -87,7 +88,8 @@ class Linear(FormulaOperator):
             "Fixed": bool(self.output.rows),
             "Borrowed": self.borrows,
             "Products": len(self.matrices),
-            "Norm": self.norm is not None,
+            "Norm": bool(self.norm and not self.norm.bias),
+            "LayerNorm": bool(self.norm and self.norm.bias),
             "Epsilon": self.norm.epsilon if self.norm else 0.0,
             "Argmax": self.argmax,
             "Tiles": len(tiles) if self.argmax else 0,

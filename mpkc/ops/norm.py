@@ -5,27 +5,47 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpkc.ir.formula import evaluate
+from mpkc.ir.formula import PRODUCT, Call, Formula, evaluate
 from mpkc.ir.operator import FormulaOperator, Settings, Values
-from mpkc.ir.values import Activation, Array, Constant, Operand
+from mpkc.ir.values import Activation, Array, Constant, Operand, Weight
 
 
-def normalise(x: Array, epsilon: float) -> Array:
+def normalise(x: Array, epsilon: float, centered: bool) -> Array:
+    x = x - x.mean(-1, keepdims=True) if centered else x
     return np.asarray(x / np.sqrt(np.mean(x * x, -1, keepdims=True) + epsilon))
 
 
 @dataclass(frozen=True)
-class RmsNorm:
-    """A norm that another operator applies to its own input."""
+class InputNorm:
+    """A norm that another operator applies to its own input. With a bias it is a LayerNorm, and else an RMSNorm."""
 
     gain: Constant
     epsilon: float
+    bias: Constant | None = None
+
+    @staticmethod
+    def of(
+        width: int, epsilon: float, centered: bool, gain: Constant | None, bias: Constant | None
+    ) -> "InputNorm | None":
+        def filled(name: str, value: float) -> Constant:
+            return Constant.of("vector", Weight.derive(name, np.full(width, value)))
+
+        if bias and not centered:
+            return None
+        return InputNorm(gain or filled("ones", 1), epsilon, (bias or filled("zeros", 0)) if centered else None)
+
+    @property
+    def formula(self) -> Formula:
+        scaled = Call("mul", (PRODUCT, self.gain))
+        return Call("add", (scaled, self.bias)) if self.bias else scaled
 
     def apply(self, x: Array) -> Array:
-        return np.asarray(normalise(x, self.epsilon) * self.gain.read())
+        return evaluate(self.formula, {}, (normalise(x, self.epsilon, bool(self.bias)),))
 
     def __str__(self) -> str:
-        return f"rms({self.gain}, {self.epsilon:g})"
+        return (
+            f"layer({self.gain}, {self.bias}, {self.epsilon:g})" if self.bias else f"rms({self.gain}, {self.epsilon:g})"
+        )
 
 
 @dataclass(frozen=True)
@@ -48,9 +68,7 @@ class Norm(FormulaOperator):
         return {**self.formula_settings(), "Centered": self.centered, "Epsilon": self.epsilon}
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
-        x = values[self.input]
-        x = x - x.mean(-1, keepdims=True) if self.centered else x
-        return evaluate(self.formula, values, (normalise(x, self.epsilon),))
+        return evaluate(self.formula, values, (normalise(values[self.input], self.epsilon, self.centered),))
 
     def fault(self) -> str | None:
         return "its input has another width" if self.input.width != self.output.width else super().fault()

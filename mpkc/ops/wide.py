@@ -156,7 +156,7 @@ class WideAttention(Wide, Attention):
     queries: Activation | None = None
 
     def operands(self) -> list[Operand | None]:
-        return [self.cache, self.queries, self.output]
+        return [self.cache, self.queries, self.output, self.slopes]
 
     def _shares(self, workers: int) -> int:
         return max(workers // self.kv_heads, 1)

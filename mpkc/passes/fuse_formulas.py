@@ -10,6 +10,7 @@ from mpkc.ir.operator import FormulaOperator, Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.linear import MOST_MATRICES, Linear
+from mpkc.ops.norm import Norm
 
 MOST_PARTS = 128  # counted with repeats, which double with each use of a part
 
@@ -19,14 +20,18 @@ def fuse_formulas(graph: Graph) -> Graph:
     kept: list[Operator] = []
     users: defaultdict[Activation, set[int]] = defaultdict(set)
     for operator in reversed(graph.operators):
-        place, *others = users[operator.output] or [None]
-        if place is not None and not others and not operator.output.port and (merged := _merge(operator, kept[place])):
-            kept[place] = merged
+        places = list(users[operator.output])
+        # Two norms of one input are one node up to their gains. Each user computes that again.
+        is_repeated = isinstance(operator, Norm) and all(isinstance(kept[place], Elementwise) for place in places)
+        merged = [_merge(operator, kept[place]) for place in places] if len(places) == 1 or is_repeated else []
+        if merged and all(merged):
+            for place, own in zip(places, filter(None, merged), strict=True):
+                kept[place] = own
         else:
-            place = len(kept)
+            places = [len(kept)]
             kept.append(operator)
         for value in operator.inputs():
-            users[value].add(place)
+            users[value].update(places)
     return graph.with_operators(reversed(kept))
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, call, load
-from mpkc.ir.formula import PRODUCT, Call, vector_applied
+from mpkc.ir.formula import PRODUCT, Call, without_vector
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Constant, Piece
@@ -34,13 +34,13 @@ def _join(attention: Attention, projections: list[Operator]) -> Operator:
     linears = [
         linear
         for linear in projections
-        if isinstance(linear, Linear) and (linear.formula == PRODUCT or vector_applied(linear.formula, "add"))
+        if isinstance(linear, Linear) and without_vector(linear.formula, "add")[0] == PRODUCT
     ]
     if len(linears) != 3 or len({(linear.input, linear.norm) for linear in linears}) != 1:
         return _gathered(attention)
     width = attention.kv_heads * attention.segment
     matrix = _by_head(attention, [linear.matrices[0] for linear in linears])
-    bias = _by_head(attention, [vector_applied(linear.formula, "add") for linear in linears])
+    bias = _by_head(attention, [without_vector(linear.formula, "add")[1] for linear in linears])
     return replace(
         linears[0],
         output=Activation(f"{attention.output.name}.qkv", width),

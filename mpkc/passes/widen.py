@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mpkc.ir.formula import PRODUCT, Call, substitute
+from mpkc.ir.formula import substitute
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
@@ -11,13 +11,13 @@ from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.generated import Generated
 from mpkc.ops.linear import Linear
-from mpkc.ops.norm import Norm, RmsNorm
+from mpkc.ops.norm import InputNorm, Norm
 from mpkc.ops.tokens import Embed, Publish
 from mpkc.ops.wide import Append, Gather, Wide, WideAttention, WideElementwise, WideEmbed, WideLinear, WideNorm
 
 ROW_FORMS: dict[type[Operator], type[Wide]] = {Embed: WideEmbed, Norm: WideNorm, Elementwise: WideElementwise}
 
-Normalised = dict[tuple[Activation, RmsNorm], Activation]
+Normalised = dict[tuple[Activation, InputNorm], Activation]
 
 
 def widen(graph: Graph) -> Graph:
@@ -43,7 +43,7 @@ def _linear(linear: Linear, normalised: Normalised) -> Iterator[Operator]:
         source = linear.input
         if (source, norm) not in normalised:
             normalised[source, norm] = output = Activation(f"{linear.output.name}.input", source.width)
-            yield WideNorm(linear.name, output, Call("mul", (PRODUCT, norm.gain)), source, norm.epsilon)
+            yield WideNorm(linear.name, output, norm.formula, source, norm.epsilon, bool(norm.bias))
         linear = replace(linear, input=normalised[source, norm], norm=None)
     if linear.argmax:
         gathered = {value: Activation(f"{value.name}.gathered", value.width) for value in linear.inputs()}

@@ -14,7 +14,7 @@ from mpkc.frontend.recognise.weights import is_one_matrix, matrix_of, stored_mat
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Constant
-from mpkc.ops.norm import RmsNorm
+from mpkc.ops.norm import InputNorm
 from mpkc.ops.products import MOST_ATTENTION_DEPTH
 
 LEAST_DEPTH = 9  # shallower products stay in float32, because they may make rotary angles
@@ -29,7 +29,7 @@ class LinearAnchor:
 
     input: Node
     matrix: Constant
-    norm: RmsNorm | None
+    norm: InputNorm | None
 
 
 @dataclass
@@ -173,12 +173,17 @@ class Anchors:
         return True
 
     def _with_norm(self, x: Node, matrix: Constant) -> LinearAnchor:
-        core = without_reshape(x)
-        for value, factor in (core.inputs, core.inputs[::-1]) if core.op == "mul" else ():
-            norm, gain = find_norm(self.t, value), self.vector(factor, matrix.columns)
-            if norm and gain and not norm.centered and value.shape[-1] == matrix.columns:
-                return LinearAnchor(norm.input, matrix, RmsNorm(gain, norm.epsilon))
-        return LinearAnchor(x, matrix, None)
+        def without_vector(node: Node, op: str) -> tuple[Node, Constant | None]:
+            for value, other in (node.inputs, node.inputs[::-1]) if node.op == op else ():
+                if value.shape == node.shape and (vector := self.vector(other, matrix.columns)):
+                    return value, vector
+            return node, None
+
+        scaled, bias = without_vector(without_reshape(x), "add")
+        node, gain = without_vector(scaled, "mul")
+        found = find_norm(self.t, node) if node.shape[-1:] == (matrix.columns,) else None
+        norm = found and InputNorm.of(matrix.columns, found.epsilon, found.centered, gain, bias)
+        return LinearAnchor(found.input, matrix, norm) if found and norm else LinearAnchor(x, matrix, None)
 
     def _attention(self, node: Node) -> ProductAnchor | None:
         queries, keys = node.inputs[0].shape[-2:]

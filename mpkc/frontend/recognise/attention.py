@@ -1,6 +1,7 @@
 """Recognises causal attention from what it does to every element, and its cache from the flow of data."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,14 +20,12 @@ from mpkc.frontend.recognise.affine import (
     reshaped,
     same,
 )
-from mpkc.frontend.recognise.heads import DIM, KEY, QUERY, HeadFinder, Heads, Window
+from mpkc.frontend.recognise.heads import DIM, KEY, QUERY, HeadFinder, Heads, Takes, Window
+from mpkc.frontend.recognise.masks import MASKED, Mask, classify
 from mpkc.frontend.recognise.patterns import without_guard
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.values import Array
 from mpkc.ops.attention import MOST_HEAD_DIM
-
-MASKED = -1e4  # added to a score, this or less leaves it no weight
-FREE_LENGTHS = "export again with dynamic_shapes that leave the lengths of the tokens and of the cache free"
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,7 @@ class Found:
     cap: float  # if it isn't 0, a score is this times the tanh of the scaled product
     table: Array  # for the new tokens, as `Pairing.rotate` takes it
     reach: int  # the positions that a query sees, its own included; 0 if each of this trace sees all before it
+    slopes: Array  # as in a Mask
 
 
 def is_attention(node: Node) -> bool:
@@ -63,7 +63,7 @@ class AttentionFinder:
         self.heads = HeadFinder(self.expander, window)
         self.caches: dict[Node, int] = {}  # with how often each has been read
         self.masks: set[Node] = set()  # the constants among its scores
-        self._masks: dict[Sum, tuple[float, int]] = {}
+        self._masks: dict[Sum, Mask] = {}
 
     @property
     def capacity(self) -> int | None:
@@ -119,10 +119,11 @@ class AttentionFinder:
             raise softmax.refuse("it must be taken over the keys of one query")
         scores, source, dot = self._scores(softmax.inputs[0], at)
         if scores not in self._masks:
-            self._masks[scores] = _scale_and_reach(softmax, scores, window.past + token, earlier)
+            self._masks[scores] = classify(softmax, scores, heads, window.past + token, earlier)
             near = upstream(softmax.inputs, lambda own: own.varies and own is not source)
             self.masks.update(own for own in near if not own.varies)
-        (scale, reach), cap = self._masks[scores], 0.0
+        mask = self._masks[scores]
+        scale, cap = mask.scale, 0.0
         if source.op == "tanh":
             inner, source, dot = self._scores(source.inputs[0], dot.at)
             if len(inner.terms) > 1 or not dot.live.all() or np.ptp(dot.factor):
@@ -135,21 +136,33 @@ class AttentionFinder:
         (keys, keys_at, key_factor), (values, values_at, value_factor) = (
             self._new_entries(*own, length) for own in ((keys, keys_at), (values, values_at))
         )
-        for has_norm in (True, False):
-            query, key = (
-                self.heads.find(*own, heads, dim, has_norm) for own in ((queries, queries_at), (keys, keys_at))
-            )
-            # The task has one epsilon for both. Other norms are left to generic tasks.
-            if (query.norm and query.norm.epsilon) == (key.norm and key.norm.epsilon):
-                break
-        value = self.heads.find(values, values_at, heads, dim, has_norm=False)
-        if value.pairing.dims or np.any(value.own * value_factor != 1) or value.count != key.count:
-            raise values.refuse("values must be used as their projection gives them, with as many heads as the keys")
-        table, factor = _shared_table(source, query, key)
-        return Found(query, key, value, dim, float(np.float32(scale * key_factor * factor)), cap, table, reach)
+        query, key, table, factor = self._queries_and_keys(source, [(queries, queries_at), (keys, keys_at)], heads, dim)
+        value = self.heads.find(values, values_at, heads, dim, "nothing")
+        if value_factor != 1 or value.count != key.count:
+            raise values.refuse("values must be used as the cache holds them, with as many heads as the keys")
+        scale = float(np.float32(scale * key_factor * factor))
+        return Found(query, key, value, dim, scale, cap, table, mask.reach, mask.slopes)
+
+    def _queries_and_keys(
+        self, product: Node, places: Sequence[tuple[Node, Coordinates]], heads: int, dim: int
+    ) -> tuple[Heads, Heads, Array, float]:
+        """The task takes over as much as is alike in both. The rest is left to generic tasks."""
+        takes: Takes
+        for takes in ("norm", "rotation"):
+            with suppress(UnsupportedError):
+                query, key = (self.heads.find(*own, heads, dim, takes) for own in places)
+                if (query.norm and query.norm.epsilon) == (key.norm and key.norm.epsilon):
+                    return query, key, *_shared_table(product, query, key)
+        query, key = (self.heads.find(*own, heads, dim, "nothing") for own in places)
+        return query, key, *_shared_table(product, query, key)
 
     def _scores(self, node: Node, at: Coordinates) -> tuple[Sum, Node, Term]:
         """Their sum, and its one term that isn't a constant, with the source of that."""
+        inner, inner_at = follow_layout(node, at)
+        if inner.op == "maximum":  # some models keep masked scores finite
+            value, floor = sorted(inner.inputs, key=lambda own: not own.varies)
+            if (self.t.scalar(floor) or 0) <= 6 * MASKED and value.shape == inner.shape:
+                node, at = value, inner_at
         scores, sources = self.expander.expand(node, at, lambda _: False)
         terms = [term for term in scores.terms if term.source is not None]
         if len(terms) != 1:
@@ -177,7 +190,7 @@ class AttentionFinder:
         else:
             follows = [own.shape[axis] for own in cache.inputs] == [past, new]
         if not follows:
-            raise cache.refuse(f"new entries must follow those of the earlier tokens; {FREE_LENGTHS}")
+            raise cache.refuse("new entries must follow those of the earlier tokens")
         self.caches[cache] = self.caches.get(cache, 0) + 1
         return cache.inputs[-1], (*term.at[:axis], token, *term.at[axis + 1 :]), term.factor.item()
 
@@ -186,29 +199,6 @@ def _operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node,
     *leading, row, column = at
     places = (*leading, row, summed), (*leading, summed, column)
     return [(value, broadcast_from(own, value.shape)) for value, own in zip(product.inputs, places, strict=True)]
-
-
-def _scale_and_reach(softmax: Node, scores: Sum, position: Array, earlier: Array) -> tuple[float, int]:
-    """The last query suggests both, and every score must then agree."""
-    scale, offset = scores.total(lambda term: term.source is not None), scores.total(lambda term: term.source is None)
-    last = np.broadcast_to(offset, np.broadcast_shapes(offset.shape, earlier.shape))[
-        -1, -1, -1, : position.max() + 1, -1
-    ]
-    reach = int(np.argmax(last[::-1] <= MASKED))
-    own_scale = np.broadcast_to(scale, np.broadcast_shapes(scale.shape, earlier.shape))[-1, -1, -1, position.max(), -1]
-    seen = earlier <= position
-    if reach:
-        seen &= earlier > position - reach
-    right = np.where(seen, (offset == 0) & (scale == own_scale), offset <= MASKED)
-    if not right.all():
-        wrong = np.unravel_index(np.argmin(right), right.shape)
-        query, key = int(position.flat[wrong[QUERY]]), int(wrong[KEY])
-        how = "is hidden from, or biased for," if seen[0, 0, wrong[QUERY], key, 0] else "isn't hidden from"
-        raise UnsupportedError(
-            f"the attention at {softmax.origin} is not supported: its mask is neither plainly causal nor a sliding "
-            f"window, as position {key} {how} position {query}"
-        )
-    return float(own_scale), reach
 
 
 def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:

@@ -9,7 +9,7 @@ import numpy as np
 from mpkc.errors import InputError, UnsupportedError
 from mpkc.frontend.node import Node, upstream
 from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.attention import FREE_LENGTHS, AttentionFinder
+from mpkc.frontend.recognise.attention import AttentionFinder
 from mpkc.frontend.recognise.heads import Window
 from mpkc.frontend.recognise.positions import Sighting, Survey
 from mpkc.frontend.recognise.rows import RowFinder
@@ -25,6 +25,13 @@ log = logging.getLogger("mpkc")
 
 DEFAULT_CONTEXT = 4096
 MOST_NEW_TOKENS, MOST_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
+
+
+class FixedLengthError(UnsupportedError):
+    """A decoder that was exported for one step, and is of no use as a general program either."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}; export again with dynamic_shapes that leave the lengths of tokens and cache free")
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ def recognise_decoder(
             raise InputError(f"the model was exported for {limit} tokens, so --max-context can't be {context}")
         wanted = min(wanted, limit) if first.attention.caches else context or limit
     elif length:
-        raise UnsupportedError(f"the input '{tracing.signature.tokens.name}' has a fixed length; {FREE_LENGTHS}")
+        raise FixedLengthError(f"the input '{tracing.signature.tokens.name}' has a fixed length")
     context = context or tracing.longest_context(wanted)
 
     survey = Survey(context)
@@ -123,18 +130,36 @@ def logits_among(outputs: Sequence[Node], window: Window) -> Node:
     return found[0]
 
 
+def _check_roles(
+    signature: Signature, inputs: Sequence[Node], logits: Node, finder: RowFinder, attention: AttentionFinder
+) -> None:
+    """The compiled model has no such inputs, so one that numbers segments or the like must not pass for one."""
+    live, tables = set(upstream([logits])), finder.looked_up
+    rotates = any(sighting.table.size for output, sighting in finder.sightings.items() if output not in tables)
+    for node in (node for node in inputs if node in live and node.rank == 2 and node.op == "positions"):
+        if signature.roles[node.detail] == "mask":
+            fits = node in upstream(attention.masks)
+        else:
+            # A model that looks positions up takes them all from one place.
+            own = {table for table in tables.values() if node in upstream([table])}
+            elsewhere = node in upstream([logits], lambda other: other not in own and other not in attention.masks)  # noqa: B023
+            fits = not own or (own == set(tables.values()) and (elsewhere or not rotates))
+        if not fits:
+            raise UnsupportedError(f"the input '{node.detail}' is neither a mask nor positions")
+
+
 class _Tracing:
     """A signature under which a first, small trace is a decoder's."""
 
     def __init__(self, signature: Signature, context: int, exact: bool) -> None:
         self.signature, self.exact = signature, exact
-        self.by_position: set[Activation] = set()
+        self.by_position: set[str] = set()
         own_batch, new = signature.tokens.shape[0], signature.length or min(context, 3)
         window = Window(own_batch if isinstance(own_batch, int) else 2, 0, new)
         self.has_cache = signature.program.has_cache or bool(run_trace(signature, window)[0].changes)
         past = min(context - new, 5) if self.has_cache and not signature.length else 0
         self.first = self._trace(window._replace(past=past))
-        self.by_position = set(self.first.sightings)
+        self.by_position = {output.name for output in self.first.sightings}
 
     def window(self, past: int, new: int) -> Window:
         """The nearest that the model takes."""
@@ -146,6 +171,9 @@ class _Tracing:
         signature = self.signature
         t, inputs, outputs = run_trace(signature, window)
         is_movable, logits = not t.has_read_positions, logits_among(outputs, window)
+        for node in outputs:
+            if node.op == "concat" and node.inputs[0].op == "input" and signature.is_fixed(node.inputs[0].detail):
+                raise FixedLengthError(f"the input '{node.inputs[0].detail}' has a fixed length")
         attention = AttentionFinder(t, window)
         tokens = inputs[signature.program.inputs.index(signature.tokens)]
         finder = RowFinder(t, window, [tokens], self.exact, attention, self.by_position)
@@ -161,12 +189,7 @@ class _Tracing:
             if change.after not in passed_on and name not in signature.counters:
                 raise change.after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
         self._check_counters(t, window)
-        # An input that is taken for a mask is all ones from here on, so it must not be a segment's number or the like.
-        masks = {node for node in inputs if signature.roles.get(node.detail) == "mask"}
-        if unmasked := masks.intersection(upstream([logits])).difference(upstream(attention.masks)):
-            raise UnsupportedError(
-                f"the input '{min(node.detail for node in unmasked)}' is neither a mask nor positions"
-            )
+        _check_roles(signature, inputs, logits, finder, attention)
         return _Trace(window, operators, dict(finder.sightings), finder, attention, is_movable)
 
     def _check_counters(self, t: Tracer, window: Window) -> None:
@@ -222,7 +245,9 @@ class _Tracing:
     def cover(self, context: int) -> Iterator[tuple[Window, Mapping[Activation, Sighting]]]:
         """Where the model allows it, each window shares a position with the one before."""
         keys = self.first.attention.capacity or context
-        step = self.signature.length or max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // keys), 1)
+        # Only a bias has values for each head.
+        heads = max((len(own.slopes) for own in self.first.sightings.values() if np.any(own.slopes)), default=1)
+        step = self.signature.length or max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // keys // heads), 1)
         ends = [(max(start - 1, 0), min(start + step, context)) for start in range(0, context, step) if self.has_cache]
         for window in dict.fromkeys(self.window(past, end - past) for past, end in [*ends, (context - 1, context)]):
             yield window, self.sightings(window)

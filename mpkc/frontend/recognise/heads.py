@@ -2,18 +2,30 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mpkc.frontend.node import Depends, Node, upstream
-from mpkc.frontend.recognise.affine import Coordinates, Expander, Sum, compacted, follow_layout, mesh, reshaped, same
+from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, upstream
+from mpkc.frontend.recognise.affine import (
+    Coordinates,
+    Expander,
+    Sum,
+    before_layout,
+    compacted,
+    follow_layout,
+    mesh,
+    reshaped,
+    same,
+)
 from mpkc.frontend.recognise.patterns import NormOf, find_norm
 from mpkc.ir.values import Array
 from mpkc.ops.attention import Pairing
 
 # The axes of all coordinates in attention.
 BATCH, HEAD, QUERY, KEY, DIM = range(5)
+# What an attention's task does to a projection itself: a norm of each head and then a rotation, the latter, or neither.
+Takes: TypeAlias = Literal["norm", "rotation", "nothing"]
 Columns: TypeAlias = tuple[int, ...]  # some of a row's, in some order; empty for the row as it is
 
 
@@ -50,13 +62,17 @@ class HeadFinder:
         self.expander, self.t, self.window = expander, expander.t, window
         self._rotations: dict[Sum, tuple[Pairing, Array, Array]] = {}
 
-    def find(self, node: Node, at: Coordinates, heads: int, dim: int, has_norm: bool) -> Heads:
+    def find(self, node: Node, at: Coordinates, heads: int, dim: int, takes: Takes) -> Heads:
         """`at` is where `node` has, for each of the query heads, the vector of each new token.
 
-        What comes before the rotation counts as the projection, but for a norm of each head if it may have one.
+        All that the attention's task doesn't take over counts as the projection.
         """
 
         def is_source(value: Node) -> bool:
+            if takes == "nothing":
+                return value.op not in LAYOUT_OPS
+            if value.op == "concat":  # of heads that each have a norm of their own
+                return all(is_source(before_layout(own)) for own in value.inputs) and value.detail < value.rank - 1
             inner, *constants = sorted(value.inputs or [value], key=lambda own: not own.varies)
             has_constant = bool(constants) and not constants[0].varies
             is_gain = value.op == "mul" and has_constant and find_norm(self.t, inner) and self._is_gain(constants[0])
@@ -66,7 +82,7 @@ class HeadFinder:
         if len(sources) != 1 or any(term.source is None for term in total.terms):
             raise node.refuse("each of an attention's queries, keys and values must come from one projection")
         source = sources[0]
-        norm, gain = (has_norm and self._norm(source, dim)) or (None, None)
+        norm, gain = (takes == "norm" and self._norm(source, dim)) or (None, None)
         places = [follow_layout(norm.input, term.at) if norm else (source, term.at) for term in total.terms]
         projection, columns = self._in_rows(node, places[0][0], [where for _, where in places], heads)
         # A head starts at the least column that it reads.
@@ -108,10 +124,12 @@ class HeadFinder:
             found = [reshaped(where, source.shape, (batch, new, width)) for where in places]
             if all(same(where[:2], [own_batch, token]) for where in found):
                 return source, [_full_rank(where[2]) for where in found]
-            grid = batch, width // source.shape[-1], new, source.shape[-1]
+            run = math.prod(source.shape[min(3, source.rank - 1) :])
+            grid = batch, width // run, new, run
             found = [reshaped(where, source.shape, grid) for where in places if math.prod(grid) == source.size]
             if found and all(same(where[::2], [own_batch, token]) for where in found):
-                view = self.t.transpose(self.t.reshape(source, grid), [0, 2, 1, 3])
+                with self.t.like(source):
+                    view = self.t.transpose(self.t.reshape(source, grid), [0, 2, 1, 3])
                 return view, [_full_rank(where[1] * grid[3] + where[3]) for where in found]
         raise user.refuse("a head must be a run of its own token's projection, and a KV head serve a run of heads")
 

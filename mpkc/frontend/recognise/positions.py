@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from mpkc.ops.generated import POSITION, Generated, look_up
 class Sighting:
     table: Array  # the rows of the trace's new tokens
     reach: int = 0  # 0 if the trace shows no window
+    slopes: Array = field(default_factory=lambda: np.empty(0))  # as in a Mask
 
 
 def learned_positions(
@@ -55,6 +56,7 @@ class Survey:
         self.traced: list[Window] = []
         self.parts: dict[Activation, list[Weight]] = defaultdict(list)
         self.reaches: dict[Activation, list[int]] = defaultdict(list)
+        self.slopes: dict[Activation, Array] = {}
         self.tables: dict[tuple[Weight, ...], Constant] = {}
 
     def add(self, traced: Window, sightings: Mapping[Activation, Sighting]) -> None:
@@ -66,6 +68,12 @@ class Survey:
             part = derived[id(sighting)]
             self.parts[output].append(distinct.setdefault(part, part))
             self.reaches[output].append(sighting.reach)
+            if len(sighting.slopes) and not np.allclose(
+                self.slopes.setdefault(output, sighting.slopes), sighting.slopes, 1e-3, 1e-4
+            ):
+                raise UnsupportedError("an attention is not supported: its bias by distance changes with the length")
+            # The further that a trace sees, the more digits it gives.
+            self.slopes |= {output: sighting.slopes} if len(sighting.slopes) else {}
 
     def complete(self, operator: Operator) -> Operator:
         if isinstance(operator, Generated) and operator.output in self.parts and not operator.sources:
@@ -73,7 +81,9 @@ class Survey:
         if not isinstance(operator, Attention):
             return operator
         table = self._table(operator) if operator.pairing.dims else None
-        return replace(operator, table=table, window=self._window(operator))
+        slopes = self.slopes.get(operator.output, np.empty(0))
+        bias = Constant.of("table", Weight.derive("slopes", slopes)) if slopes.any() else None
+        return replace(operator, table=table, window=self._window(operator), slopes=bias)
 
     def _window(self, attention: Attention) -> int:
         reaches = self.reaches[attention.output]

@@ -10,7 +10,7 @@ from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, upstream
 from mpkc.frontend.recognise.affine import before_layout, follow_layout, mesh, reshaped, same
 from mpkc.frontend.recognise.attention import AttentionFinder, is_attention
 from mpkc.frontend.recognise.fusion import without_reshape
-from mpkc.frontend.recognise.generic import fuse_row
+from mpkc.frontend.recognise.generic import ByPosition, fuse_row
 from mpkc.frontend.recognise.heads import Columns, Heads, Window, as_columns
 from mpkc.frontend.recognise.patterns import find_norm
 from mpkc.frontend.recognise.positions import Sighting, learned_positions
@@ -24,7 +24,7 @@ from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise, Input, Output
 from mpkc.ops.generated import Generated
 from mpkc.ops.linear import Linear
-from mpkc.ops.norm import Norm, RmsNorm
+from mpkc.ops.norm import InputNorm, Norm
 from mpkc.ops.tokens import Embed
 
 
@@ -53,15 +53,16 @@ class RowFinder:
         inputs: Sequence[Node],
         exact: bool,
         attention: AttentionFinder | None = None,
-        by_position: Collection[Activation] = (),
+        by_position: Collection[str] = (),
         has_generic: bool = True,
     ) -> None:
-        """An earlier trace has shown that the values `by_position` differ between positions."""
+        """An earlier trace has shown that the values named in `by_position` differ between positions."""
         self.t, self.window, self.inputs, self.exact, self.attention = t, window, inputs, exact, attention
         self.by_position, self.has_generic = by_position, has_generic
         # What each operator doesn't have yet, because it takes all traces to know.
         self.sightings: dict[Activation, Sighting] = {}
         self.observers: dict[Activation, Observer] = {}
+        self.looked_up: dict[Activation, Node] = {}  # the constants that differ between positions
         self._values: dict[_Value, Activation] = {}
         self._pending: list[_Value] = []
         self._found: list[tuple[tuple[int, int], Operator]] = []
@@ -143,13 +144,14 @@ class RowFinder:
                 and node not in self._cuts
                 and not self._is_norm(node)
             ):
-                inputs = (own for own in node.inputs if own.varies and (own.size == node.size or node.op == "slice"))
+                inputs = [own for own in node.inputs if own.varies]
+                is_whole = node.kind != "int" and (node.op == "slice" or all(own.size == node.size for own in inputs))
                 passes = (
                     own
                     for own in sorted(inputs, key=lambda own: -own.index)
                     if own.op != "matmul" or not is_attention(own)
                 )
-                self._anchored[node] = node.kind != "int" and any(map(self._is_anchored, passes))
+                self._anchored[node] = is_whole and any(map(self._is_anchored, passes))
             else:
                 is_own = node.op == "input" or node in self._cuts or self._is_linear(node) or self._is_embedding(node)
                 self._anchored[node] = is_own or self._is_norm(node) or bool(self.attention and is_attention(node))
@@ -212,8 +214,16 @@ class RowFinder:
             grows = node.op in ("exp", "pow") or (node.op == "mul" and node.inputs[0] is node.inputs[1])
             return node in self._cuts or (node.op not in LAYOUT_OPS and not grows and self._is_anchored(node))
 
-        sources, *rest = fuse_row(self.t, root, value.columns, self._window(root), is_value, self.exact)
-        operands = tuple(self._value(own) if isinstance(own, Node) else own for own in sources)
+        def table(number: int, view: Node) -> Activation:
+            return self._looked_up(
+                view, _Value(view), Activation(f"{output.name}.{number}", view.shape[-1], element="fp32"), root
+            )
+
+        by_position = ByPosition(lambda number: f"{output.name}.{number}" in self.by_position, table)
+        (sources, *rest), tables = fuse_row(
+            self.t, root, value.columns, self._window(root), is_value, by_position, self.exact
+        )
+        operands = tuple(tables.get(own) or self._value(own) if isinstance(own, Node) else own for own in sources)
         return Generated(root.origin, output, operands, *rest)
 
     def _observed(self, output: Activation, find: Callable[[], Operator]) -> Operator:
@@ -225,7 +235,7 @@ class RowFinder:
 
     def _attention(self, finder: AttentionFinder, node: Node, output: Activation) -> Attention:
         found, origin = finder.find(node), before_layout(node).origin
-        self.sightings[output] = Sighting(found.table, found.reach)
+        self.sightings[output] = Sighting(found.table, found.reach, found.slopes)
         projections = tuple(
             self._value(own.projection, own.columns, not self._is_anchored(before_layout(own.projection)))
             for own in (found.query, found.key, found.value)
@@ -238,15 +248,15 @@ class RowFinder:
             origin, output, projections, *sizes, found.scale, found.key.pairing, norms=norms, cap=found.cap
         )
 
-    def _head_norm(self, heads: Heads, dim: int) -> RmsNorm | None:
+    def _head_norm(self, heads: Heads, dim: int) -> InputNorm | None:
         gain = heads.gain or self.t.literal(np.ones(dim))
-        return RmsNorm(vector_of(self.t, gain), heads.norm.epsilon) if heads.norm else None
+        return InputNorm(vector_of(self.t, gain), heads.norm.epsilon) if heads.norm else None
 
     def _operand(self, node: Node, user: _Value, spare: Activation) -> Formula:
         """`spare` is for a constant that turns out to differ between positions."""
         if node.varies:
             return self._value(node, user.columns)
-        if spare not in self.by_position and node.depends is Depends.NOTHING:
+        if spare.name not in self.by_position and node.depends is Depends.NOTHING:
             if (scalar := self.t.scalar(node)) is not None:
                 return scalar
             if node.shape[-1] == node.size == self._width(user.node):
@@ -254,14 +264,18 @@ class RowFinder:
             rows = np.broadcast_to(self.t.compact(node), user.node.shape).reshape(-1, self._width(user.node))
             if np.all(rows == rows[0]):
                 return _selected(vector_of(self.t, self.t.literal(rows[0])), user.columns)
-        if not self.attention or user.node in self._last_rows:
-            raise user.node.refuse("its constant operand differs from row to row")
+        return self._looked_up(node, user, spare, user.node)
+
+    def _looked_up(self, node: Node, user: _Value, spare: Activation, reader: Node) -> Activation:
+        if not self.attention or reader in self._last_rows:
+            raise reader.refuse("its constant operand differs from row to row")
 
         def find() -> Operator:
             operator, self.sightings[spare] = learned_positions(self.t, node, *user[:2], self.window, spare, self.exact)
             return operator
 
-        self._found.append(((user.node.index, 0), self._observed(spare, find)))
+        self.looked_up[spare] = node
+        self._found.append(((before_layout(reader).index, 0), self._observed(spare, find)))
         return spare
 
 

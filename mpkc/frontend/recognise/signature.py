@@ -36,6 +36,9 @@ class Signature:
         """Names only choose which failure is reported."""
         return sum(role in name for name, role in self.roles.items())
 
+    def is_fixed(self, name: str) -> bool:
+        return not any(_free_axes(spec) for spec in self.program.inputs if spec.name == name)
+
     def learn(self, mismatch: ShapeMismatchError) -> bool:
         """Whether that taught it a cache's sizes."""
         spec = next(spec for spec in self.program.inputs if spec.name == mismatch.name)

@@ -13,7 +13,7 @@ namespace mpkc {
 
 // Op: those of KvCache, and Type, kHeads, kShares, kScale, kNorm, kEpsilon.
 // Operands: cache, input, output, rotary table [position][cos, signed sin][kRotaryDims], Q gain, K gain,
-//           partial results [heads' task][share + row][kHeads][kStride], their counts [heads' task][row].
+//           partial results [heads' task][share + row][kHeads][kStride], their counts [heads' task][row], slopes.
 template <class Op>
 struct Attention {
   using T = typename Op::Type;
@@ -49,7 +49,7 @@ struct Attention {
     for (Part part = {}; share.next(part); waited = true) {
       prepare_vectors(task, self, part, heads, waited);
       self.sync();
-      attend(self, part, heads);
+      attend(task, self, part, heads);
       self.sync();
       merge_warps(task, self, part, heads);
       if (part.first_share != part.last_share && is_last_to_store(task, self, part))
@@ -127,17 +127,17 @@ struct Attention {
   }
 
   struct Softmax {
-    float top = -INFINITY, sum = 0, output[2 * kSteps][4] = {};
+    float slope, top = -INFINITY, sum = 0, output[2 * kSteps][4] = {};
   };
 
-  static MPKC_DEVICE void attend(Compute& self, const Part& part, int heads) {
+  static MPKC_DEVICE void attend(const Task& task, Compute& self, const Part& part, int heads) {
     const int head = self.lane / 4, position = self.shared.plan.segments[part.row].position;
     Words2 queries[kSteps];
     const uint32_t* query = reinterpret_cast<const uint32_t*>(vector_at(self, least(head, heads - 1))) + self.lane % 4;
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) queries[step] = {query[step * 8], query[step * 8 + 4]};
 
-    Softmax softmax;
+    Softmax softmax = {Cache::slope_of(task, 8, task.column / kDim + least(head, heads - 1))};
     const uint32_t first_tile = part.first / kTilePositions, end_tile = ceil_div(part.end, kTilePositions);
     MPKC_NO_UNROLL
     for (uint32_t span = first_tile - first_tile % kSpanTiles; span < end_tile; span += kSpanTiles) {
@@ -186,8 +186,8 @@ struct Attention {
     float scores[4];
     MPKC_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float score = Cache::score_of(dots[i / 2][0][i % 2] + dots[i / 2][1][i % 2]);
       const int at = i / 2 * 8 + self.lane % 4 * 2 + i % 2;
+      const float score = Cache::score_of(dots[i / 2][0][i % 2] + dots[i / 2][1][i % 2], softmax.slope, newest - at);
       scores[i] = at <= newest && (!Op::kWindow || at >= oldest) ? score : -INFINITY;
     }
     const float top = fmaxf(softmax.top, warp_max<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]))));

@@ -66,7 +66,7 @@ struct ExactAppend : LoadsNothing {
   }
 };
 
-// Op: those of KvCache, and kScale. Operands: cache, the queries of ExactAppend, output. A task is some rows of one KV
+// Op: those of KvCache, and kScale. Operands: cache, the queries of ExactAppend, output, slopes. A task is some rows of one KV
 // head. Each lane scores one of 32 keys, and then sums some dimensions of their values.
 template <class Op>
 struct ExactAttention : LoadsNothing {
@@ -88,7 +88,7 @@ struct ExactAttention : LoadsNothing {
           const float* key = own.entry(kv_head, at, false);
           score = 0;
           for (int dim = 0; dim < kDim; ++dim) score += query[dim] * key[dim];
-          score = Row::Cache::score_of(score);
+          score = Row::Cache::score_of(score, Row::Cache::slope_of(task, 3, kv_head * Op::kGroup + index), own.position - at);
         }
         ptx::sync_warp();
         const float before = top;

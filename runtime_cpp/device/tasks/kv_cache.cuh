@@ -11,7 +11,7 @@
 namespace mpkc {
 
 // Op: kHeadDim, kKvHeads, kGroup (query heads a KV head), kWindow (positions that a query sees; 0 for all),
-//     kRotaryDims, kInterleaved, kCap. The cache is operand 0.
+//     kRotaryDims, kInterleaved, kCap, kSlopes. The cache is operand 0.
 template <class Op>
 struct KvCache {
   static constexpr int kDim = Op::kHeadDim, kPaddedDim = round_up(kDim, 16), kSteps = kPaddedDim / 16;
@@ -58,9 +58,12 @@ struct KvCache {
   }
 
   // In powers of two.
-  static MPKC_DEVICE float score_of(float product) {
-    if constexpr (Op::kCap != 0) return tanhf(product * Op::kScale) * (Op::kCap * kLog2E);
-    return product * (Op::kScale * kLog2E);
+  static MPKC_DEVICE float score_of(float product, float slope, int distance) {
+    const float score = Op::kCap != 0 ? tanhf(product * Op::kScale) * (Op::kCap * kLog2E) : product * (Op::kScale * kLog2E);
+    return Op::kSlopes ? score - slope * distance : score;
+  }
+  static MPKC_DEVICE float slope_of(const Task& task, int operand_index, int head) {
+    return Op::kSlopes ? operand<float>(task, operand_index)[head] * kLog2E : 0;
   }
 
   // The dimension that RoPE mixes into this one.

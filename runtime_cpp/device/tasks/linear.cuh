@@ -1,4 +1,4 @@
-// output = formula(rms_norm(input) W^T, ...) for 1 to 16 rows, on tensor cores.
+// output = formula(norm(input) W^T, ...) for 1 to 16 rows, on tensor cores.
 //
 // A page is one group of 8 weight rows by a chunk of 1024 columns, and each warp takes 128 of those columns.
 // A task works in passes of Op::kGroups groups. Within a pass:
@@ -16,13 +16,14 @@
 
 #include "device/loader.cuh"
 #include "device/tasks/formula.cuh"
+#include "device/tasks/moments.cuh"
 
 namespace mpkc {
 
 // Op: Type, kRows (a power of two), kDepth, kWidth, kGroups, kProducts (weight rows an output: 2 when gated),
-//     kFixed (the rows are the task's own, not the step's), kBorrowed, kNorm, kEpsilon, kArgmax, kTiles, kTensors,
-//     kVectors, formula().
-// Operands: weights, input, output, gain, then those of the formula, and last a second borrowed matrix.
+//     kFixed (the rows are the task's own, not the step's), kBorrowed, kNorm (RMS), kLayerNorm, kEpsilon, kArgmax,
+//     kTiles, kTensors, kVectors, formula().
+// Operands: weights, input, output, gain, then those of the formula, a second borrowed matrix, a LayerNorm's bias.
 // With kArgmax the output is one Candidate a row and tile, and logits are stored only where a row asks.
 template <class Op>
 struct Linear {
@@ -34,7 +35,7 @@ struct Linear {
   static constexpr int kBlocks = ceil_div(Op::kDepth, kBlockColumns), kChunks = ceil_div(kBlocks, kChunkBlocks);
 
   static constexpr int kSlotBytes = kWarpBlocks * kBlockColumns * 2 + 16;
-  static constexpr int kMostSlots = Op::kNorm && kRows == 1 ? 8 : 16;  // gains take registers too
+  static constexpr int kMostSlots = kRows > 1 ? 16 : Op::kLayerNorm ? 4 : Op::kNorm ? 8 : 16;  // gains take registers too
   static constexpr int kStageChunks = kChunks < kMostSlots / kRows ? kChunks : kMostSlots / kRows;
   static constexpr int kRoundChunks = [] {
     int chunks = kStageChunks < 8 / kGroups ? kStageChunks : 8 / kGroups;
@@ -54,6 +55,8 @@ struct Linear {
   static_assert(kGroups <= 8 && kStageBytes <= kWarpScratchBytes && kPartialBytes <= kWarpScratchBytes,
                 "a pass must fit a warp's registers and scratch");
 
+  static constexpr int kExtraOperand = 4 + Op::kTensors + Op::kVectors;
+  static constexpr int kBiasOperand = kExtraOperand + (Op::kBorrowed ? Op::kProducts - 1 : 0);
   static constexpr int kRowBytes = (kChunks > 1 ? kChunkColumns : Op::kDepth) * 2;  // of borrowed weights in a page
 
   static MPKC_DEVICE int groups_of(const Task& task) {
@@ -100,16 +103,17 @@ struct Linear {
       MPKC_NO_UNROLL
       for (int chunk = 0; chunk < kChunks; chunk += kRoundChunks) {
         const bool new_stage = stages && chunk % kStageChunks == 0;
-        Words2 gains[kStageChunks] = {};
+        Words2 gains[kStageChunks] = {}, biases[kStageChunks] = {};
         Words4 weights[kRoundChunks][kGroups][kWarpBlocks];
-        if (Op::kNorm && new_stage) load_gains(task, self, chunk, gains);
+        if ((Op::kNorm || Op::kLayerNorm) && new_stage) load_vector(operand(task, 3), self, chunk, gains);
+        if (Op::kLayerNorm && new_stage) load_vector(operand(task, kBiasOperand), self, chunk, biases);
         take_weights(self, chunk, groups - group, weights);
         if (chunk == 0) {
           // In later passes the partial sums of the last one must have been read.
           group == 0 ? self.await_inputs() : self.sync();
           for_each_item(self, rows, outputs, [&](int i, int row, int at) { operands[i].load(task, first_row(task) + row, column + at); });
         }
-        if (new_stage) stage(task, self, rows, chunk, gains, ptx::reciprocal(gain_bound), squares);
+        if (new_stage) stage(task, self, rows, chunk, group == 0, gains, biases, ptx::reciprocal(gain_bound), squares);
         multiply(self, chunk, weights, sums);
       }
 
@@ -130,7 +134,7 @@ struct Linear {
 
  private:
   static MPKC_DEVICE void load_borrowed(const Task& task, Loader& loader) {
-    const uint16_t *first = operand(task, 0), *second = operand(task, Op::kProducts > 1 ? 4 + Op::kTensors + Op::kVectors : 0);
+    const uint16_t *first = operand(task, 0), *second = operand(task, Op::kProducts > 1 ? kExtraOperand : 0);
     const int end = task.column + task.columns;
     MPKC_NO_UNROLL
     for (int pass = task.column; pass < end; pass += kPassOutputs) {
@@ -178,9 +182,9 @@ struct Linear {
     return words;
   }
 
-  static MPKC_DEVICE void load_gains(const Task& task, Compute& self, int first, Words2 (&gains)[kStageChunks]) {
+  static MPKC_DEVICE void load_vector(const uint16_t* vector, Compute& self, int first, Words2 (&words)[kStageChunks]) {
     MPKC_UNROLL
-    for (int c = 0; c < kStageChunks; ++c) gains[c] = load_columns(operand(task, 3), self, first + c);
+    for (int c = 0; c < kStageChunks; ++c) words[c] = load_columns(vector, self, first + c);
   }
 
   // Input times gain is rounded before 1/rms is known, and could overflow fp16. So there the warp's gains are
@@ -231,8 +235,8 @@ struct Linear {
     return ptx::narrow_pair(T{}, low * low_half<T>(gain), high * high_half<T>(gain));
   }
 
-  static MPKC_DEVICE void stage(const Task& task, Compute& self, int rows, int first,
-                                const Words2 (&gains)[kStageChunks], float gain_scale, float (&squares)[kRows]) {
+  static MPKC_DEVICE void stage(const Task& task, Compute& self, int rows, int first, bool is_first_pass,
+                                const Words2 (&gains)[kStageChunks], const Words2 (&biases)[kStageChunks], float gain_scale, float (&squares)[kRows]) {
     const uint16_t* input = operand(task, 1) + first_row(task) * row_stride(Op::kDepth);
     Words2 slots[kStageChunks * kRows];
     MPKC_UNROLL
@@ -241,6 +245,8 @@ struct Linear {
       slots[slot] =
           row < rows ? load_columns(input + row * row_stride(Op::kDepth), self, first + slot / kRows) : Words2{};
     }
+    using Moments = RowMoments<T, kRows, Op::kDepth>;
+    if (Op::kLayerNorm && is_first_pass && first == 0) Moments::measure(self, input, rows);
     ptx::sync_warp();  // the last stage has been read
     MPKC_UNROLL
     for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
@@ -248,6 +254,11 @@ struct Linear {
       if constexpr (Op::kNorm) {
         words.x = apply_gain(words.x, gains[slot / kRows].x, gain_scale, squares[slot % kRows]);
         words.y = apply_gain(words.y, gains[slot / kRows].y, gain_scale, squares[slot % kRows]);
+      }
+      if constexpr (Op::kLayerNorm) {
+        const Moments moments(self, slot % kRows, Op::kEpsilon);
+        const Words2 gain = gains[slot / kRows], bias = biases[slot / kRows];
+        words = {moments.normalised(words.x, gain.x, bias.x), moments.normalised(words.y, gain.y, bias.y)};
       }
       uint8_t* const staged = self.scratch<uint8_t>(self.warp) + slot * kSlotBytes;
       if constexpr (Op::kBorrowed) {

@@ -9,7 +9,7 @@
 
 namespace mpkc {
 
-// Op: those of KvCache, and Type, kShares, kScale. Operands: cache, the queries of Append, output.
+// Op: those of KvCache, and Type, kShares, kScale. Operands: cache, the queries of Append, output, slopes.
 template <class Op>
 struct WideAttention {
   using T = typename Op::Type;
@@ -65,7 +65,7 @@ struct WideAttention {
 
   // A lane has parts of two queries, 8 apart.
   struct Softmax {
-    float top[2] = {-INFINITY, -INFINITY}, sum[2] = {}, output[2 * kSteps][4] = {};
+    float slope[2], top[2] = {-INFINITY, -INFINITY}, sum[2] = {}, output[2 * kSteps][4] = {};
   };
 
   static MPKC_DEVICE void attend(const Task& task, Compute& self, const Queries& block) {
@@ -86,7 +86,7 @@ struct WideAttention {
       queries[step] = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
     }
 
-    Softmax softmax;
+    Softmax softmax = {{Cache::slope_of(task, 3, head_of(mine)), Cache::slope_of(task, 3, head_of(mine + 8))}};
     const int positions[2] = {own.position_of(mine), own.position_of(mine + 8)};
     const int own_first = own.first_seen(), own_end = first < block.end ? own.end_seen() : 0, end = block.end_seen();
     // Between these, every query of the warp sees every key.
@@ -151,7 +151,7 @@ struct WideAttention {
       for (int i = 0; i < 8 * kSpanTiles; ++i)
         visit(scores[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + self.lane % 4 * 2 + i % 2);
     };
-    for_each_score([](float& score, int, int) { score = Cache::score_of(score); });
+    for_each_score([&](float& score, int half, int at) { score = Cache::score_of(score, softmax.slope[half], newest[half] - at); });
     if (masked) {
       for_each_score([&](float& score, int half, int at) {
         if (at > newest[half] || (Op::kWindow && at <= newest[half] - Op::kWindow)) score = -INFINITY;
