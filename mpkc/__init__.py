@@ -8,10 +8,10 @@ if not find_spec("mpkc._runtime"):
         "start Python in another folder, or install this one with `pip install --editable .`"
     )
 
-from mpkc.api import build, compile, load
+from mpkc.api import build, compile, load, verify
 from mpkc.errors import MpkcError
 from mpkc.generation import Generation, Request, Update
 from mpkc.model import Model
 from mpkc.sequence import Sequence
 
-__all__ = ["Generation", "Model", "MpkcError", "Request", "Sequence", "Update", "build", "compile", "load"]
+__all__ = ["Generation", "Model", "MpkcError", "Request", "Sequence", "Update", "build", "compile", "load", "verify"]

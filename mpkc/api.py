@@ -18,6 +18,7 @@ from mpkc.target import Launch, choose_target
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph
+    from mpkc.verification import Report
 
 log = logging.getLogger("mpkc")
 
@@ -83,6 +84,7 @@ def compile(
         library=library,
         build=build,
         random_weights=random_weights,
+        dims={name: list(dict.fromkeys(own[name] for own in imported.sizes)) for name in imported.sizes[0]},
         stop_tokens=imported.stop_tokens,
         tokenizer_files=imported.tokenizer_files,
     )
@@ -151,6 +153,21 @@ def load(
     if kv_positions is None and model.kv_positions < model.max_batch * model.max_context:
         log.warning("the KV cache has room for %d positions; beyond that, requests take turns", model.kv_positions)
     return model
+
+
+def verify(
+    output: PathLike,
+    model: PathLike,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+    device: int = 0,
+) -> "Report":
+    """Compares a compiled model with NumPy's evaluation of the model that it was compiled from."""
+    from mpkc import verification
+
+    return verification.verify(output, model, inputs, tolerance, seed, device)
 
 
 def _require_range(what: str, value: int, least: int, most: int) -> None:

@@ -64,7 +64,8 @@ class Model:
     def run(
         self, inputs: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None, stream: int = 0
     ) -> dict[str, Any]:
-        """Maps tensors by name. Results go into `outputs` where it names them, else into new float32, int64 or bool arrays.
+        """Maps tensors by name. Results go into `outputs` where it names them, else into new arrays of float32,
+        int64 or bool.
 
         A decoder maps `input_ids` [batch, length] to `logits` [batch, length, vocabulary], from an empty cache.
         `stream` is the address of a CUDA stream.

@@ -62,7 +62,7 @@ def make_plan(
     launch: Launch = "aot",
 ) -> Plan:
     dump: Dump = partial(_dump, dump_folder, count())
-    graph = rewrite(graph, dump, EXACT_PASSES if dtype == "fp32" else GRAPH_PASSES)
+    graph = rewrite(graph, dump, passes_for(graph, dtype))
     narrow = _powers_of_two(1, max_batch)
     # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
     forms = [(graph, narrow if graph.is_decoder else sorted({1, narrow[-1]}), 0)]
@@ -98,6 +98,10 @@ def make_general_plan(
         memory, rows = plan_general_memory(graph), max(operator.output.rows for operator in graph.operators)
         buckets.append(Bucket(graph, memory, _order(tile(graph, memory, rows, target.workers), target, launch, dump)))
     return Plan(tuple(buckets), target, dtype)
+
+
+def passes_for(graph: Graph, dtype: str) -> Sequence[Callable[[Graph], Graph]]:
+    return EXACT_PASSES if dtype == "fp32" and not graph.is_general else GRAPH_PASSES
 
 
 def rewrite(graph: Graph, dump: Dump, passes: Sequence[Callable[[Graph], Graph]] = GRAPH_PASSES) -> Graph:

@@ -194,7 +194,7 @@ def test_segment_numbers_are_not_taken_for_a_mask(tmp_path):
 
 GENAI = """
 <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
-g (int64[batch, new] ids, int64[batch, total] mask, float[batch, 1, past, size] keys, float[batch, 1, past, size] values)
+g (int64[n, new] ids, int64[n, total] mask, float[n, 1, past, size] keys, float[n, 1, past, size] values)
 => (logits, new_keys, new_values) {
     one = Constant<value_ints=[1]>() count = ReduceSum<keepdims=0>(mask, one) before = Sub(count, one)
     last = Cast<to=6>(before) length = Shape<start=1>(mask) whole = Cast<to=6>(length)

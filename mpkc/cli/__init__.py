@@ -12,6 +12,7 @@ from mpkc.cli.compile import build, compile
 from mpkc.cli.generate import generate
 from mpkc.cli.inspect import inspect
 from mpkc.cli.run import run
+from mpkc.cli.verify import verify
 from mpkc.errors import MpkcError
 
 
@@ -43,7 +44,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[compile, build, inspect, run, generate, bench],
+    commands=[compile, build, inspect, run, generate, verify, bench],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="mpkc")

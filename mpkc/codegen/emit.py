@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,6 +22,7 @@ def emit(
     library: str,
     build: bool = True,
     random_weights: bool = False,
+    dims: Mapping[str, Sequence[int]] | None = None,
     stop_tokens: Sequence[int] = (),
     tokenizer_files: Sequence[Path] = (),
 ) -> None:
@@ -58,6 +59,7 @@ def emit(
             "arch": arch,
             "dtype": plan.dtype,
             "random_weights": random_weights,
+            "dims": dims or {},
             "weights": {weight.name: weight.shape for weight in placements},
         }
         folder.publish(scratch, output, manifest)

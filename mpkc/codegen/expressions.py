@@ -66,8 +66,8 @@ class _Printer:
             both = ", ".join(self._lambda(inner, own, [self.top]) for own in (place, function.value))
             result, last = "void", f"lanes.store<{inner.extent}>(x0, {both});"
         elif function.place:
-            place, value = (self._name(own, [self.top]) for own in (self._offset(0, function.place), function.value))
-            result, last = "auto", f"return Pending{{x0, {place}, {value}}};"
+            both = ", ".join(self._name(own, [self.top]) for own in (self._offset(0, function.place), function.value))
+            result, last = "auto", f"return Pending{{x0, {both}}};"
         else:
             result, last = _type(function.value), f"return {self._name(function.value, [self.top])};"
         body = "\n".join([*self.top.lines, last]).split("\n")

@@ -26,6 +26,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 @dataclass(frozen=True)
 class Imported:
     program: Program
+    sizes: list[dict[str, int]]  # each combination of those that the user gave
     graphs: tuple[Graph, ...]  # a general program has one for each set of sizes
     signature: Signature | None = None  # of a decoder
     stop_tokens: tuple[int, ...] = ()
@@ -53,13 +54,13 @@ def import_model(
             decoder = recognise_decoder(program, sets[0], max_context, own_context, exact)
             files = tuple(folder / name for name in TOKENIZER_FILES if (folder / name).is_file())
             stop_tokens = _stop_tokens(folder, decoder.graph.vocabulary)
-            return Imported(program, (decoder.graph,), decoder.signature, stop_tokens, files)
+            return Imported(program, sets, (decoder.graph,), decoder.signature, stop_tokens, files)
         if max_context:
             log.warning("--max-context has no effect: the model takes no tokens")
         # With its sizes known, a general program runs generic tasks on all workers, and keeps more digits.
         graphs = {recognise_plain(program, sizes, exact, is_only_way=bool(missing)) for sizes in sets}
         if len(graphs) == 1:
-            return Imported(program, tuple(graphs))
+            return Imported(program, sets, tuple(graphs))
         reason = "what it does to a row depends on its sizes"
     except UnsupportedError as error:
         if takes_tokens and (max_context or isinstance(error, FixedLengthError) or (missing and program.has_cache)):
@@ -76,7 +77,7 @@ def import_model(
         raise UnsupportedError(f"as a decoder, {reason}. As a general program, {error}") from error
     if takes_tokens:
         log.warning("the model is compiled as a general program, which can't generate; as a decoder, %s", reason)
-    return Imported(program, general)
+    return Imported(program, sets, general)
 
 
 def _open(model: str, random_weights: bool) -> tuple[Program, Path, int | None]:

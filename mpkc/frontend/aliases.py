@@ -31,7 +31,8 @@ class Alias:
     def write(self, t: Tracer, written: Node) -> None:
         owner, value = self, written
         while owner._base and owner._view:
-            owner, value = owner._base, _written_back(t, owner._base._node, owner._view, value)
+            value = _written_back(t, owner._base._node, owner._view, value)
+            owner = owner._base
         root = owner
         while root._base:
             root = root._base
@@ -63,7 +64,7 @@ def _written_back(t: Tracer, base: Node, view: Callable[[Node], Node], value: No
         elif node.op == "transpose":
             value = t.transpose(value, np.argsort(node.detail).tolist())
         elif node.op == "slice" and node.inputs[0] is start:
-            value = put_slice(t, base, *node.detail, value)
+            value = put_slice(t, base, node.detail[0], node.detail[1], value)
         else:
             raise ValueError("it writes to an expanded tensor")
     return value

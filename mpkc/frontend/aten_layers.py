@@ -10,6 +10,8 @@ from mpkc.frontend.node import Node
 from mpkc.frontend.tracer import Tracer
 from mpkc.frontend.windows import Window
 
+Lowering = Callable[..., Any]
+
 
 def _linear(t: Tracer, x: Node, weight: Node, bias: Node | None = None) -> Node:
     product = t.matmul(x, composites.swap_axes(t, weight) if weight.rank > 1 else weight)
@@ -113,7 +115,11 @@ def _encoder_layer(t: Tracer, x: Node, *given: Any) -> Node:
         x = _linear(t, x, *layers[:2])
         return _linear(t, composites.gelu(t, x, "none") if use_gelu else t.apply("maximum", x, 0), *layers[2:])
 
-    x = block(x, lambda x: _multi_head_attention(t, x, x, x, *attention, mask, mask_type=mask_type)[0], *norms[:2])  # type: ignore[misc]
+    def attend(x: Node) -> Node:
+        arguments: list[Any] = [x, x, x, *attention, mask, False, False, mask_type]
+        return _multi_head_attention(t, *arguments)[0]
+
+    x = block(x, attend, *norms[:2])
     return block(x, feed_forward, *norms[2:])
 
 
@@ -208,14 +214,20 @@ def _softplus(t: Tracer, x: Node, beta: float = 1, threshold: float = 20) -> Nod
     return t.apply("where", t.apply("less", threshold, scaled), x, t.apply("div", composites.softplus(t, scaled), beta))
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["addmm", "baddbmm"], _addmm),
-    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _conv),
-    **dict.fromkeys(["softmax", "_softmax"], lambda t, x, dim, dtype=None: t.along("softmax", x, dim)),
-    **dict.fromkeys(["log_softmax", "_log_softmax"], lambda t, x, dim, dtype=None: composites.log_softmax(t, x, dim)),
-    **dict.fromkeys(["adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d"], _adaptive_pool),
-    **{f"max_pool{axes}d": _max_pool(axes) for axes in (1, 2)},
-    **{f"avg_pool{axes}d": _average_pool(axes) for axes in (1, 2)},
+def _each(names: str, lowering: Lowering) -> dict[str, Lowering]:
+    return dict.fromkeys(names.split(), lowering)
+
+
+OPERATORS: dict[str, Lowering] = {
+    **_each("addmm baddbmm", _addmm),
+    **_each("conv1d conv2d conv3d", _conv),
+    **_each("softmax _softmax", lambda t, x, dim, dtype=None: t.along("softmax", x, dim)),
+    **_each("log_softmax _log_softmax", lambda t, x, dim, dtype=None: composites.log_softmax(t, x, dim)),
+    **_each("adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d", _adaptive_pool),
+    "max_pool1d": _max_pool(1),
+    "max_pool2d": _max_pool(2),
+    "avg_pool1d": _average_pool(1),
+    "avg_pool2d": _average_pool(2),
     "max_pool2d_with_indices": lambda t, *arguments: [_max_pool(2)(t, *arguments)],
     "_safe_softmax": lambda t, x, dim, dtype=None: composites.safe_softmax(t, x, dim),
     "linear": _linear,
@@ -226,7 +238,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "group_norm": _group_norm,
     "native_group_norm": lambda t, x, weight, bias, *sizes: [_group_norm(t, x, sizes[3], weight, bias, sizes[4])],
     "batch_norm": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda t, *given: [composites.batch_norm(t, *given[:5], given[6])],
+    "_native_batch_norm_legit_no_training": lambda t, x, gain, bias, mean, variance, _, eps: [
+        composites.batch_norm(t, x, gain, bias, mean, variance, eps)
+    ],
     "scaled_dot_product_attention": _attention,
     "_native_multi_head_attention": _multi_head_attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,

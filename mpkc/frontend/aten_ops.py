@@ -83,12 +83,12 @@ def _extreme(name: str) -> Lowering:
 
 
 def _variance(t: Tracer, x: Node, *given: Any, correction: float | None = None, keepdim: bool = False) -> Node:
-    dim, *flags = (None, *given) if not given or isinstance(given[0], bool) else given
-    correction = flags[0] if flags else 1 if correction is None else correction
+    dim, flags = (None, given) if not given or isinstance(given[0], bool) else (given[0], given[1:])
+    lost = float(flags[0] if flags else 1 if correction is None else correction)
     centered = t.apply("sub", x, t.reduce("mean", x, _axes(dim)))
     mean = t.reduce("mean", t.apply("mul", centered, centered), _axes(dim), flags[1] if flags[1:] else keepdim)
     count = x.size / mean.size
-    return t.apply("mul", mean, count / (count - correction) if count > correction else math.nan)
+    return t.apply("mul", mean, count / (count - lost) if count > lost else math.nan)
 
 
 def _vector_norm(t: Tracer, x: Node, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:

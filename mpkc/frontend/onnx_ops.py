@@ -191,7 +191,8 @@ def _window(
 
 
 def _conv(t: Tracer, x: Node, weight: Node, bias: Node | None = None, *, group: int = 1, **window: Any) -> Node:
-    return windows.convolve(t, x, weight, bias, _window(x, **window | {"kernel_shape": weight.shape[2:]}), group)
+    window["kernel_shape"] = weight.shape[2:]
+    return windows.convolve(t, x, weight, bias, _window(x, **window), group)
 
 
 def _batch_norm(

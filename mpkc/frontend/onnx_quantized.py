@@ -25,7 +25,7 @@ def expand(
     def require(holds: object, reason: str) -> None:
         if not holds:
             raise UnsupportedError(
-                f"{step.operator} (node '{step.name}') is not supported here: {reason}; export with bf16 or fp16 weights"
+                f"{step.operator} (node '{step.name}') is not supported here: {reason}; export without quantization"
             )
 
     require(all(name in tensors for name in (packed, scales, zeros) if name), "its weights must be stored")
@@ -42,7 +42,7 @@ def expand(
     def unpacked(name: str, count: int) -> Array:
         stored = readers[name]().reshape(rows, -1)
         if stored.dtype == np.uint8:
-            stored = (stored[..., None] >> np.arange(0, 8, bits, np.uint8) & (1 << bits) - 1).reshape(rows, -1)
+            stored = (stored[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1).reshape(rows, -1)
         return np.asarray(stored[:, :count], np.float32)
 
     def read() -> Array:

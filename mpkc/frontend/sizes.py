@@ -19,9 +19,9 @@ def size_sets(program: Program, dims: Dims, example_shapes: Mapping[str, tuple[i
     for name, given in dims.items():
         own = name if name in program.free_sizes else places.get(name)
         sizes = list(dict.fromkeys(given)) if isinstance(given, Iterable) else [given]
-        if not isinstance(own, str) or not sizes or not all(isinstance(size, Integral) and size > 0 for size in sizes):
+        if not isinstance(own, str) or not sizes or not all(isinstance(size, Integral) and size >= 0 for size in sizes):
             raise InputError(
-                f"--dim {name}={','.join(map(str, sizes))} must give positive sizes to one of the free dimensions "
+                f"--dim {name}={','.join(map(str, sizes))} must give sizes to one of the free dimensions "
                 f"{program.free_sizes}"
             )
         choices[own] = list(map(int, sizes))

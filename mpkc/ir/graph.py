@@ -71,7 +71,7 @@ class Graph:
         return list(dict.fromkeys(piece.weight for constant in self.constants() for piece in constant.pieces))
 
     def values(self, feeds: Mapping[str, Array]) -> dict[Activation, Array]:
-        """What each operator computes, in float64. Unless it is a general program, inputs have one leading dimension."""
+        """What each operator computes, in float64. Inputs that come in rows have one leading dimension."""
         values = {
             value: np.reshape(feeds[value.port.name], (1, -1))
             for value in self.users()

@@ -32,7 +32,7 @@ def make_exact(graph: Graph) -> Graph:
 
 
 def _wider(value: Value) -> Value:
-    return replace(value, element="fp32") if isinstance(value, Activation) else replace(value, kind="table")  # type: ignore[type-var,return-value]
+    return replace(value, element="fp32") if isinstance(value, Activation) else replace(value, kind="table")
 
 
 def _all_wider(values: Sequence[Value]) -> tuple[Value, ...]:

@@ -67,7 +67,7 @@ struct alignas(128) WorkerQueue {
 
 // What blocks tell one another besides events. It is zero when a launch starts.
 struct Signals {
-  uint64_t fault;  // the complement of the least (step << 32 | task index) at which a worker timed out
+  uint64_t fault;      // the complement of the least (step << 32 | task index) at which a worker timed out
   uint64_t bad_value;  // the complement of the least task index that met an index out of range, or a divisor of zero
   alignas(128) uint32_t plans_written;
   alignas(128) uint32_t plans_read;  // summed over the workers

@@ -25,7 +25,8 @@ class Loader {
   template <int kMost, int kFromStride, int kToStride>
   MPKC_DEVICE bool load_rows(const void* from, uint32_t bytes, int rows) {
     if (!await_turn()) return false;
-    ptx::bulk_gather<kMost, kFromStride, kToStride, true>(shared_.ring[next_.page], from, bytes, rows, &shared_.full[next_.page]);
+    ptx::bulk_gather<kMost, kFromStride, kToStride, true>(shared_.ring[next_.page], from, bytes, rows,
+                                                          &shared_.full[next_.page]);
     next_.advance();
     return true;
   }

@@ -136,7 +136,9 @@ MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pie
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(signal), "r"(total) : "memory");
   };
   const auto copy = [&](int piece) {
-    if constexpr (kStreamed) return stream(target + piece * kToStride, static_cast<const char*>(from) + int64_t(piece) * kFromStride, bytes, signal);
+    if constexpr (kStreamed)
+      return stream(target + piece * kToStride, static_cast<const char*>(from) + int64_t(piece) * kFromStride, bytes,
+                    signal);
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      target + piece * kToStride),
                  "l"(static_cast<const char*>(from) + int64_t(piece) * kFromStride), "r"(bytes), "r"(signal)

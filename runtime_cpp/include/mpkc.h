@@ -153,7 +153,8 @@ MPKC_API void mpkc_destroy(mpkc_model* model);
 
 MPKC_API mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error);
 MPKC_API mpkc_status mpkc_describe_port(mpkc_model* model, int32_t index, mpkc_port* port, mpkc_error* error);
-MPKC_API mpkc_status mpkc_describe_shape(mpkc_model* model, int32_t size_set, int32_t port, mpkc_shape* shape, mpkc_error* error);
+MPKC_API mpkc_status mpkc_describe_shape(mpkc_model* model, int32_t size_set, int32_t port, mpkc_shape* shape,
+                                         mpkc_error* error);
 
 /* Takes a tensor for every port, on the host or on the model's GPU, and returns when the outputs are written.
  * `stream` is a cudaStream_t, or null. A decoder maps int32 or int64 `input_ids` [batch, length] to float32
@@ -162,7 +163,10 @@ MPKC_API mpkc_status mpkc_run(mpkc_model* model, const mpkc_named_tensor* tensor
                               mpkc_error* error);
 /* Like mpkc_run, but it doesn't wait, and a CUDA graph may record it. The model must not be a decoder, and the tensors
  * must be on its GPU. If the kernel fails, the next run or enqueue returns that error and does nothing else. */
-MPKC_API mpkc_status mpkc_enqueue(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream, mpkc_error* error);
+MPKC_API mpkc_status mpkc_enqueue(mpkc_model* model, const mpkc_named_tensor* tensors, size_t count, void* stream,
+                                  mpkc_error* error);
+/* For debugging: copies the start of one of graph.bin's buffers to the host, while no run or request is under way. */
+MPKC_API mpkc_status mpkc_read_buffer(mpkc_model* model, uint32_t buffer, void* data, size_t bytes, mpkc_error* error);
 
 /* Queues a request. A busy kernel admits it between two steps. An idle one starts at the next poll or wait, so requests
  * that are submitted together are always scheduled alike. */

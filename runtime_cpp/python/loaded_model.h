@@ -39,7 +39,9 @@ class LoadedModel {
 
   py::dict describe() {
     mpkc_info info = {};
-    info.size = library_.enqueue ? sizeof info : serves() ? offsetof(mpkc_info, size_sets) : offsetof(mpkc_info, kv_positions);
+    info.size = library_.enqueue ? sizeof info
+                : serves()       ? offsetof(mpkc_info, size_sets)
+                                 : offsetof(mpkc_info, kv_positions);
     call(library_.describe, handle_, &info);
     if (!serves()) info.kv_positions = uint64_t(info.max_batch) * info.max_context, info.step_rows = info.max_batch;
     py::list ports;
@@ -55,15 +57,16 @@ class LoadedModel {
       for (int32_t i = 0; i < info.port_count; ++i) {
         mpkc_shape own;
         call(library_.describe_shape, handle_, set, i, &own);
-        shapes.append(py::make_tuple(int(own.kind), bool(own.is_changed), std::vector<int64_t>(own.sizes, own.sizes + own.rank)));
+        shapes.append(
+            py::make_tuple(int(own.kind), bool(own.is_changed), std::vector<int64_t>(own.sizes, own.sizes + own.rank)));
       }
       size_sets.append(shapes);
     }
-    return py::dict("size_sets"_a = size_sets, "is_decoder"_a = bool(info.is_decoder), "is_emulated"_a = bool(info.is_emulated),
-                    "max_batch"_a = info.max_batch, "max_context"_a = info.max_context,
-                    "vocabulary"_a = info.vocabulary, "device_bytes"_a = info.device_bytes,
-                    "device_name"_a = info.device_name, "kv_positions"_a = info.kv_positions,
-                    "step_rows"_a = info.step_rows, "ports"_a = ports);
+    return py::dict("size_sets"_a = size_sets, "is_decoder"_a = bool(info.is_decoder),
+                    "is_emulated"_a = bool(info.is_emulated), "max_batch"_a = info.max_batch,
+                    "max_context"_a = info.max_context, "vocabulary"_a = info.vocabulary,
+                    "device_bytes"_a = info.device_bytes, "device_name"_a = info.device_name,
+                    "kv_positions"_a = info.kv_positions, "step_rows"_a = info.step_rows, "ports"_a = ports);
   }
 
   py::dict statistics() {
@@ -84,7 +87,12 @@ class LoadedModel {
   void run_at(const Tensors& like, const std::vector<uintptr_t>& addresses, uintptr_t stream, bool wait) {
     std::vector<mpkc_named_tensor> tensors = like.list;
     for (size_t i = 0; i < tensors.size(); ++i) tensors[i].tensor.data = reinterpret_cast<void*>(addresses.at(i));
-    call(wait ? library_.run : library_.enqueue, handle_, tensors.data(), tensors.size(), reinterpret_cast<void*>(stream));
+    call(wait ? library_.run : library_.enqueue, handle_, tensors.data(), tensors.size(),
+         reinterpret_cast<void*>(stream));
+  }
+
+  void read_buffer(uint32_t buffer, py::array_t<uint8_t, py::array::c_style> to) {
+    call(library_.read_buffer, handle_, buffer, to.mutable_data(), size_t(to.size()));
   }
 
   uint64_t submit(const Tokens& tokens, const Tokens& stops, const py::kwargs& given) {
@@ -168,7 +176,8 @@ class LoadedModel {
 
   template <class Function, class... Arguments>
   void call(Function function, Arguments... arguments) const {
-    if (!function) require_serving();
+    if (!function)
+      require_serving(), fail(MPKC_BAD_ARTIFACT, "that needs a library of format 3; compile the model again");
     try {
       const py::gil_scoped_release unlocked;
       checked(function, arguments...);

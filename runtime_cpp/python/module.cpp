@@ -19,12 +19,12 @@ py::array_t<Record> as_array(const std::vector<Record>& records) {
 
 py::dict read_blob(const std::string& path) {
   const Blob blob(path);
-  return py::dict("header"_a = as_array(std::vector{blob.header}), "model"_a = as_array(std::vector{blob.model}),
-                  "text"_a = as_array(std::vector<uint8_t>(blob.text.begin(), blob.text.end())),
-                  "ports"_a = as_array(blob.ports), "weights"_a = as_array(blob.weights),
-                  "buffers"_a = as_array(blob.buffers), "pieces"_a = as_array(blob.pieces),
-                  "operators"_a = as_array(blob.operators), "graphs"_a = as_array(blob.graphs),
-                  "tasks"_a = as_array(blob.tasks), "events"_a = as_array(blob.events), "shapes"_a = as_array(blob.shapes));
+  return py::dict(
+      "header"_a = as_array(std::vector{blob.header}), "model"_a = as_array(std::vector{blob.model}),
+      "text"_a = as_array(std::vector<uint8_t>(blob.text.begin(), blob.text.end())), "ports"_a = as_array(blob.ports),
+      "weights"_a = as_array(blob.weights), "buffers"_a = as_array(blob.buffers), "pieces"_a = as_array(blob.pieces),
+      "operators"_a = as_array(blob.operators), "graphs"_a = as_array(blob.graphs), "tasks"_a = as_array(blob.tasks),
+      "events"_a = as_array(blob.events), "shapes"_a = as_array(blob.shapes));
 }
 
 void define_format(py::module_& module) {
@@ -48,12 +48,16 @@ void define_format(py::module_& module) {
                "ports"_a = py::dtype::of<format::Port>(), "weights"_a = py::dtype::of<format::Weight>(),
                "buffers"_a = py::dtype::of<format::Buffer>(), "pieces"_a = py::dtype::of<format::Piece>(),
                "operators"_a = py::dtype::of<format::Operator>(), "graphs"_a = py::dtype::of<format::Graph>(),
-               "tasks"_a = py::dtype::of<format::Task>(), "events"_a = py::dtype::of<format::Event>(), "shapes"_a = py::dtype::of<format::Shape>());
+               "tasks"_a = py::dtype::of<format::Task>(), "events"_a = py::dtype::of<format::Event>(),
+               "shapes"_a = py::dtype::of<format::Shape>());
   module.attr("BUFFER_KINDS") =
       py::dict("activation"_a = +format::kActivation, "cache"_a = +format::kCache, "matrix"_a = +format::kMatrix,
-               "vector"_a = +format::kVector, "table"_a = +format::kTable, "counts"_a = +format::kCounts, "port"_a = +format::kPort, "borrowed"_a = +format::kBorrowed);
+               "vector"_a = +format::kVector, "table"_a = +format::kTable, "counts"_a = +format::kCounts,
+               "port"_a = +format::kPort, "borrowed"_a = +format::kBorrowed);
   module.attr("ELEMENTS") = py::dict("bf16"_a = uint32_t(Element::kBf16), "fp16"_a = uint32_t(Element::kFp16),
-                                     "fp32"_a = uint32_t(Element::kFp32), "int32"_a = uint32_t(Element::kInt32), "int64"_a = uint32_t(Element::kInt64), "bool"_a = uint32_t(Element::kBool), "float"_a = format::kAnyFloat, "int"_a = format::kAnyInt);
+                                     "fp32"_a = uint32_t(Element::kFp32), "int32"_a = uint32_t(Element::kInt32),
+                                     "int64"_a = uint32_t(Element::kInt64), "bool"_a = uint32_t(Element::kBool),
+                                     "float"_a = format::kAnyFloat, "int"_a = format::kAnyInt);
   module.attr("MAGIC") = py::bytes(format::kMagic);
   module.attr("FORMAT_VERSION") = format::kVersion;
   module.attr("CHECKSUM_START") = format::kChecksumStart;
@@ -110,6 +114,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def("statistics", &LoadedModel::statistics)
       .def("run", &LoadedModel::run)
       .def("run_at", &LoadedModel::run_at)
+      .def("read_buffer", &LoadedModel::read_buffer)
       .def("submit", &LoadedModel::submit)
       .def("wait", &LoadedModel::wait)
       .def("poll", &LoadedModel::poll)

@@ -28,7 +28,9 @@ class Tensors {
   Tensors(const std::vector<Description>& described, int32_t device_type, int32_t device) {
     for (const auto& [name, code, bits, sizes] : described) {
       std::vector<int64_t>& shape = shapes_.emplace_back(sizes);
-      list.push_back({names_.emplace_back(name).c_str(), {nullptr, {device_type, device}, int32_t(shape.size()), {code, bits, 1}, shape.data(), nullptr, 0}});
+      list.push_back(
+          {names_.emplace_back(name).c_str(),
+           {nullptr, {device_type, device}, int32_t(shape.size()), {code, bits, 1}, shape.data(), nullptr, 0}});
     }
   }
 
@@ -45,7 +47,8 @@ class Tensors {
     if (!(array.flags() & py::array::c_style)) fail(MPKC_INVALID_ARGUMENT, "'", names_.back(), "' is not contiguous");
     const std::string type = py::str(array.dtype().attr("name"));
     constexpr uint8_t kOpaque = 3;
-    const uint8_t code = type == "bool" ? 6 : type == "bfloat16"            ? 4
+    const uint8_t code = type == "bool"                ? 6
+                         : type == "bfloat16"          ? 4
                          : type.rfind("float", 0) == 0 ? 2
                          : type.rfind("int", 0) == 0   ? 0
                                                        : kOpaque;

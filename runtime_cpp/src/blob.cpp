@@ -55,7 +55,8 @@ class BlobReader {
     file_.read(bytes_.data(), 0, size);
     require(header.checksum == format::checksum(&bytes_[format::kChecksumStart], size - format::kChecksumStart),
             "its checksum doesn't match");
-    require(header.section_count == (header.version < 3 ? format::kShapes : format::kSections), "it has the wrong number of sections");
+    require(header.section_count == (header.version < 3 ? format::kShapes : format::kSections),
+            "it has the wrong number of sections");
     if (header.version < 3) {
       std::memcpy(header.counts, &bytes_[offsetof(format::Header, offsets[format::kShapes])], 8 * format::kShapes);
       header.offsets[format::kShapes] = header.counts[format::kShapes] = 0;
@@ -83,8 +84,9 @@ class BlobReader {
       require_text(port.name);
       require(port.row_rank <= format::kMaxRowRank, "a port has too many dimensions");
     }
-    require(!blob_.is_general() || (!model.is_decoder && blob_.shapes.size() == blob_.graphs.size() * blob_.ports.size()),
-            "its shapes don't fit its graphs and ports");
+    require(
+        !blob_.is_general() || (!model.is_decoder && blob_.shapes.size() == blob_.graphs.size() * blob_.ports.size()),
+        "its shapes don't fit its graphs and ports");
     for (const format::Shape& shape : blob_.shapes) {
       require(shape.rank <= format::kMaxRank && shape.element <= format::kAnyInt, "a shape is malformed");
     }
@@ -128,7 +130,8 @@ class BlobReader {
     uint32_t rows = 0;
     for (const format::Graph& graph : blob_.graphs) {
       const bool wide = blob_.model.is_decoder && rows && graph.rows == std::max<uint32_t>(kPanelRows, 2 * rows);
-      require(blob_.is_general() ? graph.rows - 1 < kMaxWideRows : graph.rows > rows && graph.rows <= (wide ? kMaxWideRows : kMaxRows),
+      require(blob_.is_general() ? graph.rows - 1 < kMaxWideRows
+                                 : graph.rows > rows && graph.rows <= (wide ? kMaxWideRows : kMaxRows),
               "a graph's row count is out of range");
       require(graph.event_count && tasks + graph.task_count <= blob_.tasks.size() &&
                   events + graph.event_count <= blob_.events.size(),

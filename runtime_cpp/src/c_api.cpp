@@ -142,6 +142,10 @@ mpkc_status mpkc_enqueue(mpkc_model* model, const mpkc_named_tensor* tensors, si
   });
 }
 
+mpkc_status mpkc_read_buffer(mpkc_model* model, uint32_t buffer, void* data, size_t bytes, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] { model->session.read_buffer(buffer, mpkc::given(data, "data"), bytes); });
+}
+
 mpkc_status mpkc_submit(mpkc_model* model, const mpkc_request* request, uint64_t* id, mpkc_error* error) {
   return mpkc::with_model(model, error, [&] {
     mpkc::given(id, "id");

@@ -15,7 +15,20 @@ constexpr char kMagic[] = "MPKCGRPH";
 constexpr uint32_t kVersion = 3, kOldestVersion = 1;
 constexpr int kMaxRowRank = 4, kMaxRank = 8;
 
-enum Section { kModel, kText, kPorts, kWeights, kBuffers, kPieces, kOperators, kGraphs, kTasks, kEvents, kShapes, kSections };
+enum Section {
+  kModel,
+  kText,
+  kPorts,
+  kWeights,
+  kBuffers,
+  kPieces,
+  kOperators,
+  kGraphs,
+  kTasks,
+  kEvents,
+  kShapes,
+  kSections
+};
 enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable, kCounts, kPort, kBorrowed };
 // Beside those of Element: the caller may choose.
 constexpr uint32_t kAnyFloat = 6, kAnyInt = 7;

@@ -66,6 +66,7 @@ Library::Library(const std::string& path) {
   if (!dlsym(handle, "mpkc_enqueue")) return;
   find(describe_shape, "mpkc_describe_shape");
   find(enqueue, "mpkc_enqueue");
+  find(read_buffer, "mpkc_read_buffer");
 }
 
 }  // namespace mpkc

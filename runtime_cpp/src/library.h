@@ -33,6 +33,7 @@ struct Library {
   // Nor has one of format 2 these.
   decltype(&mpkc_describe_shape) describe_shape = nullptr;
   decltype(&mpkc_enqueue) enqueue = nullptr;
+  decltype(&mpkc_read_buffer) read_buffer = nullptr;
 };
 
 }  // namespace mpkc

@@ -54,7 +54,8 @@ void Plain::launch(const Binding& binding, platform::Stream stream, bool wait) {
   Launch arguments = session_.prepare_launch(epochs.empty() || recording, stream);
   epochs.resize(arguments.graph_count);
   arguments.graph = binding.graph, arguments.epoch = recording ? 0 : epochs[binding.graph];
-  arguments.total_rows = binding.rows, arguments.max_steps = ceil_div(binding.rows, arguments.graphs[binding.graph].rows);
+  arguments.total_rows = binding.rows,
+  arguments.max_steps = ceil_div(binding.rows, arguments.graphs[binding.graph].rows);
   arguments.failed = reinterpret_cast<uint32_t*>(failed_.get());
   std::copy(binding.ports.begin(), binding.ports.end(), arguments.ports);
   platform::launch(session_.kernel, session_.blocks(), arguments, stream);

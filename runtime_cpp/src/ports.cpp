@@ -53,7 +53,9 @@ uint32_t choose_sizes(const Blob& blob, const std::vector<Tensor>& tensors) {
 Element element_of(const Tensor& tensor, const format::Shape& shape) {
   const mpkc_kind kind = kind_of(shape);
   if (kind == MPKC_BOOL && !tensor.is_bool()) fail(MPKC_INVALID_ARGUMENT, "'", tensor.name, "' must be bool");
-  const Element element = kind == MPKC_BOOL ? Element::kBool : kind == MPKC_INT ? tensor.integer_element() : tensor.element();
+  const Element element = kind == MPKC_BOOL  ? Element::kBool
+                          : kind == MPKC_INT ? tensor.integer_element()
+                                             : tensor.element();
   const bool in_pieces = shape.element <= uint32_t(Element::kFp16);
   if (shape.element < format::kAnyFloat && (element != Element(shape.element) || (in_pieces && !tensor.is_aligned()))) {
     fail(MPKC_INVALID_ARGUMENT, "'", tensor.name, "' must have the type that was compiled, and be aligned to 16 bytes");
@@ -66,7 +68,8 @@ void require_apart(const std::vector<Tensor>& tensors, const std::vector<bool>& 
     const Tensor& own = tensors[i];
     for (size_t j = 0; written[i] && j < tensors.size(); ++j) {
       const Tensor& other = tensors[j];
-      if (own.data < other.data + other.bytes && other.data < own.data + own.bytes && i != j && own.size && other.size) {
+      if (own.data < other.data + other.bytes && other.data < own.data + own.bytes && i != j && own.size &&
+          other.size) {
         fail(MPKC_INVALID_ARGUMENT, "the output '", own.name, "' shares memory with '", other.name, "'");
       }
     }
@@ -86,7 +89,8 @@ std::vector<Tensor> match_ports(const Blob& blob, const mpkc_named_tensor* tenso
     if (found != next) std::iter_swap(found, next);
     ++next;
   }
-  if (next != list.end()) fail(MPKC_INVALID_ARGUMENT, "'", next->name, "' is given twice, or the model has no such port");
+  if (next != list.end())
+    fail(MPKC_INVALID_ARGUMENT, "'", next->name, "' is given twice, or the model has no such port");
   return list;
 }
 
@@ -95,7 +99,8 @@ mpkc_kind kind_of(const format::Shape& shape) {
   return shape.element <= uint32_t(Element::kFp32) || shape.element == format::kAnyFloat ? MPKC_FLOAT : MPKC_INT;
 }
 
-Binding::Binding(const Blob& blob, const std::vector<Tensor>& tensors) : ports(tensors.size()), written(tensors.size()) {
+Binding::Binding(const Blob& blob, const std::vector<Tensor>& tensors)
+    : ports(tensors.size()), written(tensors.size()) {
   if (blob.is_general()) {
     graph = choose_sizes(blob, tensors), rows = blob.graphs[graph].rows;
   } else {

@@ -25,7 +25,8 @@ Session::Session(const std::string& folder, const mpkc_options& options)
   size_cache(options.kv_positions, device);
 
   const std::vector<Tensor> bound(options.weights, options.weights + options.weight_count);
-  for (const format::Buffer& buffer : blob.buffers) buffers_.push_back(is_callers(buffer) ? nullptr : allocate(size_of(buffer)));
+  for (const format::Buffer& buffer : blob.buffers)
+    buffers_.push_back(is_callers(buffer) ? nullptr : allocate(size_of(buffer)));
   addresses_ = load_weights(blob, folder, bound, buffers_);
   queues_.emplace(blob, addresses_).describe(common_);
   if (kernel.has_jit)
@@ -43,6 +44,13 @@ platform::Memory Session::allocate(uint64_t bytes) const {
     platform::synchronize(nullptr);
   }
   return memory;
+}
+
+void Session::read_buffer(uint32_t index, void* to, uint64_t bytes) const {
+  if (index >= buffers_.size() || !buffers_[index] || bytes > size_of(blob.buffers[index])) {
+    fail(MPKC_INVALID_ARGUMENT, "the model has no buffer ", index, " of ", bytes, " bytes");
+  }
+  platform::download(to, buffers_[index].get(), bytes, nullptr);
 }
 
 uint64_t Session::size_of(const format::Buffer& buffer) const {
@@ -114,7 +122,9 @@ std::optional<Error> Session::read_fault(platform::Stream stream) const {
   const auto [fault, bad_value] = reports;
   if (!fault && bad_value && ~bad_value < blob.tasks.size()) {
     const format::Operator& op = blob.operators[blob.tasks[~bad_value].operator_index];
-    return Error(MPKC_INVALID_ARGUMENT, join("an index is out of range, or an integer is divided by zero, at or just before ", blob.text_at(op.name)));
+    return Error(
+        MPKC_INVALID_ARGUMENT,
+        join("an index is out of range, or an integer is divided by zero, at or just before ", blob.text_at(op.name)));
   }
   if (!fault) return std::nullopt;
   std::string place = "the end of a step";

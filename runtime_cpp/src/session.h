@@ -18,6 +18,7 @@ class Session {
   Launch prepare_launch(bool afresh, platform::Stream stream);
   // After a launch: the deadline that it passed or the value that it refused, if any.
   std::optional<Error> read_fault(platform::Stream stream) const;
+  void read_buffer(uint32_t index, void* to, uint64_t bytes) const;
   // Filled as the options ask.
   platform::Memory allocate(uint64_t bytes) const;
 

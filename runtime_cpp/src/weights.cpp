@@ -126,7 +126,7 @@ class WeightLoader {
 }  // namespace
 
 std::vector<void*> load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
-                  const std::vector<platform::Memory>& buffers) {
+                                const std::vector<platform::Memory>& buffers) {
   const std::vector<const Tensor*> matches = match_names(blob, bound);
   std::vector<void*> addresses;
   for (size_t i = 0; i < buffers.size(); ++i) {

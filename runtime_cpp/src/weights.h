@@ -12,6 +12,6 @@ constexpr uint64_t kStagingBytes = 32 << 20;
 
 // Returns what tasks get for each buffer.
 std::vector<void*> load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
-                  const std::vector<platform::Memory>& buffers);
+                                const std::vector<platform::Memory>& buffers);
 
 }  // namespace mpkc

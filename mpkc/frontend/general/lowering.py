@@ -185,8 +185,8 @@ class Lowering:
         def spell(speller: Speller, at: At) -> tuple[Expr, Expr]:
             return speller.element(node, at), index.flat(at, node.shape)
 
-        sources, *rest = fuse(node, node.shape, lambda *given: self._speller([] if is_copy else [node], *given), spell)
-        return Generated(node.origin, output, self._sources(sources), *rest)
+        fused = fuse(node, node.shape, lambda *given: self._speller([] if is_copy else [node], *given), spell)
+        return Generated(node.origin, output, self._sources(fused.sources), *fused[1:])
 
     def _scatter(self, put: Node, output: Activation) -> Generated:
         _, places, values = put.inputs
@@ -196,8 +196,8 @@ class Lowering:
             place = speller.place(places, (at[axis],), put.shape[axis], speller.element, put)
             return speller.element(values, at), index.flat((*at[:axis], place, *at[axis + 1 :]), put.shape)
 
-        sources, *rest = fuse(put, values.shape, lambda *given: self._speller([], *given), spell)
-        return Generated(put.origin, output, self._sources(sources), *rest)
+        fused = fuse(put, values.shape, lambda *given: self._speller([], *given), spell)
+        return Generated(put.origin, output, self._sources(fused.sources), *fused[1:])
 
     def _product(self, anchor: ProductAnchor, output: Activation) -> Operator:
         def attempt(depth: int) -> Operator:

@@ -1,5 +1,6 @@
 """Turns one trace into operators over rows. It works back from the outputs, so only what they need must be known."""
 
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -76,7 +77,7 @@ class RowFinder:
 
         def is_cut(node: Node) -> bool:
             axis, picked = node.detail if node.op == "slice" else (0, None)
-            return picked == range(new - 1, new) and (np.prod(node.shape[:axis]), node.inputs[0].shape[axis]) == (
+            return picked == range(new - 1, new) and (math.prod(node.shape[:axis]), node.inputs[0].shape[axis]) == (
                 batch,
                 new,
             )
@@ -220,11 +221,9 @@ class RowFinder:
             )
 
         by_position = ByPosition(lambda number: f"{output.name}.{number}" in self.by_position, table)
-        (sources, *rest), tables = fuse_row(
-            self.t, root, value.columns, self._window(root), is_value, by_position, self.exact
-        )
-        operands = tuple(tables.get(own) or self._value(own) if isinstance(own, Node) else own for own in sources)
-        return Generated(root.origin, output, operands, *rest)
+        fused, tables = fuse_row(self.t, root, value.columns, self._window(root), is_value, by_position, self.exact)
+        operands = tuple(tables.get(own) or self._value(own) if isinstance(own, Node) else own for own in fused.sources)
+        return Generated(root.origin, output, operands, *fused[1:])
 
     def _observed(self, output: Activation, find: Callable[[], Operator]) -> Operator:
         used = self.attention.expander.used if self.attention else []

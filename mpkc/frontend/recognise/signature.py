@@ -11,6 +11,7 @@ from mpkc.frontend.node import Node, Shape
 from mpkc.frontend.program import InputSpec, Program
 from mpkc.frontend.recognise.heads import Window
 from mpkc.frontend.tracer import ShapeMismatchError, Tracer
+from mpkc.ir.values import Array
 
 FORM = "token ids [batch, length], and optionally positions, a padding mask and a cache of keys and values"
 
@@ -59,14 +60,14 @@ class Signature:
             for spec in self.program.inputs
         ]
 
-    def positions(self, window: Window) -> dict[str, np.ndarray]:
+    def positions(self, window: Window) -> dict[str, Array]:
         """The values of the inputs and buffers that follow from where the tokens are."""
         end = window.past + window.new
         values = {name: np.full(shape, window.past) for name, shape in self.counters.items()}
         for spec in self.program.inputs:
             length = spec.shape[-1] if spec.shape else 1
             if self.roles.get(spec.name) == "mask":
-                row = np.arange(length if isinstance(length, int) else end) < end
+                row: Array = np.arange(length if isinstance(length, int) else end) < end
             elif spec.name in self.roles:
                 row = np.arange(window.past, window.past + 1 if length == 1 else end)
             else:

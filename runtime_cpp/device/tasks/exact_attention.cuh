@@ -50,7 +50,8 @@ struct ExactAppend : LoadsNothing {
     Row::template for_each<kValue + 1>(task, self, [&](const Row& own, int index) {
       const float* from = operand<float>(task, 1) + (own.row * Op::kKvHeads + kv_head) * kSegment + index * kDim;
       const float* angles = operand<float>(task, 3) + uint64_t(own.position) * 2 * Op::kRotaryDims;
-      float* to = index < kKey ? own.head_in(2, kv_head * Op::kGroup + index) : own.entry(kv_head, own.position, index == kValue);
+      float* to = index < kKey ? own.head_in(2, kv_head * Op::kGroup + index)
+                               : own.entry(kv_head, own.position, index == kValue);
       float squares = 0;
       for (int dim = self.lane; dim < kDim; dim += 32) squares += from[dim] * from[dim];
       const float scale = 1 / sqrtf(warp_sum(squares) / kDim + Op::kEpsilon);
@@ -60,14 +61,15 @@ struct ExactAppend : LoadsNothing {
       for (int dim = self.lane; dim < kDim; dim += 32) {
         to[dim] = index == kValue          ? from[dim]
                   : dim >= Op::kRotaryDims ? normalised(dim)
-                                           : normalised(dim) * angles[dim] + normalised(Row::Cache::partner_of(dim)) * angles[Op::kRotaryDims + dim];
+                                           : normalised(dim) * angles[dim] + normalised(Row::Cache::partner_of(dim)) *
+                                                                                 angles[Op::kRotaryDims + dim];
       }
     });
   }
 };
 
-// Op: those of KvCache, and kScale. Operands: cache, the queries of ExactAppend, output, slopes. A task is some rows of one KV
-// head. Each lane scores one of 32 keys, and then sums some dimensions of their values.
+// Op: those of KvCache, and kScale. Operands: cache, the queries of ExactAppend, output, slopes. A task is some rows of
+// one KV head. Each lane scores one of 32 keys, and then sums some dimensions of their values.
 template <class Op>
 struct ExactAttention : LoadsNothing {
   using Row = ExactRow<Op>;
@@ -88,7 +90,8 @@ struct ExactAttention : LoadsNothing {
           const float* key = own.entry(kv_head, at, false);
           score = 0;
           for (int dim = 0; dim < kDim; ++dim) score += query[dim] * key[dim];
-          score = Row::Cache::score_of(score, Row::Cache::slope_of(task, 3, kv_head * Op::kGroup + index), own.position - at);
+          score = Row::Cache::score_of(score, Row::Cache::slope_of(task, 3, kv_head * Op::kGroup + index),
+                                       own.position - at);
         }
         ptx::sync_warp();
         const float before = top;
@@ -102,14 +105,16 @@ struct ExactAttention : LoadsNothing {
         for (int i = 0; i < kDimsALane; ++i) {
           output[i] *= keep;
           const int dim = least(i * 32 + self.lane, kDim - 1);
-          for (int key = first < oldest ? oldest - first : 0; key < end; ++key) output[i] += weights[key] * values[key * 2 * kDim + dim];
+          for (int key = first < oldest ? oldest - first : 0; key < end; ++key)
+            output[i] += weights[key] * values[key * 2 * kDim + dim];
         }
       }
       ptx::sync_warp();
       sum = warp_sum(sum);
       MPKC_UNROLL
       for (int i = 0; i < kDimsALane; ++i) {
-        if (i * 32 + self.lane < kDim) own.head_in(2, kv_head * Op::kGroup + index)[i * 32 + self.lane] = output[i] / sum;
+        if (i * 32 + self.lane < kDim)
+          own.head_in(2, kv_head * Op::kGroup + index)[i * 32 + self.lane] = output[i] / sum;
       }
     });
   }

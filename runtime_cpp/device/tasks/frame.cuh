@@ -110,7 +110,9 @@ struct Frame {
     if (__builtin_expect(place >= -size && place < size, 1)) return place < 0 ? place + size : place;
     return report(), 0;
   }
-  MPKC_DEVICE int64_t nonzero(int64_t divisor) const { return __builtin_expect(divisor != 0, 1) ? divisor : (report(), 1); }
+  MPKC_DEVICE int64_t nonzero(int64_t divisor) const {
+    return __builtin_expect(divisor != 0, 1) ? divisor : (report(), 1);
+  }
   // For results, so that a caller who doesn't wait for the report can't take them for right.
   MPKC_DEVICE float poisoned(float value) const {
     return ptx::load_relaxed(reinterpret_cast<const uint32_t*>(&self.launch.signals->bad_value)) ? NAN : value;

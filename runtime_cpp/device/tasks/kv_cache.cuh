@@ -59,7 +59,8 @@ struct KvCache {
 
   // In powers of two.
   static MPKC_DEVICE float score_of(float product, float slope, int distance) {
-    const float score = Op::kCap != 0 ? tanhf(product * Op::kScale) * (Op::kCap * kLog2E) : product * (Op::kScale * kLog2E);
+    const float score =
+        Op::kCap != 0 ? tanhf(product * Op::kScale) * (Op::kCap * kLog2E) : product * (Op::kScale * kLog2E);
     return Op::kSlopes ? score - slope * distance : score;
   }
   static MPKC_DEVICE float slope_of(const Task& task, int operand_index, int head) {

@@ -35,7 +35,10 @@ struct Linear {
   static constexpr int kBlocks = ceil_div(Op::kDepth, kBlockColumns), kChunks = ceil_div(kBlocks, kChunkBlocks);
 
   static constexpr int kSlotBytes = kWarpBlocks * kBlockColumns * 2 + 16;
-  static constexpr int kMostSlots = kRows > 1 ? 16 : Op::kLayerNorm ? 4 : Op::kNorm ? 8 : 16;  // gains take registers too
+  static constexpr int kMostSlots = kRows > 1        ? 16
+                                    : Op::kLayerNorm ? 4
+                                    : Op::kNorm      ? 8
+                                                     : 16;  // gains take registers too
   static constexpr int kStageChunks = kChunks < kMostSlots / kRows ? kChunks : kMostSlots / kRows;
   static constexpr int kRoundChunks = [] {
     int chunks = kStageChunks < 8 / kGroups ? kStageChunks : 8 / kGroups;
@@ -111,7 +114,8 @@ struct Linear {
         if (chunk == 0) {
           // In later passes the partial sums of the last one must have been read.
           group == 0 ? self.await_inputs() : self.sync();
-          for_each_item(self, rows, outputs, [&](int i, int row, int at) { operands[i].load(task, first_row(task) + row, column + at); });
+          for_each_item(self, rows, outputs,
+                        [&](int i, int row, int at) { operands[i].load(task, first_row(task) + row, column + at); });
         }
         if (new_stage) stage(task, self, rows, chunk, group == 0, gains, biases, ptx::reciprocal(gain_bound), squares);
         multiply(self, chunk, weights, sums);
@@ -146,7 +150,8 @@ struct Linear {
           if (row >= end) break;
           const uint16_t* from = (group % Op::kProducts ? second : first) + int64_t(row) * Op::kDepth + column;
           const bool loaded = kChunks == 1 ? loader.load_page(from, least(end - row, +kGroupRows) * kRowBytes)
-                                           : loader.load_rows<kGroupRows, Op::kDepth * 2, kRowBytes>(from, least(Op::kDepth - column, +kChunkColumns) * 2, end - row);
+                                           : loader.load_rows<kGroupRows, Op::kDepth * 2, kRowBytes>(
+                                                 from, least(Op::kDepth - column, +kChunkColumns) * 2, end - row);
           if (!loaded) return;
         }
       }
@@ -236,7 +241,8 @@ struct Linear {
   }
 
   static MPKC_DEVICE void stage(const Task& task, Compute& self, int rows, int first, bool is_first_pass,
-                                const Words2 (&gains)[kStageChunks], const Words2 (&biases)[kStageChunks], float gain_scale, float (&squares)[kRows]) {
+                                const Words2 (&gains)[kStageChunks], const Words2 (&biases)[kStageChunks],
+                                float gain_scale, float (&squares)[kRows]) {
     const uint16_t* input = operand(task, 1) + first_row(task) * row_stride(Op::kDepth);
     Words2 slots[kStageChunks * kRows];
     MPKC_UNROLL
@@ -263,7 +269,8 @@ struct Linear {
       uint8_t* const staged = self.scratch<uint8_t>(self.warp) + slot * kSlotBytes;
       if constexpr (Op::kBorrowed) {
         // A block's 16 pairs of columns are transposed, as a 4 by 4 matrix.
-        uint32_t* const pairs = reinterpret_cast<uint32_t*>(staged) + self.lane / 8 * 16 + self.lane % 2 * 8 + self.lane % 8 / 2;
+        uint32_t* const pairs =
+            reinterpret_cast<uint32_t*>(staged) + self.lane / 8 * 16 + self.lane % 2 * 8 + self.lane % 8 / 2;
         pairs[0] = words.x, pairs[4] = words.y;
       } else {
         reinterpret_cast<Words2*>(staged)[self.lane] = words;

@@ -21,7 +21,8 @@ struct MaskedAttention : LoadsNothing {
     self.await_inputs();
     MPKC_NO_UNROLL
     for (int index = task.column; index < int(task.column + task.columns); ++index) {
-      const Unit unit = {{task, self, 0}, index / kChunks / kBlocks, index / kChunks % kBlocks * 16, index % kChunks * Op::kChunk};
+      const Unit unit = {
+          {task, self, 0}, index / kChunks / kBlocks, index / kChunks % kBlocks * 16, index % kChunks * Op::kChunk};
       Softmax softmax;
       if (self.warp < kWarps) attend(self, unit, softmax);
       MPKC_UNROLL
@@ -50,7 +51,9 @@ struct MaskedAttention : LoadsNothing {
 
   // As the two accumulators of a tile hold them: by half of the keys, then by query, then by key.
   static MPKC_DEVICE int query_of(const Compute& self, int score) { return self.lane / 4 + score % 4 / 2 * 8; }
-  static MPKC_DEVICE int key_of(const Compute& self, int score) { return score / 4 * 8 + self.lane % 4 * 2 + score % 2; }
+  static MPKC_DEVICE int key_of(const Compute& self, int score) {
+    return score / 4 * 8 + self.lane % 4 * 2 + score % 2;
+  }
 
   static MPKC_DEVICE void attend(Compute& self, const Unit& unit, Softmax& softmax) {
     Words4 queries[kSteps][2];
@@ -84,7 +87,8 @@ struct MaskedAttention : LoadsNothing {
     }
     uint32_t seen = 0;
     MPKC_UNROLL
-    for (int turn = 0; turn < kBatch; ++turn) seen |= (ptx::ballot(!hidden[turn]) && first + turn * kWarps < kTiles) << turn;
+    for (int turn = 0; turn < kBatch; ++turn)
+      seen |= (ptx::ballot(!hidden[turn]) && first + turn * kWarps < kTiles) << turn;
     return seen;
   }
 
@@ -98,16 +102,19 @@ struct MaskedAttention : LoadsNothing {
     }
     MPKC_UNROLL
     for (int i = 0; i < 4 * kHalves; ++i) {
-      const int piece = unit.column / 8 + i / 4 * 8 + self.lane / 4, key = key_at(tile, key_of(self, i % 4 / 2 * 4 + i % 2));
+      const int piece = unit.column / 8 + i / 4 * 8 + self.lane / 4,
+                key = key_at(tile, key_of(self, i % 4 / 2 * 4 + i % 2));
       values[i / 4][i % 4] = piece * 8 < Op::kWidth ? Op::value(unit.frame, unit.batch, key, piece) : Words4{};
     }
     float dots[2][4] = {}, scores[8], top[2] = {softmax.top[0], softmax.top[1]};
     MPKC_UNROLL
-    for (int i = 0; i < 2 * kSteps; ++i) multiply_pieces<T>(dots[i % 2], queries[i / 2][0], queries[i / 2][1], keys[i / 2][i % 2]);
+    for (int i = 0; i < 2 * kSteps; ++i)
+      multiply_pieces<T>(dots[i % 2], queries[i / 2][0], queries[i / 2][1], keys[i / 2][i % 2]);
     MPKC_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int key = key_of(self, i);
-      scores[i] = Op::score(unit.frame, unit.batch, unit.query_at(query_of(self, i)), key_at(tile, key), dots[i / 4][i % 4]);
+      scores[i] =
+          Op::score(unit.frame, unit.batch, unit.query_at(query_of(self, i)), key_at(tile, key), dots[i / 4][i % 4]);
       if (Op::kKeys % 16 && tile * 16 + key >= Op::kKeys) scores[i] = -INFINITY;
       top[i % 4 / 2] = fmaxf(top[i % 4 / 2], scores[i]);
     }
@@ -125,7 +132,9 @@ struct MaskedAttention : LoadsNothing {
     for (int i = 0; i < 8 * kHalves; ++i) {
       float (&output)[4] = softmax.output[i / 8][i % 8];
       output[0] *= keep[0], output[1] *= keep[0], output[2] *= keep[1], output[3] *= keep[1];
-      const auto pair = [&](int key) { return bits_at(values[i / 8][key], i % 8) | bits_at(values[i / 8][key + 1], i % 8) << 16; };
+      const auto pair = [&](int key) {
+        return bits_at(values[i / 8][key], i % 8) | bits_at(values[i / 8][key + 1], i % 8) << 16;
+      };
       ptx::mma(T{}, output, weights, pair(0), pair(2));
     }
   }
@@ -162,8 +171,8 @@ struct MaskedAttention : LoadsNothing {
             sum += weight * partial(warp, 65), value += weight * partial(warp, column);
           }
           const bool zeroed = (Op::kZeroIfMasked && sum == 0) || (Op::kZeroIfNan && sum != sum);
-          return Op::store(unit.frame, unit.batch, unit.query_at(row_of(turn)), least(first_column + column, Op::kWidth - 1),
-                           zeroed ? 0 : value * ptx::reciprocal(sum));
+          return Op::store(unit.frame, unit.batch, unit.query_at(row_of(turn)),
+                           least(first_column + column, Op::kWidth - 1), zeroed ? 0 : value * ptx::reciprocal(sum));
         },
         [&](int turn) { return unit.query + row_of(turn) < Op::kQueries && first_column + column < Op::kWidth; });
   }

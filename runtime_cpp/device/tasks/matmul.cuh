@@ -25,7 +25,8 @@ struct Matmul : LoadsNothing {
     for (int round = first; round < end; round += kComputeWarps / Op::kSplit) {
       constexpr int kStrips = ceil_div(Op::kColumns, kWidth);
       const int index = round + self.warp / Op::kSplit;
-      const Unit unit = {task, self, index / bands / kStrips, index % bands * kHeight, index / bands % kStrips * kWidth, rows};
+      const Unit unit = {task, self, index / bands / kStrips, index % bands * kHeight, index / bands % kStrips * kWidth,
+                         rows};
       if (index < end) {
         if constexpr (Op::kExact) {
           multiply_exactly(self, unit);
@@ -98,9 +99,11 @@ struct Matmul : LoadsNothing {
         const int own = (turn + i) * kUnitThreads + self.thread % kUnitThreads;
         const bool inside = Op::kDepth % (kUnitThreads * kBatch) == 0 || own < Op::kDepth;
         MPKC_UNROLL
-        for (int m = 0; m < kHeight; ++m) left[i][m] = inside ? Op::left(unit.frame(m), unit.batch, unit.row_at(m), own) : 0;
+        for (int m = 0; m < kHeight; ++m)
+          left[i][m] = inside ? Op::left(unit.frame(m), unit.batch, unit.row_at(m), own) : 0;
         MPKC_UNROLL
-        for (int n = 0; n < kWidth; ++n) right[i][n] = inside ? Op::right(unit.frame(0), unit.batch, unit.column_at(n), own) : 0;
+        for (int n = 0; n < kWidth; ++n)
+          right[i][n] = inside ? Op::right(unit.frame(0), unit.batch, unit.column_at(n), own) : 0;
       }
       MPKC_UNROLL
       for (int i = 0; i < kBatch * kOutputs; ++i)

@@ -151,7 +151,9 @@ struct WideAttention {
       for (int i = 0; i < 8 * kSpanTiles; ++i)
         visit(scores[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + self.lane % 4 * 2 + i % 2);
     };
-    for_each_score([&](float& score, int half, int at) { score = Cache::score_of(score, softmax.slope[half], newest[half] - at); });
+    for_each_score([&](float& score, int half, int at) {
+      score = Cache::score_of(score, softmax.slope[half], newest[half] - at);
+    });
     if (masked) {
       for_each_score([&](float& score, int half, int at) {
         if (at > newest[half] || (Op::kWindow && at <= newest[half] - Op::kWindow)) score = -INFINITY;

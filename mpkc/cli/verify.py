@@ -1,0 +1,33 @@
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mpkc import api
+from mpkc.cli.common import PATH, json_option, read_arrays
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("model")
+@click.option("--inputs", metavar="IN.npz", type=PATH, help="Arrays as for run.  [default: random ones]")
+@click.option(
+    "--tolerance", type=float, help="For a row's relative error.  [default: 0.1 in bf16, 0.02 in fp16, else 0.001]"
+)
+@click.option("--seed", default=0, help="Of the random inputs.")
+@click.option("--device", default=0, help="The GPU's index.")
+@json_option
+def verify(folder: Path, model: str, inputs: Path | None, as_json: bool, **options: Any) -> None:
+    """Compare a compiled model with NumPy's evaluation of MODEL, and say where they part."""
+    report = api.verify(folder, model, inputs=read_arrays(inputs) if inputs else None, **options)
+    if as_json:
+        rows = [asdict(own) | {"error": own.error if math.isfinite(own.error) else None} for own in report.comparisons]
+        click.echo(json.dumps(asdict(report) | {"comparisons": rows}))
+    for own in () if as_json else report.comparisons:
+        verdict = "ok  " if own.error <= report.tolerance else "FAIL"
+        click.echo(f"{verdict}  {own.output} for {own.run}: worst row error {own.error:.2g}, at {list(own.place)}")
+    if report.parting:
+        raise click.ClickException(f"they differ by more than {report.tolerance:g}, and part {report.parting}")
