@@ -41,6 +41,10 @@ class InternalError(MpkcError):
     """A fault in mpkc itself."""
 
 
+class FallbackWarning(UserWarning):
+    """A graph of torch.compile runs in PyTorch, not in a kernel of mpkc."""
+
+
 def for_status(status: int) -> type[MpkcError]:
     """The class of an `mpkc_status` of the C API."""
     classes: dict[int, type[MpkcError]] = {

@@ -42,6 +42,11 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
 
     operators = sorted(set(blob["tasks"]["operator_index"][: graphs[0]["task_count"]].tolist()))
     streamed = [blob["operators"]["operands"][index][0] for index in operators if kinds[index] == "linear"]
+    operands = (
+        buffer for index in operators if kinds[index] == "matmul" for buffer in blob["operators"]["operands"][index]
+    )
+    constants = [_runtime.BUFFER_KINDS[kind] for kind in ("vector", "table")]
+    streamed += [buffer for buffer in operands if buffer != _runtime.NONE and buffers["kind"][buffer] in constants]
     arches = {number: name for name, number in COMPUTE_CAPABILITIES.items()}
     return {
         "format_version": int(header["version"]),

@@ -91,6 +91,12 @@ def test_a_stored_blob_of_format_2_opens():
     assert handed_out == ["attention"] * 2 + ["wide_attention"] * 2
 
 
+def test_a_stored_blob_of_format_3_opens():
+    summary = summarise(Path(__file__).with_name("format3.bin"))
+    assert (summary["format_version"], summary["dtype"], summary["operators"]) == (3, "fp32", {"generated": 1})
+    assert [graph["shapes"] for graph in summary["graphs"]] == [{"x": [n, 3], "y": [1, 3]} for n in (2, 5)]
+
+
 def test_a_changed_weight_is_noticed(folder):
     data = bytearray((folder / "weights.safetensors").read_bytes())
     data[-100] ^= 1

@@ -10,9 +10,9 @@ from hf_models import make_model
 from models import TOLERANCE, randomise, worst_error
 from torch import nn
 
-from mpkc.backend import FallbackWarning, kernel
+from mpkc.backend import kernel
 from mpkc.backend.builds import built_folder
-from mpkc.errors import InputError, UnsupportedError
+from mpkc.errors import FallbackWarning, InputError, UnsupportedError
 from mpkc.summary import summarise
 
 LIMITS = {torch.bfloat16: TOLERANCE["bf16"], torch.float16: TOLERANCE["fp16"], torch.float32: 1e-5}

@@ -35,7 +35,7 @@ def test_inspect_lists_tasks_and_events_that_agree(arch, decoder_folder):
     assert "1 embed, 9 linear, 2 attention, 1 sample" in succeed("inspect", decoder_folder)
     summary = json.loads(succeed("inspect", decoder_folder / "graph.bin", "--json", "--full"))
     wide = [128] if arch == "host" else [128, 256, 512]  # the last holds four contexts of 80
-    assert (summary["format_version"], [graph["rows"] for graph in summary["graphs"]]) == (2, [1, 2, 4, *wide])
+    assert (summary["format_version"], [graph["rows"] for graph in summary["graphs"]]) == (3, [1, 2, 4, *wide])
     # Two layers of Q, K, V, O and three MLP matrices, then the head, in padded 16-bit blocks.
     assert summary["weight_bytes_a_step"] == 2 * (2 * (128 * 64 + 48 * 64 + 144 * 64 + 48 * 96) + 104 * 64)
     for graph in summary["graphs"]:
@@ -70,7 +70,7 @@ def test_bench_reports_what_it_ran(decoder_folder):
     ("option", "message"),
     [
         ("--arch=sm_70", "choose --arch from sm_90a"),
-        ("--dtype=fp32", "stores bf16 or fp16"),
+        ("--dtype=fp8", "bf16, fp16 or fp32"),
         ("--max-batch=17", "from 1 to 16"),
         ("--max-context=0", "--max-context must be"),
         ("--workers=0", "--workers must be"),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from hf_models import make_model
-from models import imported, randomise, worst_error
+from models import Decoder, imported, randomise, worst_error
 from onnx import numpy_helper, parser
 from torch import nn
 from torch.export import Dim
@@ -190,6 +190,25 @@ def test_segment_numbers_are_not_taken_for_a_mask(tmp_path):
     torch.export.save(torch.export.export(Segments(), (TOKENS, TOKENS % 2)), tmp_path / "model.pt2")
     model = imported(tmp_path / "model.pt2")
     assert not model.is_decoder
+
+
+def test_hidden_states_are_not_taken_for_logits(tmp_path):
+    class Features(Small):
+        def forward(self, tokens):
+            return self.step(tokens, torch.arange(20), lambda _, new: new)[:, :24]
+
+    torch.export.save(torch.export.export(Features(), (TOKENS,)), tmp_path / "model.pt2")
+    assert imported(tmp_path / "model.pt2").is_general
+
+
+def test_opset_11(tmp_path):
+    model, axes = Decoder(layer_norm=True, layers=1), {"tokens": [0, 1], "keys": [0, 2], "values": [0, 2]}
+    model.norm, path = nn.Identity(), tmp_path / "model.onnx"
+    torch.onnx.export(
+        model, model.example(), path, input_names=list(axes), dynamic_axes=axes, dynamo=False, opset_version=11
+    )
+    got, kinds = logits_and_kinds(imported(path, 20))
+    assert (worst_error(got, model.logits(TOKENS)[0]) < 1e-4, len(kinds)) == (True, 8)
 
 
 GENAI = """

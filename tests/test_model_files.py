@@ -107,6 +107,16 @@ def test_external_data_must_be_whole_and_inside_the_folder(tmp_path):
             imported(write_onnx(tmp_path / "inner", location))
 
 
+def test_external_data_may_lie_beyond_4_gb(tmp_path):
+    path, offset = write_onnx(tmp_path, "weights.data"), 5 * 2**30 + 16
+    with open(tmp_path / "weights.data", "wb") as file:
+        file.seek(offset), file.write(WEIGHT.tobytes())
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data.add(key="offset", value=str(offset))
+    path.write_bytes(model.SerializeToString())
+    np.testing.assert_allclose(imported(path).evaluate({"x": np.eye(6)})["y"], WEIGHT)
+
+
 def test_a_weight_that_overflows_fp16_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="'w' overflows float16"):
         mpkc.compile(write_onnx(tmp_path, weight=WEIGHT * 1e5), tmp_path / "out", arch="host", dtype="fp16")

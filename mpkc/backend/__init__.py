@@ -7,13 +7,9 @@ from typing import Any
 import torch
 
 from mpkc.backend.kernel import Kernel
-from mpkc.errors import BuildError, DeviceError, InputError, UnsupportedError
+from mpkc.errors import FallbackWarning, InputError, MpkcError, UnsupportedError
 
 MOST_KERNELS = 32  # of one graph whose sizes are dynamic
-
-
-class FallbackWarning(UserWarning):
-    """A graph runs in PyTorch, not in a kernel of mpkc."""
 
 
 def backend(
@@ -61,11 +57,12 @@ class _Graph:
                     f"it has met {MOST_KERNELS} sets of sizes, and each needs a build; pad the inputs"
                 )
             return Kernel(self.module, arguments, self.floats, self.workers).run
-        except (UnsupportedError, BuildError, DeviceError) as error:
+        except Exception as error:  # nothing has run yet, so PyTorch can take over from any failure
             if not self.fallback:
                 raise
             if not self.has_warned:
-                warnings.warn(f"mpkc leaves a graph to PyTorch: {error}", FallbackWarning, stacklevel=1)
+                reason = error if isinstance(error, MpkcError) else f"a fault in mpkc: {error!r}"
+                warnings.warn(f"mpkc leaves a graph to PyTorch: {reason}", FallbackWarning, stacklevel=1)
             self.has_warned = True
             return lambda given: self.module(*given)
 

@@ -1,6 +1,7 @@
 """One graph at one set of sizes, compiled: it runs on the caller's tensors and stream."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from mpkc import _runtime, api
 from mpkc.backend.builds import built_folder
-from mpkc.errors import InputError, UnsupportedError
+from mpkc.errors import FallbackWarning, InputError, UnsupportedError
 from mpkc.frontend.dynamo import View, capture
 from mpkc.frontend.general.program import lower_general
 from mpkc.ops.generated import ExpressionOperator
@@ -61,6 +62,8 @@ class Kernel:
             if any(address % ALIGNMENT for address in weights) or not all(
                 arguments[i].is_contiguous() for i in self.borrowed
             ):
+                message = "mpkc leaves a graph to PyTorch: a weight is no longer contiguous and aligned to 16 bytes"
+                warnings.warn(message, FallbackWarning, stacklevel=1)
                 return list(self.module(*arguments))
             handle = self._handle(arguments, weights)
         inputs = [arguments[i].contiguous() for i in self.captured.inputs]

@@ -214,16 +214,19 @@ def _softplus(t: Tracer, x: Node, beta: float = 1, threshold: float = 20) -> Nod
     return t.apply("where", t.apply("less", threshold, scaled), x, t.apply("div", composites.softplus(t, scaled), beta))
 
 
-def _each(names: str, lowering: Lowering) -> dict[str, Lowering]:
-    return dict.fromkeys(names.split(), lowering)
-
-
 OPERATORS: dict[str, Lowering] = {
-    **_each("addmm baddbmm", _addmm),
-    **_each("conv1d conv2d conv3d", _conv),
-    **_each("softmax _softmax", lambda t, x, dim, dtype=None: t.along("softmax", x, dim)),
-    **_each("log_softmax _log_softmax", lambda t, x, dim, dtype=None: composites.log_softmax(t, x, dim)),
-    **_each("adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d", _adaptive_pool),
+    "addmm": _addmm,
+    "baddbmm": _addmm,
+    "conv1d": _conv,
+    "conv2d": _conv,
+    "conv3d": _conv,
+    "softmax": lambda t, x, dim, dtype=None: t.along("softmax", x, dim),
+    "_softmax": lambda t, x, dim, half_to_float: t.along("softmax", x, dim),
+    "log_softmax": lambda t, x, dim, dtype=None: composites.log_softmax(t, x, dim),
+    "_log_softmax": lambda t, x, dim, half_to_float: composites.log_softmax(t, x, dim),
+    "adaptive_avg_pool1d": _adaptive_pool,
+    "adaptive_avg_pool2d": _adaptive_pool,
+    "_adaptive_avg_pool2d": _adaptive_pool,
     "max_pool1d": _max_pool(1),
     "max_pool2d": _max_pool(2),
     "avg_pool1d": _average_pool(1),

@@ -1,5 +1,6 @@
 """Stores the embedding once when an exporter wrote it again as the output head."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +28,9 @@ def tie_weights(graph: Graph) -> Graph:
 
 def _equal(a: Constant, b: Constant) -> bool:
     pieces = (*a.pieces, *b.pieces)
-    whole = len(pieces) == 2 and all(piece.weight.source and piece.count in piece.weight.shape for piece in pieces)
+    whole = len(pieces) == 2 and all(
+        piece.weight.source and math.prod(piece.weight.shape) == a.rows * a.columns for piece in pieces
+    )
     if a == b or (a.rows, a.columns) != (b.rows, b.columns) or not whole:
         return a == b
     x, y = (piece.weight.read().T if piece.transposed else piece.weight.read() for piece in pieces)

@@ -58,6 +58,13 @@ def recognise_decoder(
     first, length = tracing.first, tracing.signature.length
     if not any(isinstance(operator, Attention) for operator in first.operators):
         raise UnsupportedError("the model has no causal attention")
+    vocabulary = first.operators[-1].output.width
+    for table in (operator.table for operator in first.operators if isinstance(operator, Embed)):
+        # An embedding may be padded. Hidden states or classes are no logits.
+        if vocabulary > table.rows or (
+            vocabulary < table.rows and not context and (2 * vocabulary <= table.rows or vocabulary == table.columns)
+        ):
+            raise UnsupportedError(f"the model gives {vocabulary} values a token, and embeds {table.rows} tokens")
     if limit := first.attention.capacity if first.attention.caches else length:
         if context and context > limit:
             raise InputError(f"the model was exported for {limit} tokens, so --max-context can't be {context}")
@@ -75,10 +82,6 @@ def recognise_decoder(
     except UnsupportedError as error:
         raise UnsupportedError(f"{error}; a lower --max-context may avoid that") from error
 
-    vocabulary = first.operators[-1].output.width
-    for operator in first.operators:
-        if isinstance(operator, Embed) and operator.table.rows < vocabulary:
-            raise UnsupportedError(f"the model has {vocabulary} logits, and embeds only {operator.table.rows} tokens")
     ports = Port(TOKENS_PORT, False, ()), Port(LOGITS_PORT, True, (vocabulary,))
     return Decoder(Graph(tuple(map(survey.complete, first.operators)), ports, context), tracing.signature)
 
