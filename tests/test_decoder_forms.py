@@ -15,6 +15,7 @@ from torch.export import Dim
 from transformers.integrations import executorch
 
 from mpkc.errors import InputError, UnsupportedError
+from mpkc.frontend import import_model
 from mpkc.pipeline import rewrite
 
 TOKENS = torch.randint(8, 50, (1, 20), generator=torch.Generator().manual_seed(0))
@@ -217,7 +218,8 @@ g (int64[n, new] ids, int64[n, total] mask, float[n, 1, past, size] keys, float[
 => (logits, new_keys, new_values) {
     one = Constant<value_ints=[1]>() count = ReduceSum<keepdims=0>(mask, one) before = Sub(count, one)
     last = Cast<to=6>(before) length = Shape<start=1>(mask) whole = Cast<to=6>(length)
-    x = com.microsoft.GatherBlockQuantized<block_size=16>(table, ids, table_scales)
+    flat = Constant<value_ints=[50, 16]>() bytes = Reshape(table, flat)
+    x = com.microsoft.GatherBlockQuantized<block_size=16>(bytes, ids, table_scales)
     y = SimplifiedLayerNormalization(x, gain)
     qkv = com.microsoft.MatMulNBits<K=32, N=64, bits=4, block_size=16>(y, packed, scales, zeros, "", bias)
     seen, new_keys, new_values = com.microsoft.GroupQueryAttention<
@@ -233,7 +235,7 @@ g (int64[n, new] ids, int64[n, total] mask, float[n, 1, past, size] keys, float[
 
 def test_onnx_runtimes_fused_and_quantized_operators(tmp_path, caplog):
     rng, model = np.random.default_rng(0), parser.parse_model(GENAI)
-    packed = {"table": (50, 16), "packed": (64, 2, 8), "zeros": (64, 1), "head": (50, 1, 32)}
+    packed = {"table": (50, 2, 8), "packed": (64, 2, 8), "zeros": (64, 1), "head": (50, 1, 32)}
     small = {"table_scales": (50, 2), "scales": (128,), "head_scales": (50,), "bias": (64,)}
     tensors = {name: rng.integers(256, size=shape, dtype=np.uint8) for name, shape in packed.items()}
     tensors |= {name: rng.random(shape, np.float32) / 10 for name, shape in small.items()}
@@ -249,5 +251,7 @@ def test_onnx_runtimes_fused_and_quantized_operators(tmp_path, caplog):
     assert worst_error(logits_and_kinds(graph)[0], onnxruntime.InferenceSession(path).run(None, feeds)[0][0]) < 1e-4
     assert "3 quantized weights are expanded" in caplog.text
     assert graph.max_context == 25
+    (tmp_path / "genai_config.json").write_text('{"model": {"eos_token_id": [3, 9]}}')
+    assert import_model(str(path), 8, {}, {}, False).stop_tokens == (3, 9)
     with pytest.raises(UnsupportedError, match=r"index 25 is out of bounds.*--max-context"):
         imported(path, 26)

@@ -108,9 +108,10 @@ def _open(model: str, random_weights: bool) -> tuple[Program, Path, int | None]:
 
 def _stop_tokens(folder: Path, vocabulary: int) -> tuple[int, ...]:
     """The end-of-text tokens, which no graph holds."""
-    for path in (folder / "generation_config.json", folder / "config.json"):
+    for path in (folder / "generation_config.json", folder / "config.json", folder / "genai_config.json"):
         try:
-            found = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+            config = json.loads(path.read_bytes()) if path.is_file() else {}
+            found = (config.get("model", {}) if path.name.startswith("genai") else config).get("eos_token_id")
             if found is not None:
                 tokens = {token for token in (found if isinstance(found, list) else [found]) if 0 <= token < vocabulary}
                 if len(tokens) > _runtime.MAX_STOP_TOKENS:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from mpkc.frontend.onnx_ops import OPERATORS
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
 from mpkc.frontend.tracer import Tracer
-from mpkc.ir.values import Array, Weight
+from mpkc.ir.values import Weight
 
 log = logging.getLogger("mpkc")
 
@@ -88,17 +88,16 @@ def _spec(value: onnx.ValueInfoProto) -> InputSpec:
     return InputSpec.of(value.name, dtype, tuple(sizes))
 
 
-def _stored(tensor: onnx.TensorProto, name: str, path: Path) -> StoredTensor:
-    dtype, source = _dtype(tensor.data_type, name), source_of(tensor, path)
-    return Weight(name, tuple(tensor.dims), dtype.name, source) if kind_of(dtype) == "float" else source()
+def _tensor(tensor: onnx.TensorProto, name: str, path: Path) -> Weight:
+    return Weight(name, tuple(tensor.dims), _dtype(tensor.data_type, name).name, source_of(tensor, path))
+
+
+def _stored(tensor: Weight) -> StoredTensor:
+    return tensor if "float" in tensor.dtype else tensor.read()
 
 
 def _body(graph: onnx.GraphProto, outer: set[str], opset: int, path: Path) -> _Body:
-    readers: dict[str, Callable[[], Array]] = {}
-    tensors: dict[str, Weight] = {}
-    for own in graph.initializer:
-        dtype, readers[own.name] = _dtype(own.data_type, own.name), source_of(own, path)
-        tensors[own.name] = Weight(own.name, tuple(own.dims), dtype.name, readers[own.name])
+    tensors = {own.name: _tensor(own, own.name, path) for own in graph.initializer}
     known, steps, outputs = outer | tensors.keys(), [], tuple(value.name for value in graph.output)
 
     def require_known(names: Sequence[str]) -> None:
@@ -107,16 +106,15 @@ def _body(graph: onnx.GraphProto, outer: set[str], opset: int, path: Path) -> _B
 
     for node in graph.node:
         require_known(node.input)
-        step = _step(node, known, opset, path)
-        if step.operator in (onnx_quantized.MATMUL, onnx_quantized.GATHER):
-            step, weight = onnx_quantized.expand(step, tensors, readers)
-            tensors[weight.name] = weight
-        steps.append(step)
+        steps.append(_step(node, known, opset, path))
         known.update(node.output)
     require_known(outputs)
-    read = {name for node in all_nodes(graph) if node.attribute for name in _read_by_branches(node)}
-    read |= {*outputs, *(name for step in steps for name in step.arguments)}
-    stored = {name: own if "float" in own.dtype else own.read() for name, own in tensors.items() if name in read}
+    steps = onnx_quantized.expand_all(steps, tensors)
+    read = {*outputs, *(name for node in all_nodes(graph) for name in _read_by_branches(node))}
+    for step in reversed(steps):
+        read.update(step.arguments if step.operator != "Reshape" or step.results[0] in read else ())
+    steps = [step for step in steps if step.operator != "Reshape" or step.results[0] in read]
+    stored = {name: _stored(tensor) for name, tensor in tensors.items() if name in read}
     return _Body(stored, tuple(steps), outputs)
 
 
@@ -130,7 +128,7 @@ def _step(node: onnx.NodeProto, known: set[str], opset: int, path: Path) -> Step
     keywords: dict[str, Any] = {}
     for attribute in node.attribute:
         if attribute.type == AttributeProto.TENSOR:
-            keywords[attribute.name] = _stored(attribute.t, "".join(node.output), path)
+            keywords[attribute.name] = _stored(_tensor(attribute.t, "".join(node.output), path))
         elif attribute.type == AttributeProto.STRING:
             keywords[attribute.name] = attribute.s.decode(errors="replace")
         elif attribute.type == AttributeProto.GRAPH:

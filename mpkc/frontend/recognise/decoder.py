@@ -9,6 +9,7 @@ import numpy as np
 from mpkc.errors import InputError, UnsupportedError
 from mpkc.frontend.node import Node, upstream
 from mpkc.frontend.program import Program
+from mpkc.frontend.recognise.affine import before_layout
 from mpkc.frontend.recognise.attention import AttentionFinder
 from mpkc.frontend.recognise.heads import Window
 from mpkc.frontend.recognise.positions import Sighting, Survey
@@ -133,6 +134,14 @@ def logits_among(outputs: Sequence[Node], window: Window) -> Node:
     return found[0]
 
 
+def _check_caches_are_free(signature: Signature, tokens: Node, logits: Node, outputs: Sequence[Node]) -> None:
+    for cache in (node for node in outputs if node.op == "concat" and node.inputs[0].op == "input"):
+        if signature.is_fixed(name := cache.inputs[0].detail):
+            embeds = any(node.op == "take" and before_layout(node.inputs[1]) is tokens for node in upstream([cache]))
+            if embeds and cache in upstream([logits]):
+                raise FixedLengthError(f"the input '{name}' has a fixed length")
+
+
 def _check_roles(
     signature: Signature, inputs: Sequence[Node], logits: Node, finder: RowFinder, attention: AttentionFinder
 ) -> None:
@@ -174,11 +183,9 @@ class _Tracing:
         signature = self.signature
         t, inputs, outputs = run_trace(signature, window)
         is_movable, logits = not t.has_read_positions, logits_among(outputs, window)
-        for node in outputs:
-            if node.op == "concat" and node.inputs[0].op == "input" and signature.is_fixed(node.inputs[0].detail):
-                raise FixedLengthError(f"the input '{node.inputs[0].detail}' has a fixed length")
-        attention = AttentionFinder(t, window)
         tokens = inputs[signature.program.inputs.index(signature.tokens)]
+        _check_caches_are_free(signature, tokens, logits, outputs)
+        attention = AttentionFinder(t, window)
         finder = RowFinder(t, window, [tokens], self.exact, attention, self.by_position)
         if logits.size != window.rows * logits.shape[-1]:
             finder.keep_all_tokens(logits)
