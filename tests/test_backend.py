@@ -111,6 +111,7 @@ def test_writes_and_views_are_as_in_pytorch():
     states[0][1].fill_(8)
     with pytest.raises(InputError, match=r"out of range.*index_copy_"):
         ours(*states[0], x)
+    assert torch.equal(states[0][0][:, :8], states[1][0][:, :8])
 
 
 def test_an_index_out_of_range_gives_nan_and_fails_the_next_call():
@@ -137,6 +138,20 @@ def test_an_unsupported_graph_runs_in_pytorch_with_one_warning():
         compiled(lambda x: x.exp())(x.double())
 
 
+def test_inference_mode_and_autocast(device):
+    def function(total, x):
+        return model(x), total.add_(1)
+
+    with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
+        model, x, total = (
+            nn.Sequential(nn.Linear(24, 40), nn.GELU(), nn.Linear(40, 16)),
+            torch.randn(3, 24),
+            torch.zeros(2),
+        )
+        assert error(compiled(function)(total, x)[0], model(x)) < TOLERANCE["bf16"]
+    assert total.tolist() == [1, 1]
+
+
 def test_gradients_flow_through_the_kernel():
     model, x = nn.Sequential(nn.Linear(12, 9), nn.Softsign(), nn.Tanhshrink(), nn.Softshrink(0.001)), torch.randn(3, 12)
     with torch.enable_grad():
@@ -156,19 +171,16 @@ def test_a_transformers_decoder_generates_with_the_callers_static_cache(builds):
     model = make_model("qwen3", torch.float16)
     prompt, mask = torch.tensor([[0, 0, 5, 9, 3], [4, 8, 1, 6, 2]]), torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
 
-    def generate():
+    def generate(**options):
         cache = transformers.StaticCache(model.config, max_cache_len=150)
-        options = {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True, "pad_token_id": 0}
-        result = model.generate(
-            prompt, attention_mask=mask, past_key_values=cache, min_new_tokens=4, max_new_tokens=4, **options
-        )
-        return torch.stack(result.logits), [
-            own[1, :, :8] for layer in cache.layers for own in (layer.keys, layer.values)
-        ]
+        options |= {"output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 4, "max_new_tokens": 4}
+        result = model.generate(prompt, attention_mask=mask, past_key_values=cache, pad_token_id=0, **options)
+        entries = [own[1, :, :8] for layer in cache.layers for own in (layer.keys, layer.values)]
+        return torch.stack(result.logits), entries
 
-    want = generate()
-    model.forward = compiled(model.forward, dynamic=False)
-    got = generate()
+    config = transformers.CompileConfig(backend="mpkc")
+    config._compile_all_devices = True  # or transformers would compile nothing for the CPU
+    want, got = generate(disable_compile=True), generate(compile_config=config)
     assert max(map(error, [got[0], *got[1]], [want[0], *want[1]])) < TOLERANCE["fp16"]
     assert builds
     for folder in builds:

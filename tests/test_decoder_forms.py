@@ -75,7 +75,7 @@ class Small(nn.Module):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (2, 3, 12)).unbind(3)
         k, v = remember(0, k), remember(1, v)
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k) + torch.where(
-            is_seen(torch.arange(k.shape[1]), positions[:, None]), 0, -1e9
+            is_seen(torch.arange(k.shape[1]), positions[:, None]), 0.0, -1e9
         )
         x = x + torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v).flatten(2)
         return self.norm(x + self.down(F.glu(self.up(x))))[:, -1] @ self.words.weight.T

@@ -184,6 +184,16 @@ def test_an_encoder_takes_the_sizes_that_it_was_compiled_for(arch, tmp_path):
     assert max(map(worst_error, ours.run({"ids": ids, "mask": mask}).values(), model(ids, mask))) < TOLERANCE["fp16"]
 
 
+def test_a_large_mask_stays_finite_in_fp16(compile_model, tmp_path):
+    def function(self, x):
+        scores = self.linear(x)
+        return (scores.masked_fill(scores > -9, -1e9).softmax(0),)
+
+    model = fixed(function, torch.randn(4, 12), linear=nn.Linear(12, 3))
+    ((got, want),) = run_both(model, compile_model, tmp_path, dtype="fp16")
+    np.testing.assert_allclose(got, want, 1e-6)
+
+
 def test_inputs_that_the_graph_changes_are_changed(compile_model, tmp_path):
     def function(self, a, b, n):
         old, before = a.clone(), a.sum(0)

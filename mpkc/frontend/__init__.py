@@ -12,7 +12,7 @@ from mpkc import _runtime
 from mpkc.errors import InputError, ModelFileError, UnsupportedError
 from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.decoder import FixedLengthError, recognise_decoder
+from mpkc.frontend.recognise.decoder import FixedLengthError, NoLogitsError, recognise_decoder
 from mpkc.frontend.recognise.plain import recognise_plain
 from mpkc.frontend.recognise.signature import Signature
 from mpkc.frontend.sizes import Dims, how_to_fix, size_sets
@@ -61,21 +61,21 @@ def import_model(
         graphs = {recognise_plain(program, sizes, exact, is_only_way=bool(missing)) for sizes in sets}
         if len(graphs) == 1:
             return Imported(program, sets, tuple(graphs))
-        reason = "what it does to a row depends on its sizes"
+        reason, may_be_decoder = "what it does to a row depends on its sizes", False
     except UnsupportedError as error:
         if takes_tokens and (max_context or isinstance(error, FixedLengthError) or (missing and program.has_cache)):
             raise
-        reason = str(error)
+        reason, may_be_decoder = str(error), takes_tokens and not isinstance(error, NoLogitsError)
     kind = "decoder" if takes_tokens else "graph of rows"
     if missing:
         raise UnsupportedError(f"{missing}. A {kind} would need none, but {reason}")
     try:
         general = tuple(lower_general(program, sizes, dtype) for sizes in sets)
     except UnsupportedError as error:
-        if not takes_tokens or str(error) == reason:
+        if not may_be_decoder or str(error) == reason:
             raise
         raise UnsupportedError(f"as a decoder, {reason}. As a general program, {error}") from error
-    if takes_tokens:
+    if may_be_decoder:
         log.warning("the model is compiled as a general program, which can't generate; as a decoder, %s", reason)
     return Imported(program, sets, general)
 

@@ -129,6 +129,15 @@ def checked(value: Expr, size: int) -> Expr:
     return make("checked", [value], size, "int", (0, size - 1))
 
 
+def unless_refused(place: Expr, target: Expr) -> Expr:
+    """Where to store, or -1 if the check of a place fails, so that the caller's tensor loses nothing."""
+    if place.op != "checked":
+        return target
+    value, size = place.args[0], place.detail
+    fits = call("and", call("less", value, literal(size, "int")), call("less_equal", literal(-size, "int"), value))
+    return make("where", [fits, target, constant(-1)], "place", "int", (-1, bounds_of(target)[1]))
+
+
 def below(index: Expr, limit: int) -> Expr:
     low, high = bounds_of(index)
     return literal(high < limit, "bool") if high < limit or low >= limit else call("less", index, constant(limit))

@@ -155,7 +155,12 @@ class Anchors:
                 is_tensor = own.varies and own.size == user.size and own.kind != "int" and own.op != "stored"
                 is_vector = user.shape[-1:] == (width,) and self.vector(own, width)
                 is_computed = own.kind == "float" or own in inside
-                return bool((is_tensor and is_computed) or is_vector) or self.t.scalar(own) is not None
+                if (scalar := self.t.scalar(own)) is not None:
+                    return not LARGEST_HALF < abs(scalar) < np.inf or user.op in (
+                        "div",
+                        "mul",
+                    )  # a mask's would overflow
+                return bool((is_tensor and is_computed) or is_vector)
 
             inside.add(user)
             same = self.formulas.get(user, (rows, width)) == (rows, width)

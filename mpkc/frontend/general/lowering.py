@@ -194,7 +194,8 @@ class Lowering:
 
         def spell(speller: Speller, at: At) -> tuple[Expr, Expr]:
             place = speller.place(places, (at[axis],), put.shape[axis], speller.element, put)
-            return speller.element(values, at), index.flat((*at[:axis], place, *at[axis + 1 :]), put.shape)
+            target = index.flat((*at[:axis], place, *at[axis + 1 :]), put.shape)
+            return speller.element(values, at), index.unless_refused(place, target)
 
         fused = fuse(put, values.shape, lambda *given: self._speller([], *given), spell)
         return Generated(put.origin, output, self._sources(fused.sources), *fused[1:])

@@ -76,6 +76,18 @@ class AttentionFinder:
         self.expander.forget()
         self.heads.forget()
         self._masks.clear()
+        for cache in self.caches:
+            self._check_follows(cache)
+
+    def _check_follows(self, cache: Node) -> None:
+        _, past, new = self.window
+        if cache.op == "put":
+            places = cache.inputs[1]
+            follows = not places.varies and np.array_equal(self.t.dense(places), np.arange(past, past + new))
+        else:
+            follows = [own.shape[cache.detail] for own in cache.inputs] == [past, new]
+        if not follows:
+            raise cache.refuse("new entries must follow those of the earlier tokens")
 
     def passed_on(self, results: Collection[Node]) -> set[Node]:
         """Each cache as the next call will get it, which must be among the results of this one."""
@@ -124,7 +136,7 @@ class AttentionFinder:
             self.masks.update(own for own in near if not own.varies)
         mask = self._masks[scores]
         scale, cap = mask.scale, 0.0
-        if source.op == "tanh":
+        if source.op == "tanh" and scale:
             inner, source, dot = self._scores(source.inputs[0], dot.at)
             if len(inner.terms) > 1 or not dot.live.all() or np.ptp(dot.factor):
                 raise source.refuse("a soft cap must come before the mask")
@@ -184,13 +196,7 @@ class AttentionFinder:
         others = (*term.at[:axis], *term.at[axis + 1 :])
         if not plain or not same([term.at[axis]], [earlier]) or any(_varies_along(others, own) for own in (QUERY, KEY)):
             raise cache.refuse("a cache must have an axis of positions, and be read as it is stored")
-        if cache.op == "put":
-            places = cache.inputs[1]
-            follows = not places.varies and np.array_equal(self.t.dense(places), np.arange(past, past + new))
-        else:
-            follows = [own.shape[axis] for own in cache.inputs] == [past, new]
-        if not follows:
-            raise cache.refuse("new entries must follow those of the earlier tokens")
+        self._check_follows(cache)
         self.caches[cache] = self.caches.get(cache, 0) + 1
         return cache.inputs[-1], (*term.at[:axis], token, *term.at[axis + 1 :]), term.factor.item()
 

@@ -20,12 +20,16 @@ from mpkc.ir.graph import Graph, Port
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.attention import Attention
-from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT, Embed
+from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
 
 log = logging.getLogger("mpkc")
 
 DEFAULT_CONTEXT = 4096
 MOST_NEW_TOKENS, MOST_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
+
+
+class NoLogitsError(UnsupportedError):
+    """Whatever the model is, it wasn't meant to generate."""
 
 
 class FixedLengthError(UnsupportedError):
@@ -55,17 +59,11 @@ def recognise_decoder(
     program: Program, sizes: Mapping[str, int], context: int | None, own_limit: int | None, exact: bool
 ) -> Decoder:
     wanted = context or min(DEFAULT_CONTEXT, own_limit or DEFAULT_CONTEXT)
-    tracing = _first_reading(program, sizes, wanted, exact)
+    tracing = _first_reading(program, sizes, wanted, exact, bool(context))
     first, length = tracing.first, tracing.signature.length
     if not any(isinstance(operator, Attention) for operator in first.operators):
-        raise UnsupportedError("the model has no causal attention")
+        raise NoLogitsError("the model has no causal attention")
     vocabulary = first.operators[-1].output.width
-    for table in (operator.table for operator in first.operators if isinstance(operator, Embed)):
-        # An embedding may be padded. Hidden states or classes are no logits.
-        if vocabulary > table.rows or (
-            vocabulary < table.rows and not context and (2 * vocabulary <= table.rows or vocabulary == table.columns)
-        ):
-            raise UnsupportedError(f"the model gives {vocabulary} values a token, and embeds {table.rows} tokens")
     if limit := first.attention.capacity if first.attention.caches else length:
         if context and context > limit:
             raise InputError(f"the model was exported for {limit} tokens, so --max-context can't be {context}")
@@ -87,11 +85,13 @@ def recognise_decoder(
     return Decoder(Graph(tuple(map(survey.complete, first.operators)), ports, context), tracing.signature)
 
 
-def _first_reading(program: Program, sizes: Mapping[str, int], context: int, exact: bool) -> "_Tracing":
+def _first_reading(
+    program: Program, sizes: Mapping[str, int], context: int, exact: bool, is_wanted: bool
+) -> "_Tracing":
     failures: list[tuple[int, UnsupportedError]] = []
     for signature in readings(program, sizes):
         try:
-            return _Tracing(signature, context, exact)
+            return _Tracing(signature, context, exact, is_wanted)
         except UnsupportedError as error:
             failures.append((signature.plausibility, error))
     if not failures:
@@ -127,11 +127,23 @@ def logits_among(outputs: Sequence[Node], window: Window) -> Node:
     shapes = (window.batch, window.new), (window.batch, 1), (window.batch,)
     found = [node for node in outputs if node.shape[:-1] in shapes and node.op not in ("concat", "put")]
     if len(found) != 1:
-        raise UnsupportedError(
+        raise NoLogitsError(
             f"a decoder must have one output of logits [batch, length, vocabulary], and for tokens "
             f"{[window.batch, window.new]} this model gives {', '.join(str(list(node.shape)) for node in outputs[:4])}"
         )
     return found[0]
+
+
+def _check_vocabulary(tokens: Node, logits: Node, is_wanted: bool) -> None:
+    """An embedding may be padded. Hidden states or classes are no logits, unless a decoder `is_wanted`."""
+    vocabulary = logits.shape[-1]
+    for node in upstream([logits]):
+        if node.op == "take" and before_layout(node.inputs[1]) is tokens and node.inputs[0].rank == 2:
+            rows, width = node.inputs[0].shape
+            if vocabulary > rows or (
+                vocabulary < rows and not is_wanted and (2 * vocabulary <= rows or vocabulary == width)
+            ):
+                raise NoLogitsError(f"the model gives {vocabulary} values a token, and embeds {rows} tokens")
 
 
 def _check_caches_are_free(signature: Signature, tokens: Node, logits: Node, outputs: Sequence[Node]) -> None:
@@ -163,8 +175,8 @@ def _check_roles(
 class _Tracing:
     """A signature under which a first, small trace is a decoder's."""
 
-    def __init__(self, signature: Signature, context: int, exact: bool) -> None:
-        self.signature, self.exact = signature, exact
+    def __init__(self, signature: Signature, context: int, exact: bool, is_wanted: bool) -> None:
+        self.signature, self.exact, self.is_wanted = signature, exact, is_wanted
         self.by_position: set[str] = set()
         own_batch, new = signature.tokens.shape[0], signature.length or min(context, 3)
         window = Window(own_batch if isinstance(own_batch, int) else 2, 0, new)
@@ -184,6 +196,7 @@ class _Tracing:
         t, inputs, outputs = run_trace(signature, window)
         is_movable, logits = not t.has_read_positions, logits_among(outputs, window)
         tokens = inputs[signature.program.inputs.index(signature.tokens)]
+        _check_vocabulary(tokens, logits, self.is_wanted)
         _check_caches_are_free(signature, tokens, logits, outputs)
         attention = AttentionFinder(t, window)
         finder = RowFinder(t, window, [tokens], self.exact, attention, self.by_position)

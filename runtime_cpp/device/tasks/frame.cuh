@@ -67,9 +67,11 @@ struct PanelRow {
 template <class Target, class Value>
 struct Pending {
   Target target;
-  int at;
+  int at;  // negative if a check of it has failed
   Value value;
-  MPKC_DEVICE void commit() const { target.store(at, value); }
+  MPKC_DEVICE void commit() const {
+    if (at >= 0) target.store(at, value);
+  }
 };
 template <class Target, class Value>
 Pending(Target, int, Value) -> Pending<Target, Value>;
