@@ -31,7 +31,7 @@ def built_folder(plan: Plan) -> Path:
         if not all((found / name).is_file() for name in (folder.MANIFEST, LIBRARY, *manifest["files"])):
             log.info("building %s", found)
             api.build(scratch)
-            if not (found / LIBRARY).is_file() or folder.files_in(found) != folder.files_in(scratch):
+            if folder.files_in(found) != folder.files_in(scratch):
                 shutil.rmtree(found, ignore_errors=True)
             with suppress(OSError):  # another process was first
                 scratch.rename(found)

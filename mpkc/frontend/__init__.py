@@ -20,6 +20,7 @@ from mpkc.ir.graph import Graph
 
 log = logging.getLogger("mpkc")
 
+AS_GENERAL = "An .onnx or .pt2 export without a cache may compile as a general program: give --dim, not --max-context"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
@@ -63,8 +64,10 @@ def import_model(
             return Imported(program, sets, tuple(graphs))
         reason, may_be_decoder = "what it does to a row depends on its sizes", False
     except UnsupportedError as error:
-        if takes_tokens and (max_context or isinstance(error, FixedLengthError) or (missing and program.has_cache)):
+        if isinstance(error, FixedLengthError):
             raise
+        if takes_tokens and (max_context or (missing and program.has_cache)):
+            raise UnsupportedError(f"{error}. {AS_GENERAL}") from error
         reason, may_be_decoder = str(error), takes_tokens and not isinstance(error, NoLogitsError)
     kind = "decoder" if takes_tokens else "graph of rows"
     if missing:
