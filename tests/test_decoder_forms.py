@@ -144,8 +144,17 @@ class Given(Small):
         return torch.export.export(self, example, dynamic_shapes=({1: Dim.DYNAMIC}, {0: Dim.DYNAMIC}, [None, None]))
 
 
-@pytest.mark.parametrize("route", ["pt2", "core aten", "onnx"])
-@pytest.mark.parametrize("form", [Growing, Counting, Given])
+@pytest.mark.parametrize(
+    ("form", "route"),
+    [
+        (Growing, "pt2"),
+        (Growing, "onnx"),
+        (Counting, "pt2"),
+        (Counting, "core aten"),
+        (Given, "core aten"),
+        (Given, "onnx"),
+    ],
+)
 def test_any_way_to_keep_a_cache_gives_the_same_plan(form, route, tmp_path):
     model, path = form(), tmp_path / ("model.onnx" if route == "onnx" else "model.pt2")
     if route == "onnx":

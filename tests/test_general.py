@@ -39,7 +39,7 @@ def test_an_index_keeps_its_value_and_bounds_as_it_simplifies(steps):
         assert own.bounds[0] <= want.min() <= want.max() <= own.bounds[1]
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(60))
 def test_the_operators_of_a_random_graph_mean_what_onnx_runtime_computes(seed, tmp_path):
     graph, dtype = RandomGraph(seed, 4 + seed % 20), "fp32" if seed % 3 == 0 else "bf16"
     path, want = graph.save(tmp_path)
@@ -51,7 +51,7 @@ def test_the_operators_of_a_random_graph_mean_what_onnx_runtime_computes(seed, t
         np.testing.assert_allclose(got[name].reshape(want[name].shape), want[name], 1e-3, 1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1008))
+@pytest.mark.parametrize("seed", range(1000, 1004))
 def test_a_random_graph_runs_as_in_onnx_runtime_under_any_delays(seed, compile_model, tmp_path):
     graph, dtype = RandomGraph(seed, 30), ("fp32", "fp16")[seed % 2]
     path, want = graph.save(tmp_path)

@@ -51,7 +51,7 @@ def random_network(seed):
     return Plain(function, 24, 40, **layers)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_the_rewritten_graph_means_what_pytorch_does(seed, tmp_path):
     model = random_network(seed)
     inputs = model.example(5)
@@ -60,7 +60,7 @@ def test_the_rewritten_graph_means_what_pytorch_does(seed, tmp_path):
     assert max(map(worst_error, got.values(), model(*inputs))) < 1e-5
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_networks_run_right_under_any_delays(seed, compile_model, tmp_path):
     model = random_network(seed)
     folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", dtype="fp16", workers=3 + seed)

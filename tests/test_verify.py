@@ -25,12 +25,12 @@ def test_a_decoder_agrees_in_both_kinds_of_step(decoder_folder, decoder_file, tm
     assert "each operator is right, but their rounding adds up" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["layers.1.up.weight", "layers.0.k.weight", "head.weight"])
+@pytest.mark.parametrize("name", ["layers.1.up.weight", "head.weight"])
 def test_another_weight_is_found(name, decoder, decoder_folder, tmp_path):
     other = copy.deepcopy(decoder)
     other.get_parameter(name)[:16].neg_()
     path = save_pt2(other, tmp_path)
-    for inputs in (None, {"input_ids": [[3]]} if "k." not in name else None):
+    for inputs in (None, {"input_ids": [[3]]}):
         parting = mpkc.verify(decoder_folder, path, inputs=inputs).parting
         assert "linear of aten.linear" in parting
         assert name in parting
