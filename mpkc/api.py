@@ -14,7 +14,7 @@ from mpkc.arguments import as_tensor
 from mpkc.codegen import folder, toolchain
 from mpkc.errors import ArtifactError, InputError
 from mpkc.model import Model
-from mpkc.target import Launch, choose_target
+from mpkc.target import Balance, Launch, choose_target
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph
@@ -44,6 +44,7 @@ def compile(
     workers: int | None = None,
     prefill_rows: int | None = None,
     launch: Launch | None = None,
+    balance: Balance | None = None,
 ) -> Path:
     """Compiles an .onnx or .pt2 file, or a Hugging Face folder or hub name, and returns the output folder."""
     # Loading and running a compiled model needs none of these.
@@ -60,6 +61,8 @@ def compile(
         _require_range("--prefill-rows", prefill_rows, _runtime.PANEL_ROWS, _runtime.MAX_WIDE_ROWS)
     if launch not in (None, *get_args(Launch)):
         raise InputError(f"--launch must be aot, jit or hybrid, not {launch}")
+    if balance not in (None, *get_args(Balance)):
+        raise InputError(f"--balance must be hybrid or static, not {balance}")
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
         raise InputError(f"--name may have letters, digits, '_', '.' and '-', and '{name}' has more")
     target, library, output = choose_target(arch, workers), f"lib{name}.so", Path(output)
@@ -77,7 +80,16 @@ def compile(
         plan = make_general_plan(imported.graphs, target, dtype, dump, launch=launch)
     else:
         rows = prefill_rows or target.prefill_rows
-        plan = make_plan(imported.graph, target, dtype, max_batch, dump, prefill_rows=rows, launch=launch)
+        plan = make_plan(
+            imported.graph,
+            target,
+            dtype,
+            max_batch,
+            dump,
+            prefill_rows=rows,
+            launch=launch,
+            balance=balance or "hybrid",
+        )
     emit(
         plan,
         output,

@@ -24,15 +24,16 @@ from mpkc.passes.mark_jit import mark_jit
 from mpkc.passes.merge_triggers import merge_triggers
 from mpkc.passes.normalize import normalize
 from mpkc.passes.pack_qkv import pack_qkv
+from mpkc.passes.place_experts import balance_statically, place_experts
 from mpkc.passes.plan_memory import plan_general_memory, plan_memory
 from mpkc.passes.schedule import schedule
 from mpkc.passes.tie_weights import tie_weights
 from mpkc.passes.tile import tile
 from mpkc.passes.verify import verify
 from mpkc.passes.widen import widen
-from mpkc.target import Launch, Target
+from mpkc.target import Balance, Launch, Target
 
-GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, add_sampling)
+GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, place_experts, add_sampling)
 EXACT_PASSES = (tie_weights, fuse_formulas, pack_qkv, make_exact)
 TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, linearize)
 
@@ -60,9 +61,11 @@ def make_plan(
     *,
     prefill_rows: int = _runtime.PANEL_ROWS,
     launch: Launch = "aot",
+    balance: Balance = "hybrid",
 ) -> Plan:
     dump: Dump = partial(_dump, dump_folder, count())
     graph = rewrite(graph, dump, passes_for(graph, dtype))
+    graph = balance_statically(graph) if balance == "static" else graph
     narrow = _powers_of_two(1, max_batch)
     # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
     forms = [(graph, narrow if graph.is_decoder else sorted({1, narrow[-1]}), 0)]

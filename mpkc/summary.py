@@ -42,6 +42,7 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
 
     operators = sorted(set(blob["tasks"]["operator_index"][: graphs[0]["task_count"]].tolist()))
     streamed = [blob["operators"]["operands"][index][0] for index in operators if kinds[index] == "linear"]
+    experts = [blob["operators"]["operands"][index][0] for index in operators if kinds[index].startswith("expert_")]
     operands = (
         buffer for index in operators if kinds[index] == "matmul" for buffer in blob["operators"]["operands"][index]
     )
@@ -60,6 +61,7 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
         "operators": dict(Counter(kinds[index] for index in operators)),
         "weight_bytes": bytes_of("matrix", "vector", "table"),
         "weight_bytes_a_step": sum(int(buffers["bytes"][index]) for index in streamed if index != _runtime.NONE),
+        "expert_bytes": sum(int(buffers["bytes"][index]) for index in experts),
         "kv_bytes_a_position": bytes_of("cache") // _runtime.KV_PAGE_POSITIONS,
         "graphs": graphs,
     }

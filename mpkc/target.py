@@ -16,6 +16,7 @@ MOST_WORKERS = _runtime.MAX_WORKERS
 GPU_PREFILL_ROWS = 1024
 
 Launch: TypeAlias = Literal["aot", "jit", "hybrid"]
+Balance: TypeAlias = Literal["hybrid", "static"]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpkc import _runtime
+from mpkc.codegen.folder import read_manifest
 from mpkc.errors import InputError
 from mpkc.generation import Generation, Request
 from mpkc.ir.values import round_up
@@ -36,7 +37,7 @@ def time_generation(
             for generation in [Generation(model, *pair) for pair in zip(requests, sequences, strict=True)]:
                 generation.result()
 
-        times = []
+        times, earlier_reads = [], model.statistics()["expert_reads"]
         for _ in range(repeats + 1):
             times.append(_seconds(model, generate, batch * steps) / steps)
             for sequence in sequences:
@@ -44,7 +45,12 @@ def time_generation(
     summary = summarise(model.folder / "graph.bin")
     mean_context = statistics.mean(lengths) + (steps + 1) / 2
     step_bytes = summary["weight_bytes_a_step"] + batch * mean_context * summary["kv_bytes_a_position"]
-    rate = {"gigabytes_per_second": step_bytes / statistics.median(times[1:]) / 1e9}
+    rate = {}
+    if experts := read_manifest(model.folder).get("experts"):
+        reads = (model.statistics()["expert_reads"] - earlier_reads) / (len(times) * steps)
+        step_bytes += summary["expert_bytes"] * reads / sum(experts)
+        rate["experts_a_layer"] = reads / len(experts)
+    rate["gigabytes_per_second"] = step_bytes / statistics.median(times[1:]) / 1e9
     return _report(model, times[1:], batch) | rate | {"batch": batch, "context": mean_context, "steps": steps}
 
 

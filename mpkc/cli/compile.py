@@ -26,6 +26,11 @@ from mpkc.errors import InputError
     metavar="aot|jit|hybrid",
     help="Deal tasks ahead of time, hand them out as they get ready, or do that for attention alone.  [default: aot]",
 )
+@click.option(
+    "--balance",
+    metavar="hybrid|static",
+    help="Divide the chosen experts evenly among the workers, or give each expert its own.  [default: hybrid]",
+)
 @click.option("--dim", multiple=True, metavar="NAME=N[,N...]", help="The sizes of a free dimension, or of INPUT.AXIS.")
 @click.option("--example-inputs", metavar="FILE.npz", type=PATH, help="Take free dimensions from these arrays.")
 @click.option("--random-weights", is_flag=True, help="Store no weights, and fill them at random when loading.")

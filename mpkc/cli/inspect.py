@@ -37,6 +37,8 @@ def _text(summary: dict[str, Any]) -> str:
         "operators": ", ".join(f"{count} {kind}" for kind, count in summary["operators"].items()),
         "weights": f"{summary['weight_bytes'] / 1e6:,.1f} MB, {summary['weight_bytes_a_step'] / 1e6:,.1f} MB a step",
     }
+    if summary["expert_bytes"]:
+        facts["weights"] += f" and those chosen from {summary['expert_bytes'] / 1e6:,.1f} MB of experts"
     if summary["is_decoder"]:
         facts["decoder"] = "vocabulary {vocabulary:,}, context {max_context:,}".format_map(summary)
         facts["KV cache"] = f"{summary['kv_bytes_a_position']:,} bytes a position"

@@ -150,7 +150,8 @@ class _Encoder:
             rows = 1 if self.plan.graph.is_general else rows
             index = self._add("buffers", kind=kinds["activation"], columns=0, bytes=memory.row_bytes[key[1]] * rows)
         elif isinstance(key, Workspace):
-            index = self._add("buffers", kind=kinds[key.kind], columns=0, bytes=key.size_in_bytes)
+            rows = self.plan.buckets[-1].tgraph.rows if key.for_each_row else 1
+            index = self._add("buffers", kind=kinds[key.kind], columns=0, bytes=key.size_in_bytes * rows)
         elif isinstance(key, Cache):
             index = self._add("buffers", kind=kinds["cache"], columns=0, bytes=key.page_bytes)
         elif key.borrowed:

@@ -11,6 +11,7 @@ from mpkc import _runtime
 from mpkc.codegen import blob, folder, source, toolchain
 from mpkc.codegen.plan import Plan
 from mpkc.codegen.weights import write_weights
+from mpkc.ops.experts import ExpertUp
 
 log = logging.getLogger("mpkc")
 
@@ -60,6 +61,7 @@ def emit(
             "dtype": plan.dtype,
             "random_weights": random_weights,
             "dims": dims or {},
+            "experts": [own.router.experts for own in graphs[0].operators if isinstance(own, ExpertUp)],
             "weights": {weight.name: weight.shape for weight in placements},
         }
         folder.publish(scratch, output, manifest)

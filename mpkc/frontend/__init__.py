@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from mpkc.frontend.program import Program
 from mpkc.frontend.recognise.decoder import FixedLengthError, NoLogitsError, recognise_decoder
 from mpkc.frontend.recognise.plain import recognise_plain
 from mpkc.frontend.recognise.signature import Signature
+from mpkc.frontend.recognise.sparse import RoutingError, with_experts
 from mpkc.frontend.sizes import Dims, how_to_fix, size_sets
 from mpkc.ir.graph import Graph
 
@@ -52,14 +53,15 @@ def import_model(
     # A decoder or a graph of rows takes any sizes, so a general program is the last resort.
     try:
         if takes_tokens:
-            decoder = recognise_decoder(program, sets[0], max_context, own_context, exact)
+            decoder = recognise_decoder(with_experts(program), sets[0], max_context, own_context, exact)
             files = tuple(folder / name for name in TOKENIZER_FILES if (folder / name).is_file())
             stop_tokens = _stop_tokens(folder, decoder.graph.vocabulary)
-            return Imported(program, sets, (decoder.graph,), decoder.signature, stop_tokens, files)
+            signature = replace(decoder.signature, program=program)
+            return Imported(program, sets, (decoder.graph,), signature, stop_tokens, files)
         if max_context:
             log.warning("--max-context has no effect: the model takes no tokens")
         # With its sizes known, a general program runs generic tasks on all workers, and keeps more digits.
-        graphs = {recognise_plain(program, sizes, exact, is_only_way=bool(missing)) for sizes in sets}
+        graphs = {recognise_plain(with_experts(program), sizes, exact, is_only_way=bool(missing)) for sizes in sets}
         if len(graphs) == 1:
             return Imported(program, sets, tuple(graphs))
         reason, may_be_decoder = "what it does to a row depends on its sizes", False
@@ -67,7 +69,7 @@ def import_model(
         if isinstance(error, FixedLengthError):
             raise
         if takes_tokens and (max_context or (missing and program.has_cache)):
-            raise UnsupportedError(f"{error}. {AS_GENERAL}") from error
+            raise error if isinstance(error, RoutingError) else UnsupportedError(f"{error}. {AS_GENERAL}") from None
         reason, may_be_decoder = str(error), takes_tokens and not isinstance(error, NoLogitsError)
     kind = "decoder" if takes_tokens else "graph of rows"
     if missing:

@@ -73,7 +73,7 @@ def make_program(
 
 
 def _short(operator: str) -> str:
-    return operator.split(".")[1] if operator.startswith("aten.") else ""
+    return operator.split(".")[1] if operator.startswith(("aten.", "transformers.")) else ""
 
 
 def _functional(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mpkc.frontend import aten_layers, composites, indexing
+from mpkc.frontend import aten_layers, composites, indexing, sorting
 from mpkc.frontend.einsum import einsum
 from mpkc.frontend.node import Kind, Node
 from mpkc.frontend.tracer import Tracer, Value, axis_of
@@ -117,17 +117,23 @@ def _roll(t: Tracer, x: Node, shifts: Sequence[int], dims: Sequence[int] = ()) -
     return x
 
 
-def _scatter(t: Tracer, x: Node, dim: int, index: Node, source: Value) -> Node:
+def _scatter(t: Tracer, x: Node, dim: int, index: Node, source: Value, adds: bool = False) -> Node:
     values = t.node_of(source)
     for axis in range(values.rank):
         values = t.slice(values, axis, 0, index.shape[axis])
-    return indexing.put_at(t, x, indexing.along_axis(t, index, dim), values)
+    return indexing.scatter(t, x, index, values, dim, adds)
 
 
-def _index_put(t: Tracer, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
-    if accumulate:
-        raise ValueError("it accumulates")
-    return indexing.index_put(t, x, indices, values)
+def _index_add(t: Tracer, x: Node, dim: int, index: Node, source: Node, alpha: float = 1) -> Node:
+    return t.put(x, index, source if alpha == 1 else t.apply("mul", source, alpha), dim, adds=True)
+
+
+def _sort(t: Tracer, x: Node, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Node]:
+    return sorting.sort(t, x, dim, descending)
+
+
+def _where(t: Tracer, condition: Node, *values: Value) -> Node | list[Node]:
+    return t.apply("where", condition, *values) if values else indexing.nonzero_places(t, condition)
 
 
 def _slice_scatter(
@@ -214,7 +220,7 @@ def _diff(
 
 _SAME_NAME = ["mul", "pow", "neg", "abs", "reciprocal", "sqrt", "exp", "expm1", "log", "log1p", "erf", "sigmoid"]
 _SAME_NAME += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
-_SAME_NAME += ["maximum", "minimum", "floor", "ceil", "trunc", "fmod", "where"]
+_SAME_NAME += ["maximum", "minimum", "floor", "ceil", "trunc", "fmod"]
 
 # Their result has memory of its own, so it may be changed in place.
 FRESH: dict[str, Lowering] = {
@@ -305,7 +311,18 @@ FRESH: dict[str, Lowering] = {
     "constant_pad_nd": lambda t, x, pad, value=0: _pad(t, x, pad, value=value),
     "gather": lambda t, x, dim, index: t.index(x, indexing.along_axis(t, index, dim)),
     "scatter": _scatter,
-    "index_put": _index_put,
+    "scatter_add": lambda t, x, dim, index, source: _scatter(t, x, dim, index, source, adds=True),
+    "index_put": indexing.index_put,
+    "index_add": _index_add,
+    "where": _where,
+    "nonzero": lambda t, x: composites.swap_axes(t, t.nonzero(x)),
+    "nonzero_numpy": indexing.nonzero_places,
+    "topk": lambda t, x, k, dim=-1, largest=True, sorted=True: sorting.top_k(t, x, k, dim, largest),
+    "sort": _sort,
+    "argsort": lambda t, *given, **named: _sort(t, *given, **named)[1],
+    "histc": sorting.histogram,
+    "bincount": sorting.bin_counts,
+    **dict.fromkeys(["_grouped_mm", "grouped_mm_fallback"], sorting.grouped_matmul),
     "index_copy": lambda t, x, dim, index, source: t.put(x, index, source, dim),
     "slice_scatter": _slice_scatter,
     "select_scatter": _select_scatter,

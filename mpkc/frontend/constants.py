@@ -96,6 +96,16 @@ def _evaluate_dense(node: Node, first: Array, *rest: Array) -> Any:
             result = first.copy()
             result[(slice(None),) * node.detail + (rest[0],)] = rest[1]
             return result
+        case "add_at":
+            result = first.copy()
+            np.add.at(result, (slice(None),) * node.detail + (rest[0],), rest[1])
+            return result
+        case "order":
+            axis, descending = node.detail
+            rising = np.argsort(np.flip(first, axis) if descending else first, axis, stable=True)
+            return first.shape[axis] - 1 - np.flip(rising, axis) if descending else rising
+        case "nonzero":
+            return np.argwhere(first).T
         case "argmax":
             return first.argmax(node.detail[0], keepdims=True)
         case "mean":

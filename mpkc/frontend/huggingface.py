@@ -1,23 +1,19 @@
 """Imports a Hugging Face decoder. It is exported without weights, which are then bound from its safetensors."""
 
-import json
 import logging
 import warnings
 from collections import defaultdict
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 
 from mpkc.errors import ModelFileError, UnsupportedError
+from mpkc.frontend.checkpoint import as_loaded, read_checkpoint
 from mpkc.frontend.fx import dtype_of, import_exported
 from mpkc.frontend.program import Program
 from mpkc.ir.values import Weight
-from mpkc.tensor_file import read_weights
 
 log = logging.getLogger("mpkc")
 
@@ -38,7 +34,7 @@ def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int
     """Also returns the context that the model was made for."""
     if not (folder / "config.json").is_file():
         raise ModelFileError(f"{folder} has no config.json; name a Hugging Face folder, or an .onnx or .pt2 file")
-    checkpoint = None if random_weights else _read_checkpoint(folder)
+    checkpoint = None if random_weights else read_checkpoint(folder)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds
@@ -49,7 +45,8 @@ def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int
         model = _without_weights(config)
     except Exception as error:
         raise UnsupportedError(f"transformers can't build {folder} as a decoder: {_first_line(error)}") from error
-    weights = _bind(model, checkpoint, folder)
+    stored = as_loaded(model, checkpoint or {})
+    weights = _bind(model, stored, folder)
     log.info("exporting %s", type(model).__name__)
     try:
         exported = _export(model)
@@ -59,26 +56,13 @@ def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int
     # Only now, because a model that isn't supported often has other names in its files too.
     if checkpoint is not None and (missing := [name for name, weight in weights.items() if weight.source is None]):
         raise ModelFileError(f"the safetensors in {folder} have no floating-point tensor '{missing[0]}'")
-    if unused := sorted(set(checkpoint or ()) - {weight.name for weight in weights.values()}):
+    if unused := sorted(weight.name for weight in set(stored.values()) - set(weights.values())):
         log.warning("the model has no use for %d stored tensors, such as '%s'", len(unused), unused[0])
     return program, getattr(config, "max_position_embeddings", None)
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def _read_checkpoint(folder: Path) -> dict[str, Weight]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
-    if single.exists():
-        return read_weights(single)
-    if not index.exists():
-        raise ModelFileError(f"{single} is missing; save the model as safetensors, or pass --random-weights")
-    try:
-        shards = sorted({Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelFileError(f"{index} is damaged: {error}") from error
-    return {name: weight for shard in shards for name, weight in read_weights(folder / shard).items()}
 
 
 def _without_weights(config: Any) -> Any:
@@ -90,23 +74,16 @@ def _without_weights(config: Any) -> Any:
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
         # Eager attention is the model's definition. The default silently leaves out a soft cap.
         options = {"dtype": config.dtype or torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
-        return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+    # Eager experts are a loop over those in use, which can't be exported, and the default takes only some types.
+    model.set_experts_implementation("batched_mm")
+    return model
 
 
-def _by_name(model: Any, checkpoint: dict[str, Weight]) -> dict[str, Weight]:
-    """Also under the names that transformers gives them when it loads an older file."""
-    renamings = [own for own in get_model_conversion_mapping(model) if isinstance(own, WeightRenaming)]
-    renamed = {
-        reduce(lambda key, own: own.rename_source_key(key)[0], renamings, name): weight
-        for name, weight in checkpoint.items()
-    }
-    return renamed | checkpoint
-
-
-def _bind(model: Any, checkpoint: dict[str, Weight] | None, folder: Path) -> dict[str, Weight]:
+def _bind(model: Any, by_name: dict[str, Weight], folder: Path) -> dict[str, Weight]:
     """The weight behind each name of the model. One that isn't stored has no source."""
     tensors = model.state_dict(keep_vars=True)
-    tied, by_name = defaultdict(list), _by_name(model, checkpoint or {})
+    tied = defaultdict(list)
     for name, tensor in tensors.items():
         tied[id(tensor)].append(name)
     weights = {}

@@ -36,7 +36,7 @@ def along_axis(t: Tracer, places: Node, axis: int) -> list[Node]:
     return own
 
 
-def put_at(t: Tracer, x: Node, indices: Sequence[Node], values: Node) -> Node:
+def put_at(t: Tracer, x: Node, indices: Sequence[Node], values: Node, adds: bool = False) -> Node:
     """The counterpart of `Tracer.index`."""
     sizes, rest = x.shape[: len(indices)], x.shape[len(indices) :]
     # Looking each index up wraps the negative ones, and checks its range.
@@ -44,7 +44,29 @@ def put_at(t: Tracer, x: Node, indices: Sequence[Node], values: Node) -> Node:
     parts = [t.take(t.literal(own), index, 0) for own, index in zip(steps, indices, strict=True)]
     places = indices[0] if len(indices) == 1 else reduce(partial(t.apply, "add"), parts)
     values = t.reshape(t.broadcast(values, places.shape + rest), (places.size, *rest))
-    return t.reshape(t.put(t.reshape(x, (math.prod(sizes), *rest)), places, values, 0), x.shape)
+    return t.reshape(t.put(t.reshape(x, (math.prod(sizes), *rest)), places, values, 0, adds), x.shape)
+
+
+def scatter(t: Tracer, x: Node, places: Node, values: Node, axis: int, adds: bool = False) -> Node:
+    """The counterpart of an index along an axis. Where it moves whole slices, so does its node."""
+    axis, source = axis_of(axis, x.rank), places.inputs[0] if places.op == "broadcast" else places
+    is_whole = places.shape == (*x.shape[:axis], source.size, *x.shape[axis + 1 :])
+    if is_whole and source.rank >= x.rank - axis and source.shape[axis - x.rank] == source.size:
+        return t.put(x, source, values, axis, adds)
+    return put_at(t, x, along_axis(t, places, axis), values, adds) if places.size else x
+
+
+def nonzero_places(t: Tracer, x: Node) -> list[Node]:
+    return [t.take(t.nonzero(x), t.literal(axis), 0) for axis in range(x.rank)]
+
+
+def _without_masks(t: Tracer, indices: Sequence[Node | None]) -> list[Node | None]:
+    is_mask = [own is not None and own.kind == "bool" and not own.varies for own in indices]
+    return [
+        part
+        for own, mask in zip(indices, is_mask, strict=True)
+        for part in (nonzero_places(t, own) if own and mask else [own])
+    ]
 
 
 def _indexed_first(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], list[Node], int]:
@@ -55,25 +77,28 @@ def _indexed_first(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], 
 
 
 def index(t: Tracer, x: Node, indices: Sequence[Node | None]) -> Node:
-    order, given, place = _indexed_first(x, indices)
+    order, given, place = _indexed_first(x, _without_masks(t, indices))
     if len(given) == 1:
         return t.take(x, given[0], place)
     picked, new = t.index(t.transpose(x, order), given), max(own.rank for own in given)
     return t.transpose(picked, [*range(new, new + place), *range(new), *range(new + place, picked.rank)])
 
 
-def index_put(t: Tracer, x: Node, indices: Sequence[Node | None], values: Node) -> Node:
+def index_put(t: Tracer, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
     order, given, place = _indexed_first(x, indices)
-    if len(given) == 1 and given[0].kind == "bool" and values.size == 1:
+    if len(given) == 1 and given[0].kind == "bool" and values.size == 1 and not accumulate:
         mask = t.reshape(given[0], given[0].shape + (1,) * (x.rank - place - given[0].rank))
         return t.apply("where", mask, t.cast(t.reshape(values, []), x.kind), x)
+    order, given, place = _indexed_first(x, _without_masks(t, indices))
     shape = index(t, x, indices).shape
     values = t.reshape(t.broadcast(values, shape), shape)
     if len(given) == 1:
-        return t.put(x, given[0], t.reshape(values, (*x.shape[:place], given[0].size, *x.shape[place + 1 :])), place)
+        return t.put(
+            x, given[0], t.reshape(values, (*x.shape[:place], given[0].size, *x.shape[place + 1 :])), place, accumulate
+        )
     new = max(own.rank for own in given)
     values = t.transpose(values, [*range(place, place + new), *range(place), *range(place + new, values.rank)])
-    return t.transpose(put_at(t, t.transpose(x, order), given, values), np.argsort(order).tolist())
+    return t.transpose(put_at(t, t.transpose(x, order), given, values, accumulate), np.argsort(order).tolist())
 
 
 def put_slice(t: Tracer, x: Node, axis: int, picked: range, values: Node) -> Node:

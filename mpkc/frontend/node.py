@@ -21,8 +21,9 @@ WIDE_TYPES = {"bool", "int32", "int64", "float16", "bfloat16", "float32", "float
 
 class Depends(IntEnum):
     NOTHING = 0
-    POSITIONS = 1  # and the padding mask: a trace knows both
-    DATA = 2
+    CHOICE = 1  # of a router, which the trace was given
+    POSITIONS = 2  # and the padding mask: a trace knows both
+    DATA = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,11 @@ class Node:
     slice: (axis, range)     concat, take, cumsum, softmax: the axis
     index: none; each later input indexes a leading axis
     put: the axis; its inputs are a tensor, a list of places along that axis, and what replaces them
+    add_at: the same, but they are added
+    order: (axis, descending); the places that sort a constant
+    nonzero: none; of a constant, with a row for each axis
+    choice: (scores, count); the places of each row's best scores, which the tracer was given
+    experts: a Block; its inputs are the rows and their router's logits
     positions: its name; the tracer has its value, and can be given another
     mean, sum, prod, any, max, min, argmax: the axes, which stay with size 1
     """

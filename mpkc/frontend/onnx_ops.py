@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from mpkc.frontend import composites, indexing, onnx_attention, windows
+from mpkc.frontend import composites, indexing, onnx_attention, sorting, windows
 from mpkc.frontend.einsum import einsum
 from mpkc.frontend.node import WIDE_TYPES, Node, kind_of
 from mpkc.frontend.tracer import Tracer, axis_of
@@ -127,15 +127,30 @@ def _norm(centered: bool) -> Lowering:
 
 
 def _scatter_nd(t: Tracer, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
-    _require(reduction=(reduction, "none"))
-    return indexing.put_at(t, x, _components(t, indices), updates)
+    return indexing.put_at(t, x, _components(t, indices), updates, _adds(reduction))
 
 
 def _scatter_elements(
     t: Tracer, x: Node, places: Node, updates: Node, *, axis: int = 0, reduction: str = "none"
 ) -> Node:
-    _require(reduction=(reduction, "none"))
-    return indexing.put_at(t, x, indexing.along_axis(t, places, axis), updates)
+    return indexing.scatter(t, x, places, updates, axis, _adds(reduction))
+
+
+def _adds(reduction: str) -> bool:
+    if reduction not in ("none", "add"):
+        raise ValueError("'reduction' must be 'none' or 'add'")
+    return reduction == "add"
+
+
+def _top_k(t: Tracer, x: Node, count: Node, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Node]:
+    return sorting.top_k(t, x, t.integers(count)[0], axis, bool(largest))
+
+
+def _one_hot(t: Tracer, places: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
+    (count,), own = t.integers(depth), composites.unsqueeze(t, t.cast(places, "int"), [axis])
+    classes = t.reshape(t.literal(np.arange(count)), [count, *[1] * (own.rank - 1 - axis_of(axis, own.rank))])
+    is_hot = t.apply("or", t.apply("equal", own, classes), t.apply("equal", t.apply("add", own, count), classes))
+    return t.apply("where", is_hot, t.take(values, t.literal(1), 0), t.take(values, t.literal(0), 0))
 
 
 def _tensor_scatter(
@@ -295,6 +310,9 @@ OPERATORS: dict[str, Lowering] = {
     "ScatterND": _scatter_nd,
     "TensorScatter": _tensor_scatter,
     "Trilu": lambda t, x, k=None, *, upper=1: composites.triangle(t, x, t.integers(k)[0] if k else 0, bool(upper)),
+    "TopK": _top_k,
+    "OneHot": _one_hot,
+    "NonZero": lambda t, x: t.nonzero(x),
     "CumSum": _cumsum,
     "ArgMax": _arg(1),
     "ArgMin": _arg(-1),

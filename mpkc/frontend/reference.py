@@ -1,7 +1,7 @@
 """Evaluates a program's primitives in NumPy, with nothing recognised, fused or rounded."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,8 +15,12 @@ from mpkc.frontend.tracer import Tracer
 from mpkc.ir.values import Array
 
 
-def evaluate(t: Tracer, wanted: Sequence[Node], given: Mapping[Node, Array]) -> list[Array]:
-    """A value is dropped after its last use, so that the weights needn't fit in memory together."""
+def evaluate(
+    t: Tracer, wanted: Sequence[Node], given: Mapping[Node, Array], kept: dict[Node, Array] | None = None
+) -> list[Array]:
+    """A value is dropped after its last use, so that the weights needn't fit in memory together. Those that follow from
+    the inputs are added to `kept`.
+    """
     nodes = upstream(wanted, lambda node: node not in given and node not in t.known)
     uses = Counter(
         [*wanted, *(value for node in nodes if node not in given and node not in t.known for value in node.inputs)]
@@ -27,6 +31,8 @@ def evaluate(t: Tracer, wanted: Sequence[Node], given: Mapping[Node, Array]) -> 
             values[node] = np.asarray(given[node] if node in given else t.known[node], t.types[node.kind])
             continue
         values[node] = t.evaluate(node, [values[value] for value in node.inputs])
+        if kept is not None and node.varies:
+            kept[node] = values[node]
         uses.subtract(node.inputs)
         for value in set(node.inputs):
             if not uses[value]:
@@ -34,35 +40,53 @@ def evaluate(t: Tracer, wanted: Sequence[Node], given: Mapping[Node, Array]) -> 
     return [np.broadcast_to(values[node], node.shape) for node in wanted]
 
 
+class _Routing(Tracer):
+    """Evaluates each router while it traces, because the sizes that come later may depend on its choice."""
+
+    def __init__(self, value_of: Callable[[Node], Array | None]) -> None:
+        super().__init__()
+        self.chooser, self._value_of = self._choose, value_of
+        self._values: dict[Node, Array] = {}
+
+    def values(self) -> dict[Node, Array]:
+        leaves = (node for node in self.nodes.values() if node.op in ("input", "stored") and node not in self._values)
+        self._values |= {node: value for node in leaves if (value := self._value_of(node)) is not None}
+        return self._values
+
+    def _choose(self, scores: Node, count: int) -> Array:
+        (values,) = evaluate(self, [scores], self.values(), self._values)
+        return self.evaluate(self.order(scores, -1, descending=True), [values])[..., :count]
+
+
 def program_outputs(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """With the inputs that it changes."""
-    t = Tracer()
+    t = _Routing(lambda node: feeds[node.detail] if node.op == "input" else None)
     inputs = [t.input(spec.name, feeds[spec.name].shape, spec.kind) for spec in program.inputs]
     results = dict(zip(program.output_names, program.trace(t, inputs), strict=True))
     results |= {name: change.after for name, change in t.changes.items()}
-    return dict(
-        zip(results, evaluate(t, list(results.values()), {node: feeds[node.detail] for node in inputs}), strict=True)
-    )
+    return dict(zip(results, evaluate(t, list(results.values()), t.values()), strict=True))
 
 
 def decoder_logits(signature: Signature, tokens: Array) -> Array:
     """[tokens, vocabulary], masked where the model gives none. A model of fixed length is called several times."""
     batch, new = signature.tokens.shape[0], signature.length or len(tokens)
-    caches: dict[Hashable, Array] = {}
+    known: dict[Hashable, Array] = {}  # the tokens and the caches
     calls = range(0, len(tokens), new)
+
+    def value_of(node: Node) -> Array | None:
+        return known.get(node.detail, np.zeros(node.shape) if node.op == "input" else None)
+
     parts = []
     for past in calls:
         window = Window(batch if isinstance(batch, int) else 1, past, new)
-        t, inputs, outputs = run_trace(signature, window)
+        known[signature.tokens.name] = np.tile(np.resize(tokens[past:], new), (window.batch, 1))
+        t, _, outputs = run_trace(signature, window, lambda: _Routing(value_of))
+        assert isinstance(t, _Routing)
         logits, results = logits_among(outputs, window), [*outputs, *(change.after for change in t.changes.values())]
         holders = {before_layout(put.inputs[0]): node for node in results if (put := before_layout(node)).op == "put"}
-        given = {node: np.zeros(node.shape) for node in inputs if node.op == "input"}
-        given |= {node: caches[node.detail] for node in holders if node.detail in caches}
-        given[inputs[signature.program.inputs.index(signature.tokens)]] = np.tile(
-            np.resize(tokens[past:], new), (window.batch, 1)
-        )
+        given = t.values() | {node: known[node.detail] for node in holders if node.detail in known}
         values, *states = evaluate(t, [logits, *holders.values()], given)
-        caches = {node.detail: state for node, state in zip(holders, states, strict=True)}
+        known |= {node.detail: state for node, state in zip(holders, states, strict=True)}
         rows = values[0].reshape(-1, logits.shape[-1])
         parts.append(np.pad(rows, [(new - len(rows), 0), (0, 0)]))
     skipped = np.tile(np.arange(new) < new - len(rows), len(calls))[:, None].repeat(rows.shape[1], 1)
@@ -71,7 +95,7 @@ def decoder_logits(signature: Signature, tokens: Array) -> Array:
 
 def example_inputs(program: Program, shapes: Mapping[str, Shape], rng: np.random.Generator) -> dict[str, Array]:
     """An integer that indexes a table may be any of its rows. Others are mostly one, as a mask is."""
-    t = Tracer()
+    t = _Routing(lambda node: np.zeros(node.shape) if node.op == "input" else None)
     inputs = [t.input(spec.name, shapes[spec.name], spec.kind) for spec in program.inputs]
     lookups = [node for node in upstream(program.trace(t, inputs)) if node.op == "take"]
     feeds = {}

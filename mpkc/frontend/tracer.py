@@ -1,7 +1,8 @@
 """Builds nodes in one canonical spelling. Equal computations are one node, and precision casts vanish."""
 
+import copy
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -48,7 +49,15 @@ class Tracer(Constants):
         self.nodes: dict[Hashable, Node] = {}
         self.changes: dict[str, Change] = {}
         self.states: dict[str, Node] = {}  # what buffers hold when the call begins, if not their stored values
+        # With a chooser, the best of some scores are known: it gives their places, in order, for each row.
+        self.chooser: Callable[[Node, int], Array] | None = None
+        self.choices: list[Node] = []
         self._origin = "the model's input"
+
+    def fork(self) -> "Tracer":
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
 
     @contextmanager
     def at(self, operator: str, node: str) -> Iterator[None]:
@@ -83,6 +92,23 @@ class Tracer(Constants):
     def positions(self, name: str, value: Array) -> Node:
         self.give(name, value)
         return self._intern("positions", (), name, value.shape, kind_of(value.dtype), Depends.POSITIONS)
+
+    def choice(self, scores: Node, count: int) -> Node:
+        assert self.chooser
+        node = self._intern("choice", (), (scores, count), (*scores.shape[:-1], count), "int", Depends.CHOICE)
+        if node not in self.known:
+            self.known[node] = self.chooser(scores, count).reshape(node.shape)
+            self.choices.append(node)
+        return node
+
+    def with_inputs(self, node: Node, inputs: Sequence[Node]) -> Node:
+        if tuple(inputs) == node.inputs:
+            return node
+        with self.like(node):
+            return self._node(node.op, inputs, node.detail, node.shape, node.kind)
+
+    def experts(self, x: Node, logits: Node, block: Hashable, shape: Shape) -> Node:
+        return self._node("experts", [x, logits], block, shape, "float")
 
     def stored(self, weight: Weight) -> Node:
         if weight.borrowed:  # its values may change between calls
@@ -215,13 +241,21 @@ class Tracer(Constants):
         shape = np.broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :]
         return self._node("index", [x, *indices], None, shape, x.kind)
 
-    def put(self, x: Node, places: Node, values: Node, axis: int) -> Node:
+    def put(self, x: Node, places: Node, values: Node, axis: int, adds: bool = False) -> Node:
         axis = axis_of(axis, x.rank)
         shape = _with(x.shape, axis, [places.size])
         values = self.broadcast(self.cast(values, x.kind), shape)
         if places.kind != "int" or values.shape != shape:
             raise ValueError(f"{list(values.shape)} can't be written to {places.size} places of {list(x.shape)}")
-        return self._node("put", [x, self.reshape(places, [-1]), values], axis, x.shape, x.kind) if places.size else x
+        if not places.size:
+            return x
+        return self._node("add_at" if adds else "put", [x, self.reshape(places, [-1]), values], axis, x.shape, x.kind)
+
+    def order(self, x: Node, axis: int, descending: bool) -> Node:
+        return self._node("order", [x], (axis_of(axis, x.rank), descending), x.shape, "int")
+
+    def nonzero(self, x: Node) -> Node:
+        return self._node("nonzero", [x], None, (x.rank, int(np.count_nonzero(self.dense(x)))), "int")
 
     def matmul(self, a: Node, b: Node) -> Node:
         if b.rank == 1:

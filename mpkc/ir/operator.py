@@ -9,6 +9,7 @@ from typing import ClassVar, TypeAlias
 
 from mpkc.ir.formula import Call, Formula, tensors_of, vectors_of, walk
 from mpkc.ir.regions import Region
+from mpkc.ir.tgraph import Routing
 from mpkc.ir.values import Activation, Array, Constant, Operand
 
 # The constants of a task's `Op` struct, without their `k`.
@@ -26,6 +27,7 @@ class Operator(ABC):
     header: ClassVar[str]
     data_dependent: ClassVar[bool] = False  # how long its tasks take depends on the requests
     pooled: ClassVar[bool] = False  # tasks with equal tiles divide them at run time
+    routing: ClassVar[Routing | None] = None
 
     name: str = field(compare=False)  # of the node that it came from
     output: Activation
@@ -109,5 +111,8 @@ class FormulaOperator(Operator):
         return [argument for call in scalings for argument in call.arguments if isinstance(argument, Constant)]
 
     def fault(self) -> str | None:
+        return self.formula_fault()
+
+    def formula_fault(self) -> str | None:
         widths = [value.width for value in tensors_of(self.formula)] + [v.rows for v in vectors_of(self.formula)]
         return "its formula has an operand of another width" if set(widths) - {self.output.width} else None

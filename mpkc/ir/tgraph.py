@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import networkx as nx
 
 from mpkc.ir.regions import Access, Region, TaskSet, earlier_conflicts
+
+# A task that lists a layer's chosen experts keeps that list in its worker, for a task that follows it there.
+Routing: TypeAlias = Literal["lists", "follows"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Task:
     data_dependent: bool = False
     pooled: bool = False
     wave: int | None = None  # the tasks of one wave should run on different workers
+    routing: Routing | None = None
 
 
 class Event(NamedTuple):

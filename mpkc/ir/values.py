@@ -81,6 +81,7 @@ class Workspace:
     name: str
     kind: Literal["activation", "counts"]
     size_in_bytes: int
+    for_each_row: bool = False  # of a step
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,8 @@ class Weight:
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        """A vector counts as one row."""
-        return (self.shape[0], self.shape[1]) if len(self.shape) == 2 else (1, math.prod(self.shape))
+        """A vector counts as one row, and a stack of matrices as one matrix."""
+        return math.prod(self.shape[:-1]), math.prod(self.shape[-1:])
 
     def read(self) -> Array:
         if self.source is None:
@@ -119,7 +120,11 @@ class Weight:
 
 @dataclass(frozen=True)
 class Piece:
-    """Row `start + i` of a weight (its column, if transposed) is row `destination + i * step` of a constant."""
+    """Row `start + i` of a weight is row `destination + i * step` of a constant.
+
+    If it is transposed, the weight is a stack of matrices with as many rows as the constant has columns. Each of them
+    is transposed, and the piece lies within one.
+    """
 
     weight: Weight
     transposed: bool
@@ -181,7 +186,9 @@ class Constant:
         values = np.zeros((self.rows, self.columns))
         for piece in self.pieces:
             stored = piece.weight.read().reshape(piece.weight.matrix_shape)
-            rows = (stored.T if piece.transposed else stored)[piece.start : piece.start + piece.count]
+            matrix, start = divmod(piece.start, stored.shape[1]) if piece.transposed else (0, piece.start)
+            stored = stored[matrix * self.columns : (matrix + 1) * self.columns].T if piece.transposed else stored
+            rows = stored[start : start + piece.count]
             values[piece.destination :: piece.step][: piece.count] = rows.astype(np.float64)
         return values[:, 0] if self.kind != "matrix" and self.columns == 1 else values
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from mpkc._runtime import MAX_ROWS
 from mpkc.ir.formula import evaluate
@@ -31,15 +32,17 @@ class Linear(FormulaOperator):
     def operands(self) -> list[Operand | None]:
         gain = self.norm.gain if self.norm else None
         bias = [self.norm.bias] if self.norm and self.norm.bias else []
-        first, *others = self.matrices if self.borrows else [self._interleaved()]
+        first, *others = self.matrices if self.borrows else [self.streamed]
         return [first, self.input, self.output, gain, *self.formula_operands(), *others, *bias]
 
     @property
     def borrows(self) -> bool:
         return self.matrices[0].borrowed
 
-    def _interleaved(self) -> Constant:
-        count, width = len(self.matrices), self.output.width
+    @cached_property
+    def streamed(self) -> Constant:
+        """Its matrices, with their rows interleaved."""
+        count, width = len(self.matrices), self.matrices[0].rows
         if count == 1:
             return self.matrices[0]
         pieces = [piece for i, matrix in enumerate(self.matrices) for piece in matrix.moved(0, width, i, count)]
@@ -72,12 +75,15 @@ class Linear(FormulaOperator):
             return row_stride(len(self.tiles(1, workers))) * CANDIDATE_BYTES
         return super().output_row_bytes(workers)
 
+    def _task_groups(self, rows: int, workers: int) -> int:
+        return ceil_div(max(tile.columns for tile in self.tiles(rows, workers)) * len(self.matrices), GROUP_ROWS)
+
     def settings(self, rows: int, workers: int) -> Settings:
-        tiles = self.tiles(rows, workers)
+        tiles, task_groups = self.tiles(rows, workers), self._task_groups(rows, workers)
         rows = min(1 << (rows - 1).bit_length(), MAX_ROWS)
         # Borrowed matrices can't be interleaved, so a pass takes a group of each in turn.
         turn = len(self.matrices) if self.borrows else 1
-        groups = ceil_div(max(tile.columns for tile in tiles) * len(self.matrices), GROUP_ROWS * turn)
+        groups = ceil_div(task_groups, turn)
         # With many rows, the staged input leaves fewer registers for weights.
         passes = ceil_div(groups, (8 if rows <= 2 else 6) // turn)
         return {
@@ -86,6 +92,7 @@ class Linear(FormulaOperator):
             "Depth": self.input.width,
             "Groups": ceil_div(groups, passes) * turn,
             "Fixed": bool(self.output.rows),
+            "Float": self.output.element == "fp32",
             "Borrowed": self.borrows,
             "Products": len(self.matrices),
             "Norm": bool(self.norm and not self.norm.bias),
@@ -105,5 +112,7 @@ class Linear(FormulaOperator):
         if self.segments > 1 and self.output.width % (self.segments * GROUP_ROWS):
             return "its segments aren't whole groups of rows"
         return (
-            "its gain has another width" if self.norm and self.norm.gain.rows != self.input.width else super().fault()
+            "its gain has another width"
+            if self.norm and self.norm.gain.rows != self.input.width
+            else self.formula_fault()
         )

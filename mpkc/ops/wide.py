@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from mpkc._runtime import MAX_WIDE_ROWS, PANEL_COLUMNS, PANEL_ROWS
+from mpkc._runtime import MAX_WIDE_ROWS, PANEL_ROWS
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Operand, ceil_div, round_up
+from mpkc.ir.values import Activation, Array, Operand, ceil_div
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.linear import GROUP_ROWS, Linear
@@ -20,6 +20,11 @@ from mpkc.ops.tokens import Embed
 PIECE_COLUMNS = 8  # that a thread moves at once
 LEAST_ROWS = 8  # of a task that gives each warp a row
 PASS_GROUPS = (4, 8, 12, 16, 24, 32)  # that the warps of a linear can divide
+
+
+def pass_groups(task_groups: int) -> int:
+    """Loading its input costs a pass about as much as eight more groups."""
+    return min(PASS_GROUPS, key=lambda size: ceil_div(task_groups, size) * (size + 8))
 
 
 def _row_tiles(rows: int, most: int) -> list[tuple[int, int]]:
@@ -40,7 +45,7 @@ class Wide(Operator):
         return [Region(first, count, 0, self.output.width) for first, count in _row_tiles(rows, workers)]
 
     def output_row_bytes(self, workers: int) -> int:
-        return round_up(self.output.width, PANEL_COLUMNS) * 2
+        return self.output.row_bytes(in_panels=True)
 
 
 @dataclass(frozen=True)
@@ -103,11 +108,9 @@ class WideLinear(Wide, Linear):
         return 2 * PIECE_COLUMNS if self.argmax else super().output_row_bytes(workers)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        groups = ceil_div(max(tile.columns for tile in self.tiles(rows, workers)) * len(self.matrices), GROUP_ROWS)
-        # Loading its input costs a pass about as much as eight more groups.
-        size = min(PASS_GROUPS, key=lambda size: ceil_div(groups, size) * (size + 8))
+        size = pass_groups(self._task_groups(rows, workers))
         own: Settings = {"Depth": self.input.width, "Groups": size, "Products": len(self.matrices)}
-        return self.formula_settings() | own | {"Logits": self.argmax}
+        return self.formula_settings() | own | {"Logits": self.argmax, "Float": self.output.element == "fp32"}
 
     def fault(self) -> str | None:
         return "it has a norm" if self.norm else super().fault()

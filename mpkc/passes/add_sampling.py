@@ -13,7 +13,7 @@ def add_sampling(graph: Graph) -> Graph:
     if not graph.is_decoder:
         return graph
     *body, head, output = graph.operators
-    if isinstance(head, Linear) and len(head.matrices) == 1:
+    if type(head) is Linear and len(head.matrices) == 1:
         return graph.with_operators([*body, replace(head, argmax=True), Sample("argmax", output.output, head.output)])
     return graph.with_operators([*body, head, *sampled(head.output, output.output)])
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from mpkc.errors import UnsupportedError
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, call, cast, literal, load, make
 from mpkc.ir.formula import PRODUCT, Call, Formula, Product, substitute
@@ -14,10 +15,12 @@ from mpkc.ops import products
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise, Output
 from mpkc.ops.exact import ExactAppend, ExactAttention
+from mpkc.ops.experts import ExpertDown, ExpertLinear, ExpertUp
 from mpkc.ops.generated import TOKEN, Generated, elementwise, look_up
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import Norm
 from mpkc.ops.products import Axes, Matmul
+from mpkc.ops.routing import Route
 from mpkc.ops.tokens import Embed
 from mpkc.passes.add_sampling import sampled
 
@@ -49,6 +52,11 @@ def _converted(operator: Operator) -> Iterator[Operator]:
             yield elementwise(name, output, _all_wider(sources), lambda at: _spelled(operator.formula, sources, at))
         case Norm():
             yield _norm(operator)
+        case ExpertUp():
+            route = Route.of(name, _wider(operator.logits), operator.router, wide=False)
+            yield from (route, _expert_up(operator, route.output))
+        case ExpertDown():
+            yield _expert_down(operator, Route.of(name, operator.logits, operator.router, wide=False).output)
         case Linear():
             yield from _linear(operator)
         case Attention():
@@ -64,14 +72,14 @@ def _converted(operator: Operator) -> Iterator[Operator]:
             yield replace(operator, output=output)
 
 
-def _spelled(formula: Formula, sources: Sequence[Activation | Constant], at: Expr, product: Expr = index.ZERO) -> Expr:
+def _spelled(formula: Formula, sources: Sequence[Activation | Constant], at: Expr, *own_products: Expr) -> Expr:
     if isinstance(formula, Call):
         return cast(
-            call(formula.function, *(_spelled(own, sources, at, product) for own in formula.arguments)), "float"
+            call(formula.function, *(_spelled(own, sources, at, *own_products) for own in formula.arguments)), "float"
         )
     if isinstance(formula, Activation | Constant):
         return load(sources.index(formula), at)
-    return product if isinstance(formula, Product) else literal(formula, "float")
+    return own_products[formula.index] if isinstance(formula, Product) else literal(formula, "float")
 
 
 def _norm(norm: Norm) -> Generated:
@@ -103,3 +111,43 @@ def _linear(linear: Linear) -> Iterator[Operator]:
     yield Matmul(
         linear.name, _wider(linear.output), _all_wider(sources), axes, *operands, result, axes.column, exact=True
     )
+
+
+def _of_slot(experts: ExpertLinear, slot: Expr, column: Expr) -> tuple[Expr, Expr]:
+    """The row of the experts' constants, and the slot's weight. The first source is the route."""
+    if experts.matrices[0].rows * experts.matrices[0].columns >= 2**31:
+        raise UnsupportedError(f"the experts at {experts.name} are too large for --dtype fp32; use bf16 or fp16")
+    router = experts.router
+    expert = index.within(cast(load(0, slot), "int"), router.experts)
+    return index.total([(expert, experts.expert_rows), (column, 1)]), load(0, index.total([(slot, 1)], router.chosen))
+
+
+def _dot(source: int, matrix: Constant, row: Expr, start: Expr) -> Expr:
+    """Of a matrix's row, and the second source from `start` on."""
+    k = index.variable("k", matrix.columns)
+    terms = load(1, index.total([(start, 1), (k, 1)])), load(source, index.total([(row, matrix.columns), (k, 1)]))
+    return make("reduce", [k, call("mul", *terms)], "sum", "float")
+
+
+def _expert_up(up: ExpertUp, route: Activation) -> Generated:
+    sources = [route, up.input, *dict.fromkeys([*up.matrices, *up.formula_operands()])]
+
+    def element(at: Expr) -> Expr:
+        row, weight = _of_slot(up, *index.unflat(at, (up.router.chosen, up.expert_rows)))
+        dots = (_dot(sources.index(matrix), matrix, row, index.ZERO) for matrix in up.matrices)
+        return call("mul", _spelled(up.formula, sources, row, *dots), weight)
+
+    return elementwise(up.name, _wider(up.output), _all_wider(sources), element)
+
+
+def _expert_down(down: ExpertDown, route: Activation) -> Generated:
+    sources = [route, down.input, *down.matrices, *filter(None, [down.bias]), *down.formula_operands()]
+
+    def element(at: Expr) -> Expr:
+        slot = index.variable("slot", down.router.chosen)
+        row, weight = _of_slot(down, slot, at)
+        term = _dot(2, down.matrices[0], row, index.total([(slot, down.input.width // down.router.chosen)]))
+        term = call("add", term, call("mul", weight, load(3, row))) if down.bias else term
+        return _spelled(down.formula, sources, at, make("reduce", [slot, term], "sum", "float"))
+
+    return elementwise(down.name, _wider(down.output), _all_wider(sources), element)

@@ -9,8 +9,17 @@ from mpkc.target import Launch
 
 def mark_jit(tgraph: TGraph, launch: Launch) -> TGraph:
     """A hybrid marks data-dependent tasks, and those that inherit their uneven ends: all up to the next barrier."""
-    if launch != "hybrid":
-        return replace(tgraph, jit=frozenset(tgraph.order if launch == "jit" else ()))
+    if launch == "aot":
+        return tgraph
+    # Expert tasks balance themselves, and need every worker once.
+    placed = {
+        task
+        for event in tgraph.events
+        if any(tgraph.tasks[own].routing for own in event.consumers)
+        for task in event.consumers
+    }
+    if launch == "jit":
+        return replace(tgraph, jit=frozenset(tgraph.order) - placed)
     sizes = Counter(task.operator for task in tgraph.tasks)
 
     def is_barrier(event: Event) -> bool:
@@ -22,5 +31,5 @@ def mark_jit(tgraph: TGraph, launch: Launch) -> TGraph:
     for event in tgraph.events:
         inherits = not jit.isdisjoint(event.producers) and not is_barrier(event)
         if inherits or any(tgraph.tasks[task].data_dependent for task in event.consumers):
-            jit |= event.consumers
+            jit |= event.consumers - placed
     return replace(tgraph, jit=frozenset(jit))

@@ -6,6 +6,7 @@ from mpkc.ir.tgraph import Task, TGraph
 from mpkc.passes.plan_memory import MemoryPlan
 
 WHOLE = Region(0, 1, 0, 2**31)
+EXPERT_LISTS = 2**31  # stands for the shared memory in which workers keep them
 
 
 def tile(graph: Graph, memory: MemoryPlan, rows: int, workers: int) -> TGraph:
@@ -23,6 +24,8 @@ def tile(graph: Graph, memory: MemoryPlan, rows: int, workers: int) -> TGraph:
             accesses = [Access(memory.buffers[value], read, False) for value, read in reads]
             if operator.output in memory.buffers:
                 accesses.append(Access(memory.buffers[operator.output], written, True))
-            traits = operator.data_dependent, operator.pooled, wave
+            if operator.routing:
+                accesses.append(Access(EXPERT_LISTS, WHOLE, operator.routing == "lists"))
+            traits = operator.data_dependent, operator.pooled, wave, operator.routing
             tasks.append(Task(index, number, region, operator.cost(region), tuple(accesses), *traits))
     return TGraph(rows, tuple(tasks))

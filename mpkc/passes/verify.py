@@ -14,7 +14,12 @@ from mpkc.ir.tgraph import Event, Node, TGraph
 def verify(tgraph: TGraph) -> None:
     network = tgraph.network()
     _check_form(tgraph, network)
-    _check_progress(tgraph, network.copy())
+    queues = defaultdict(list)
+    for task in tgraph.order:
+        if task not in tgraph.jit:
+            queues[tgraph.workers[task]].append(task)
+    _check_progress(queues.values(), network.copy())
+    _check_routing(tgraph, queues.values())
     _check_order(tgraph, network)
     _check_tiles(tgraph)
 
@@ -41,18 +46,25 @@ def _check_form(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
         _require(len({task in tgraph.jit for task in event.consumers}) <= 1, "an event's tasks are not launched alike")
 
 
-def _check_progress(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
+def _check_progress(queues: Iterable[list[int]], network: "nx.DiGraph[Node]") -> None:
     """A worker's pages are filled and freed in queue order, so the queues' edges cover their ownership too.
 
     Just-in-time tasks add no edge: they are handed out ready, have pages of their own, and a waiting worker takes them.
     """
-    queues = defaultdict(list)
-    for task in tgraph.order:
-        if task not in tgraph.jit:
-            queues[tgraph.workers[task]].append(task)
-    for queue in queues.values():
+    for queue in queues:
         network.add_edges_from(pairwise(queue))
     _require(nx.is_directed_acyclic_graph(network), "events and queues wait for one another in a cycle")
+
+
+def _check_routing(tgraph: TGraph, queues: Iterable[list[int]]) -> None:
+    """An operator that follows a list of experts comes just after the one that makes it."""
+    _require(not any(tgraph.tasks[task].routing for task in tgraph.jit), "an expert task is handed out just in time")
+    for queue in queues:
+        wanted = None
+        for task in (tgraph.tasks[index] for index in queue):
+            if task.routing == "lists" and task.operator is not None:
+                wanted = task.operator + 1
+            _require(task.routing != "follows" or task.operator == wanted, "a worker lacks the list of its experts")
 
 
 def _check_order(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:

@@ -9,9 +9,11 @@ from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise
+from mpkc.ops.experts import ExpertLinear, ExpertUp, WideExpertDown, WideExpertUp
 from mpkc.ops.generated import Generated
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import InputNorm, Norm
+from mpkc.ops.routing import Route
 from mpkc.ops.tokens import Embed, Publish
 from mpkc.ops.wide import Append, Gather, Wide, WideAttention, WideElementwise, WideEmbed, WideLinear, WideNorm
 
@@ -24,7 +26,14 @@ def widen(graph: Graph) -> Graph:
     operators: list[Operator] = []
     normalised: Normalised = {}
     for operator in graph.operators:
-        if isinstance(operator, Linear):
+        if isinstance(operator, ExpertLinear):
+            route = Route.of(operator.name, operator.logits, operator.router, wide=True)
+            if isinstance(operator, ExpertUp):
+                *norm, up = _linear(replace(operator, logits=route.output, ahead=None), normalised, WideExpertUp)
+                operators += [*norm, route, up]
+            else:
+                operators.append(WideExpertDown.of(operator, logits=route.output))
+        elif isinstance(operator, Linear):
             operators += _linear(operator, normalised)
         elif isinstance(operator, Attention):
             width = operator.kv_heads * operator.group * operator.padded_dim
@@ -37,7 +46,7 @@ def widen(graph: Graph) -> Graph:
     return graph.with_operators(operators)
 
 
-def _linear(linear: Linear, normalised: Normalised) -> Iterator[Operator]:
+def _linear(linear: Linear, normalised: Normalised, form: type[Wide] = WideLinear) -> Iterator[Operator]:
     # With many rows, each task recomputing the norm would cost more than the hand-over that it saves.
     if norm := linear.norm:
         source = linear.input
@@ -51,4 +60,4 @@ def _linear(linear: Linear, normalised: Normalised) -> Iterator[Operator]:
         linear = replace(
             linear, input=gathered[linear.input], formula=substitute(linear.formula, dict(gathered.items()))
         )
-    yield WideLinear.of(linear)
+    yield form.of(linear)

@@ -16,6 +16,7 @@ from mpkc.ir.operator import Operator
 from mpkc.ir.tgraph import TGraph
 from mpkc.ir.values import Activation, Array, Constant, row_stride
 from mpkc.model import Model
+from mpkc.ops.experts import ExpertUp
 from mpkc.ops.linear import Linear
 from mpkc.ops.tokens import TOKENS_PORT, Publish
 from mpkc.passes.form_waves import form_waves
@@ -91,7 +92,9 @@ def _first_fault(
             return f"{where}: given its inputs, its result {how}{_weights_of(operator)}"
         if not drift and distance(actual[output], ideal[output])[0] > tolerance:
             drift = where
-    return f"{drift or 'only in the outputs'}: each operator is right, but their rounding adds up; try a finer --dtype"
+    is_sparse = any(isinstance(own, ExpertUp) for own in graph.operators)
+    cause = "their rounding adds up" + (", or tips a router's choice between close experts" if is_sparse else "")
+    return f"{drift or 'only in the outputs'}: each operator is right, but {cause}; try a finer --dtype"
 
 
 def _gives_logits(operator: Operator) -> bool:
@@ -179,7 +182,7 @@ class _Probe:
         compiled._handle.read_buffer(buffer, data)
         row, column = np.ix_(range(value.rows or rows), range(value.width))
         places = row * row_stride(value.width) + column
-        if not value.rows and self.rows == _runtime.PANEL_ROWS and self.dtype != "fp32":
+        if not value.rows and self.rows == _runtime.PANEL_ROWS and element != "fp32":
             panel, within = np.divmod(column, _runtime.PANEL_COLUMNS)
             places = (panel * self.rows + row) * _runtime.PANEL_COLUMNS + (within ^ row % 8 * 8)
         found: Array = data.view(NUMPY_TYPES.get(element, element))[places]

@@ -16,6 +16,7 @@ constexpr int kMaxWorkers = 256;
 constexpr int kMaxOperands = 11;
 constexpr int kMaxPorts = 256;
 constexpr int kMaxStopTokens = 16;
+constexpr int kMaxExperts = 512, kMaxChosen = 16;  // of a layer, and of a row
 constexpr int kKvPagePositions = 64;
 constexpr int kCounterStride = 32;  // one 128-byte line per event counter
 constexpr uint32_t kNone = 0xFFFFFFFF;
@@ -69,6 +70,7 @@ struct alignas(128) WorkerQueue {
 struct Signals {
   uint64_t fault;      // the complement of the least (step << 32 | task index) at which a worker timed out
   uint64_t bad_value;  // the complement of the least task index that met an index out of range, or a divisor of zero
+  alignas(128) uint32_t expert_reads;
   alignas(128) uint32_t plans_written;
   alignas(128) uint32_t plans_read;  // summed over the workers
   alignas(128) StepPlan plan;

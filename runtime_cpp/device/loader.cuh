@@ -1,11 +1,14 @@
-// The loader: one thread that streams weights and cached KV into the ring. In a narrow step it never waits for an
-// event, so the memory bus stays busy while the compute warps do. A second loader serves just-in-time tasks.
+// The loader: one thread that streams weights and cached KV into the ring. In a narrow step it waits for no task but a
+// router, so the memory bus stays busy while the compute warps wait. A second loader serves just-in-time tasks.
 //
 // A lone thread waits out the latency of every instruction, and the bus with it, so the path of a page is kept short.
 #pragma once
 
 #include "device/shared.cuh"
 
+#ifndef MPKC_PACE
+#define MPKC_PACE 300
+#endif
 namespace mpkc {
 
 // Once a call has returned false or null, the loader has been stopped, and the task's `load` must return.
@@ -13,9 +16,10 @@ class Loader {
  public:
   MPKC_DEVICE Loader(const Launch& launch, Shared& shared) : launch(launch), shared_(shared) {}
 
-  // Fills the next page with what this worker alone reads.
+  // Fills the next page with what this worker alone reads, with kMore loads in flight than usual.
+  template <int kMore = 0>
   MPKC_DEVICE bool load_page(const void* from, uint32_t bytes) {
-    if (!await_turn()) return false;
+    if (!await_turn(kMore)) return false;
     ptx::bulk_copy(shared_.ring[next_.page], from, bytes, &shared_.full[next_.page]);
     next_.advance();
     return true;
@@ -59,6 +63,26 @@ class Loader {
     ptx::fence_proxy_async();
     return true;
   }
+
+  // The list that the running task's compute warps are about to make. Meanwhile the bus would idle, so it brings bytes
+  // that are needed later into L2, no faster than the bus delivers them: the first expert must not queue behind them.
+  MPKC_DEVICE const Routing* await_routing(const uint8_t* later, uint32_t bytes) {
+    constexpr uint32_t kBytes = 4096, kCycles = MPKC_PACE;
+    uint32_t* const wanted = &shared_.routing.wanted;
+    uint32_t done = 0, last = ptx::cycles() - kCycles;
+    ptx::flag_release(wanted, 1);
+    const bool listed = wait([&] {
+      if (done < bytes && ptx::cycles() - last >= kCycles) {
+        last = ptx::cycles();
+        ptx::prefetch(later + done, least(bytes - done, +kBytes)), done += kBytes;
+      }
+      return !ptx::flag_acquire(wanted);
+    });
+    if (!listed) ptx::flag_set(wanted, 0);
+    return listed ? &shared_.routing : nullptr;
+  }
+  // It stays until the loader asks for the next.
+  MPKC_DEVICE const Routing& routing() const { return shared_.routing; }
 
   // The running task whole. The copy that `load` gets is fetched a task ahead, and each field used takes registers.
   MPKC_DEVICE const Task& descriptor() const { return *descriptor_; }
@@ -122,8 +146,8 @@ class Loader {
 
   // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
   // Past a ring's worth of pages the task's own hand-over is done, and one more keeps the bus full.
-  MPKC_DEVICE bool await_turn() {
-    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_pages_ > kRingPages));
+  MPKC_DEVICE bool await_turn(int more = 0) {
+    const RingCursor earlier = next_.back(launch.loads_in_flight + more + (++task_pages_ > kRingPages));
     return await_empty() && wait([&] { return has_landed(earlier); });
   }
   MPKC_DEVICE bool await_empty() const {

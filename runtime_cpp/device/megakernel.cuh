@@ -22,7 +22,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
   if (thread == 0) {
     shared.steps_planned = shared.steps_loaded = shared.halted = 0;
     shared.era = shared.loaders_stopped[0] = shared.loaders_stopped[1] = 0;
-    shared.jit_issued = shared.jit_loaded = 0;
+    shared.jit_issued = shared.jit_loaded = shared.routing.wanted = 0;
     shared.task_index = kNone;
   }
   ptx::sync_warp();

@@ -60,6 +60,11 @@ MPKC_DEVICE uint64_t now_ns() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
 }
+MPKC_DEVICE uint32_t cycles() {
+  uint32_t count;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(count));
+  return count;
+}
 MPKC_DEVICE void sleep_ns(uint32_t ns) { __nanosleep(ns); }
 // Marks one turn of a polling loop, where the emulator runs other threads.
 MPKC_DEVICE void spin() {}
@@ -154,6 +159,10 @@ MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pie
     for (int piece = 0; piece < pieces; ++piece) copy(piece);
   }
 }
+// Into L2.
+MPKC_DEVICE void prefetch(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
 // Orders ordinary accesses before it with bulk copies after it.
 MPKC_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
 // The same for shared memory alone, which costs far less.
@@ -182,8 +191,8 @@ MPKC_DEVICE void store_relaxed(uint32_t* p, uint32_t value) {
 MPKC_DEVICE void store_release(uint64_t* p, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
 }
-MPKC_DEVICE void count_relaxed(uint32_t* p) {
-  asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory");
+MPKC_DEVICE void count_relaxed(uint32_t* p, uint32_t amount = 1) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(p), "r"(amount) : "memory");
 }
 // These two return the new count.
 MPKC_DEVICE uint32_t increment_relaxed(uint32_t* p) {

@@ -42,7 +42,7 @@ struct Record {
 };
 
 struct Statistics {
-  uint64_t steps, wide_steps, rows, preemptions, evictions, free_pages;
+  uint64_t steps, wide_steps, rows, preemptions, evictions, free_pages, expert_reads;
 };
 
 // In mapped host memory.

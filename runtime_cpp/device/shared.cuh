@@ -18,6 +18,20 @@ constexpr int kControlledThreads = kComputeThreads + 32;
 
 constexpr uint32_t kJitSlot = 2;
 
+// Which experts a layer's rows have chosen; see tasks/expert_shares.cuh.
+struct Routing {
+  struct alignas(4) Batch {
+    uint16_t expert;
+    uint16_t rows;  // in a narrow step a bit for each; in a wide one, how many the expert's earlier batches have
+  };
+  uint32_t wanted;  // the loader sets it, and the task that then writes the rest clears it
+  uint32_t count;
+  Batch batches[kMaxExperts + kMaxWideRows * kMaxChosen / kPanelRows];  // by rising expert
+  // In a narrow step.
+  uint32_t chosen[kMaxRows][kMaxExperts / 32];
+  float weights[kMaxRows][kMaxChosen];
+};
+
 struct Shared {
   alignas(128) uint8_t ring[kRingPages][kPageBytes];
   alignas(128) uint8_t warp_scratch[kComputeWarps][kWarpScratchBytes];
@@ -36,6 +50,7 @@ struct Shared {
   uint32_t next_slot;   // in a graph with just-in-time tasks, which of `tasks` runs; kNone ends the step
   uint32_t task_index;  // what the controller waits for or on
   uint32_t halted;      // the launch is over, or its deadline has passed
+  Routing routing;
 };
 static_assert(sizeof(Shared) <= 227 * 1024, "the ring and scratch areas exceed the 227 KB that one block may have");
 

@@ -36,6 +36,7 @@ template <int kCount>
 void shrink_registers() {}
 
 uint64_t now_ns();
+inline uint32_t cycles() { return now_ns(); }
 void sleep_ns(uint32_t ns);
 void spin();
 
@@ -71,6 +72,11 @@ template <int kMost, int kFromStride, int kToStride, bool kStreamed = false>
 void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
   copy_pieces(to, kToStride, from, kFromStride, bytes, std::clamp(pieces, 0, kMost), barrier);
 }
+// It touches the last byte, so that ASan checks the range.
+inline void prefetch(const void* from, uint32_t bytes) {
+  emulator::require_alignment(reinterpret_cast<uintptr_t>(from) | bytes, 16, "cp.async.bulk.prefetch");
+  static_cast<void>(static_cast<const volatile char*>(from)[bytes - 1]);
+}
 inline void fence_proxy_async() {}
 inline void fence_proxy_async_shared() {}
 
@@ -93,7 +99,7 @@ inline void store_relaxed(uint32_t* p, uint32_t value) { *p = value, emulator::s
 inline void store_release(uint64_t* p, uint64_t value) { *p = value, emulator::signal(); }
 inline uint32_t increment_relaxed(uint32_t* p) { return emulator::signal(), ++*p; }
 inline uint32_t increment_acquire_release(uint32_t* p) { return increment_relaxed(p); }
-inline void count_relaxed(uint32_t* p) { increment_relaxed(p); }
+inline void count_relaxed(uint32_t* p, uint32_t amount = 1) { *p += amount, emulator::signal(); }
 inline void increment_release(uint32_t* p) { increment_relaxed(p); }
 inline void atomic_max(uint64_t* p, uint64_t value) { *p = value > *p ? value : *p; }
 

@@ -105,6 +105,7 @@ typedef struct mpkc_statistics {
   uint64_t preemptions;       /* running requests that lost their KV */
   uint64_t evictions;         /* kept sequences that did */
   uint64_t kv_positions_held; /* after the last step, in whole pages */
+  uint64_t expert_reads;      /* times that an expert's weights were read, over all layers */
 } mpkc_statistics;
 
 /* An input or output. Its tensor has any leading dimensions, the same for all ports, then `row_shape`. */

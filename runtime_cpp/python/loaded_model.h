@@ -75,7 +75,8 @@ class LoadedModel {
     call(library_.get_statistics, handle_, &own);
     return py::dict("is_running"_a = bool(own.is_running), "launches"_a = own.launches, "steps"_a = own.steps,
                     "wide_steps"_a = own.wide_steps, "rows"_a = own.rows, "preemptions"_a = own.preemptions,
-                    "evictions"_a = own.evictions, "kv_positions_held"_a = own.kv_positions_held);
+                    "evictions"_a = own.evictions, "kv_positions_held"_a = own.kv_positions_held,
+                    "expert_reads"_a = own.expert_reads);
   }
 
   void run(const py::dict& values, uintptr_t stream) {

@@ -64,6 +64,8 @@ void define_format(py::module_& module) {
   module.attr("NONE") = kNone;
   module.attr("MAX_ROWS") = kMaxRows;
   module.attr("MAX_WIDE_ROWS") = kMaxWideRows;
+  module.attr("MAX_EXPERTS") = kMaxExperts;
+  module.attr("MAX_CHOSEN") = kMaxChosen;
   module.attr("PANEL_ROWS") = kPanelRows;
   module.attr("PANEL_COLUMNS") = kPanelColumns;
   module.attr("MAX_WORKERS") = kMaxWorkers;

@@ -107,9 +107,11 @@ class BlobReader {
       require(piece.weight < blob_.weights.size() && piece.buffer < blob_.buffers.size(), "a piece names no weight");
       const format::Weight& weight = blob_.weights[piece.weight];
       const format::Buffer& buffer = blob_.buffers[piece.buffer];
-      require(piece.count && uint64_t(piece.start) + piece.count <= (piece.transposed ? weight.columns : weight.rows) &&
-                  buffer.columns == (piece.transposed ? weight.rows : weight.columns),
-              "a piece lies outside its weight");
+      const uint64_t matrix = piece.start / weight.columns, count = piece.count;
+      const bool inside = piece.transposed ? piece.start % weight.columns + count <= weight.columns &&
+                                                 (matrix + 1) * buffer.columns <= weight.rows
+                                           : piece.start + count <= weight.rows && buffer.columns == weight.columns;
+      require(count && buffer.columns && inside, "a piece lies outside its weight");
       const uint64_t rows =
           buffer.kind == format::kMatrix
               ? buffer.bytes / (uint64_t(ceil_div(buffer.columns, kBlockColumns)) * kBlockBytes) * kGroupRows

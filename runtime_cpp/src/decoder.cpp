@@ -242,7 +242,8 @@ mpkc_statistics Decoder::statistics() {
           own.rows,
           own.preemptions,
           own.evictions,
-          (session_.kv_pages() - own.free_pages) * kKvPagePositions};
+          (session_.kv_pages() - own.free_pages) * kKvPagePositions,
+          own.expert_reads};
 }
 
 }  // namespace mpkc

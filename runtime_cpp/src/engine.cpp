@@ -146,8 +146,8 @@ void Engine::launch(uint32_t max_steps) {
 
 Statistics Engine::statistics() const {
   const Statistics& own = mailbox().statistics;
-  return {acquire(own.steps),       acquire(own.wide_steps), acquire(own.rows),
-          acquire(own.preemptions), acquire(own.evictions),  acquire(own.free_pages)};
+  return {acquire(own.steps),     acquire(own.wide_steps), acquire(own.rows),        acquire(own.preemptions),
+          acquire(own.evictions), acquire(own.free_pages), acquire(own.expert_reads)};
 }
 
 }  // namespace mpkc

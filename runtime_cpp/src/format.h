@@ -65,7 +65,7 @@ struct Shape {
 
 struct Weight {
   uint32_t name, element;
-  uint32_t rows, columns;  // a vector has one row
+  uint32_t rows, columns;  // the last axis gives the columns
   uint64_t file_offset;    // in weights.safetensors; 0 if it is filled at random
   uint64_t checksum;
   float mean, deviation;  // of the random fill
@@ -80,7 +80,8 @@ struct Buffer {
 inline bool is_constant(const Buffer& buffer) { return buffer.kind >= kMatrix && buffer.kind <= kTable; }
 inline bool is_callers(const Buffer& buffer) { return buffer.kind >= kPort; }
 
-// Row `start + i` of a weight (its column, if transposed) becomes row `destination + i * step` of a buffer.
+// Row `start + i` of a weight becomes row `destination + i * step` of a buffer. If it is transposed, the weight is a
+// stack of matrices with as many rows as the buffer has columns; each is transposed, and a piece lies within one.
 struct Piece {
   uint32_t weight, buffer, transposed, start, count, destination, step;
 };

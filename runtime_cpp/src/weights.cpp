@@ -24,7 +24,9 @@ std::vector<const Tensor*> match_names(const Blob& blob, const std::vector<Tenso
     }
     const format::Weight& weight = blob.weights[found->second];
     const Shape shape{weight.rows, weight.columns};
-    if (tensor.shape != shape && !(weight.rows == 1 && tensor.size == weight.columns)) {
+    // A stack of matrices counts as one.
+    const bool rows_fit = weight.rows == 1 || (tensor.shape.size() > 1 && tensor.shape.back() == weight.columns);
+    if (!rows_fit || uint64_t(tensor.size) != uint64_t(weight.rows) * weight.columns) {
       fail(MPKC_INVALID_ARGUMENT, "the weight '", tensor.name, "' has the shape ", to_string(tensor.shape),
            ", and the model needs ", to_string(weight.rows == 1 ? Shape{weight.columns} : shape));
     }
@@ -93,22 +95,22 @@ class WeightLoader {
 
   // `job` covers a chunk of whole rows; this narrows it to the piece.
   void pack_piece(PackJob job, const format::Piece& piece) const {
-    job.columns = job.weight_columns;
-    if (piece.transposed) {
-      job.column = piece.start, job.columns = piece.count;
-    } else {
-      const uint32_t first = std::max(job.row, piece.start);
-      const uint32_t end = std::min(job.row + job.rows, piece.start + piece.count);
-      if (first >= end) return;
-      const uint64_t skipped = uint64_t(first - job.row) * job.weight_columns * bytes_of(job.source_element);
-      if (job.source) job.source = static_cast<const char*>(job.source) + skipped;
-      job.row = first, job.rows = end - first;
-    }
     const format::Buffer& buffer = blob_.buffers[piece.buffer];
+    job.columns = job.weight_columns, job.first_row = job.start = piece.start;
+    uint32_t rows = piece.count;
+    if (piece.transposed) {
+      job.first_row = piece.start / job.weight_columns * buffer.columns, rows = buffer.columns;
+      job.column = job.start = piece.start % job.weight_columns, job.columns = piece.count;
+    }
+    const uint32_t first = std::max(job.row, job.first_row), end = std::min(job.row + job.rows, job.first_row + rows);
+    if (first >= end) return;
+    const uint64_t skipped = uint64_t(first - job.row) * job.weight_columns * bytes_of(job.source_element);
+    if (job.source) job.source = static_cast<const char*>(job.source) + skipped;
+    job.row = first, job.rows = end - first;
     job.target = buffers_[piece.buffer].get();
     job.target_element = buffer.kind == format::kTable ? Element::kFp32 : Element(blob_.model.element);
     job.target_columns = buffer.columns, job.fragments = buffer.kind == format::kMatrix;
-    job.transposed = piece.transposed, job.start = piece.start;
+    job.transposed = piece.transposed;
     job.destination = piece.destination, job.step = piece.step;
     platform::pack(job);
   }

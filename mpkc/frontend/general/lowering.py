@@ -22,7 +22,7 @@ from mpkc.ops.linear import Linear
 from mpkc.ops.products import MaskedAttention, Matmul
 
 MOST_REPEATED = 16  # operations that each user computes anew, which saves a hand-over
-COSTLY_OPS = {*REDUCTION_OPS, "softmax", "cumsum", "matmul", "put", "sin", "cos", "tan", "pow"}
+COSTLY_OPS = {*REDUCTION_OPS, "softmax", "cumsum", "matmul", "put", "add_at", "sin", "cos", "tan", "pow"}
 _ELEMENTS = {"float": "fp32", "int": "int64", "bool": "bool"}
 
 

@@ -57,7 +57,7 @@ def broadcast_from(at: Coordinates, shape: Shape) -> Coordinates:
     return tuple(_ZERO if size == 1 else own for own, size in zip(at[len(at) - len(shape) :], shape, strict=True))
 
 
-def _before(node: Node, at: Coordinates) -> Coordinates:
+def before(node: Node, at: Coordinates) -> Coordinates:
     source = node.inputs[0]
     if node.op == "reshape":
         return reshaped(at, node.shape, source.shape)
@@ -77,7 +77,7 @@ def before_layout(node: Node) -> Node:
 
 def follow_layout(node: Node, at: Coordinates, until: Collection[Node] = ()) -> tuple[Node, Coordinates]:
     while node.op in LAYOUT_OPS and node not in until:
-        node, at = node.inputs[0], _before(node, at)
+        node, at = node.inputs[0], before(node, at)
     return node, at
 
 
@@ -152,7 +152,7 @@ class Expander:
         elif node in sources:
             yield replace(term, source=sources.index(node))
         elif node.op in LAYOUT_OPS:
-            yield from self._terms(node.inputs[0], replace(term, at=_before(node, term.at)), sources)
+            yield from self._terms(node.inputs[0], replace(term, at=before(node, term.at)), sources)
         elif node.op == "concat":
             axis, along = node.detail, term.at[node.detail]
             for part in node.inputs:

@@ -1,7 +1,7 @@
 """Recognises a decoder. It is traced over every position of the context, and must be the same at all of them."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -100,10 +100,12 @@ def _first_reading(
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def run_trace(signature: Signature, window: Window, precise: bool = False) -> tuple[Tracer, list[Node], list[Node]]:
+def run_trace(
+    signature: Signature, window: Window, tracer: Callable[[], Tracer] = Tracer
+) -> tuple[Tracer, list[Node], list[Node]]:
     """The tracer, the inputs and the outputs, once the signature has learned all that a trace can teach it."""
     for _ in range(2 * len(signature.program.inputs) + 2):
-        t = Tracer(precise)
+        t = tracer()
         inputs = signature.inputs(t, window)
         try:
             outputs = signature.program.trace(t, inputs)

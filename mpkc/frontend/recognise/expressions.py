@@ -151,6 +151,13 @@ class Speller:
             writer = self._writer(node, at[axis], of)
             new_value = of(rest[1], _with(at, axis, index.within(writer, rest[0].size)))
             return call("where", call("less", writer, index.ZERO), of(x, at), new_value)
+        if node.op == "add_at":
+
+            def term(k: Expr) -> Expr:
+                is_here = call("equal", self.place(rest[0], (k,), x.shape[axis], of, node), at[axis])
+                return call("where", is_here, of(rest[1], _with(at, axis, k)), literal(0, node.kind))
+
+            return call("add", of(x, at), reduced("sum", rest[0].size, at, term))
         return _joined([part for part in node.inputs if part.size], axis, at, of)
 
     def _writer(self, node: Node, here: Expr, of: Callable[[Node, At], Expr]) -> Expr:

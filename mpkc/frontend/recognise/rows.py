@@ -23,6 +23,7 @@ from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Constant
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise, Input, Output
+from mpkc.ops.experts import ExpertDown, ExpertUp
 from mpkc.ops.generated import Generated
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import InputNorm, Norm
@@ -154,7 +155,12 @@ class RowFinder:
                 )
                 self._anchored[node] = is_whole and any(map(self._is_anchored, passes))
             else:
-                is_own = node.op == "input" or node in self._cuts or self._is_linear(node) or self._is_embedding(node)
+                is_own = (
+                    node.op in ("input", "experts")
+                    or node in self._cuts
+                    or self._is_linear(node)
+                    or self._is_embedding(node)
+                )
                 self._anchored[node] = is_own or self._is_norm(node) or bool(self.attention and is_attention(node))
         return self._anchored[node]
 
@@ -190,6 +196,8 @@ class RowFinder:
             return self._observed(output, partial(self._attention, self.attention, node, output))
         if node.op == "input" and not self.attention:
             return Input(node.detail, output, self.inputs.index(node))
+        if node.op == "experts":
+            return self._experts(node, output)
         if self._is_embedding(node):
             return Embed(node.origin, output, matrix_of(self.t, node.inputs[0], transposed=False))
         if self._is_linear(node):
@@ -204,6 +212,18 @@ class RowFinder:
             )
             return Elementwise(node.origin, output, Call(node.op, tuple(operands)))
         return self._generated(value, output)
+
+    def _experts(self, node: Node, output: Activation) -> ExpertDown:
+        block, (x, logits) = node.detail, map(self._value, node.inputs)
+        router = block.router
+        if logits.width != router.experts:
+            raise node.refuse("each token must choose its experts once")
+        slots = Activation(f"{output.name}.slots", block.matrices[0].rows // router.experts * router.chosen)
+        up = ExpertUp(node.origin, slots, block.formula, x, block.matrices, router=router, logits=logits)
+        self._found.append(((node.index, 0), up))
+        return ExpertDown(
+            node.origin, output, PRODUCT, slots, (block.down,), router=router, logits=logits, bias=block.bias
+        )
 
     def _generated(self, value: _Value, output: Activation) -> Generated:
         root = value.node

@@ -37,9 +37,9 @@ class Planner {
     }
     publish(0, 0, false, 0, 0);
     slots_.report_token();
+    report_statistics();
     slots_.save();
     if (lane_ < kMaxGraphs) launch_.serving->epochs[lane_] = epochs;
-    report_statistics();
     if (lane_ == 0) ptx::host_store(&launch_.mailbox->ended_well, 1);
   }
 
@@ -125,19 +125,23 @@ class Planner {
     return choice.stops ? Finish::kStop : own.length == own.limit ? Finish::kLength : Finish::kRunning;
   }
 
-  MPKC_DEVICE void report_statistics() const {
-    const Statistics& own = slots_.statistics;
+  MPKC_DEVICE void report_statistics() {
+    Statistics& own = slots_.statistics;
+    const uint32_t expert_reads = ptx::load_relaxed(&launch_.signals->expert_reads);
+    own.expert_reads += expert_reads - expert_reads_, expert_reads_ = expert_reads;
     Statistics& host = launch_.mailbox->statistics;
     if (lane_ == 0) {
       ptx::host_store_wide(&host.steps, own.steps), ptx::host_store_wide(&host.wide_steps, own.wide_steps);
       ptx::host_store_wide(&host.rows, own.rows), ptx::host_store_wide(&host.free_pages, own.free_pages);
       ptx::host_store_wide(&host.preemptions, own.preemptions), ptx::host_store_wide(&host.evictions, own.evictions);
+      ptx::host_store_wide(&host.expert_reads, own.expert_reads);
     }
   }
 
   const Launch& launch_;
   Desk& desk_;
   const int lane_;
+  uint32_t expert_reads_ = 0;  // of this launch, that have been counted
   Slots slots_;
 };
 

@@ -1,66 +1,17 @@
-// output = formula(norm(input) W^T, ...) for 1 to 16 rows, on tensor cores.
-//
-// A page is one group of 8 weight rows by a chunk of 1024 columns, and each warp takes 128 of those columns.
-// A task works in passes of Op::kGroups groups. Within a pass:
-//   a round moves up to 8 pages from the ring to registers. The first round comes before the event, which
-//     takes those reads off the critical path and frees the pages for the loader;
-//   a stage copies the warp's own columns of the input to its scratch, 16 (row, chunk) slots at most, so no
-//     block barrier precedes the matmul and any depth fits;
-//   at the end the warps' partial sums are added in a fixed order, and the formula is applied.
-//
-// Borrowed weights lie by rows, as their owner keeps them. A lane then takes 8 neighbouring columns, the input is
-// staged in the matching order, and the groups of two matrices alternate.
+// output = formula(norm(input) W^T, ...) for 1 to 16 rows.
 #pragma once
 
-#include <type_traits>
-
-#include "device/loader.cuh"
-#include "device/tasks/formula.cuh"
-#include "device/tasks/moments.cuh"
+#include "device/tasks/narrow_pass.cuh"
 
 namespace mpkc {
 
-// Op: Type, kRows (a power of two), kDepth, kWidth, kGroups, kProducts (weight rows an output: 2 when gated),
-//     kFixed (the rows are the task's own, not the step's), kBorrowed, kNorm (RMS), kLayerNorm, kEpsilon, kArgmax,
-//     kTiles, kTensors, kVectors, formula().
-// Operands: weights, input, output, gain, then those of the formula, a second borrowed matrix, a LayerNorm's bias.
+// Op and operands: as for NarrowPass, with kFixed (the rows are the task's own, not the step's), kFloat (the output is
+// float32), kArgmax and kTiles.
 // With kArgmax the output is one Candidate a row and tile, and logits are stored only where a row asks.
 template <class Op>
 struct Linear {
-  using T = typename Op::Type;
-  static constexpr int kRows = Op::kRows, kGroups = Op::kGroups;
-
-  static constexpr int kChunkBlocks = kPageBytes / kBlockBytes, kWarpBlocks = kChunkBlocks / kComputeWarps;
-  static constexpr int kChunkColumns = kChunkBlocks * kBlockColumns;
-  static constexpr int kBlocks = ceil_div(Op::kDepth, kBlockColumns), kChunks = ceil_div(kBlocks, kChunkBlocks);
-
-  static constexpr int kSlotBytes = kWarpBlocks * kBlockColumns * 2 + 16;
-  static constexpr int kMostSlots = kRows > 1        ? 16
-                                    : Op::kLayerNorm ? 4
-                                    : Op::kNorm      ? 8
-                                                     : 16;  // gains take registers too
-  static constexpr int kStageChunks = kChunks < kMostSlots / kRows ? kChunks : kMostSlots / kRows;
-  static constexpr int kRoundChunks = [] {
-    int chunks = kStageChunks < 8 / kGroups ? kStageChunks : 8 / kGroups;
-    while (kStageChunks < kChunks && kStageChunks % chunks) --chunks;
-    return chunks;
-  }();
-  // Independent accumulators for each group, so that one mma needn't wait for the last.
-  static constexpr int kChains = kGroups == 1 ? 4 : kGroups < 4 ? 2 : 1;
-
-  static constexpr int kPassOutputs = kGroups * kGroupRows / Op::kProducts;
-  static constexpr int kItems = ceil_div(kRows * kPassOutputs, kComputeThreads);
-  static constexpr int kSquaresColumn = kGroups * kGroupRows, kPartialStride = kSquaresColumn + 4;
-  // When the whole input fits beside the partial sums, later passes reuse it. Otherwise they overwrite it.
-  static constexpr int kStageBytes = kStageChunks * kRows * kSlotBytes, kPartialBytes = kRows * kPartialStride * 4;
-  static constexpr bool kStagedOnce = kStageChunks == kChunks && kStageBytes + kPartialBytes <= kWarpScratchBytes;
-  static constexpr int kPartialOffset = kStagedOnce ? kStageBytes / 4 : 0;
-  static_assert(kGroups <= 8 && kStageBytes <= kWarpScratchBytes && kPartialBytes <= kWarpScratchBytes,
-                "a pass must fit a warp's registers and scratch");
-
-  static constexpr int kExtraOperand = 4 + Op::kTensors + Op::kVectors;
-  static constexpr int kBiasOperand = kExtraOperand + (Op::kBorrowed ? Op::kProducts - 1 : 0);
-  static constexpr int kRowBytes = (kChunks > 1 ? kChunkColumns : Op::kDepth) * 2;  // of borrowed weights in a page
+  using Pass = NarrowPass<Op>;
+  static constexpr int kPassOutputs = Pass::kPassOutputs, kItems = Pass::kItems;
 
   static MPKC_DEVICE int groups_of(const Task& task) {
     if (Op::kBorrowed) return ceil_div(task.columns, kGroupRows) * Op::kProducts;
@@ -70,66 +21,41 @@ struct Linear {
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
     if constexpr (Op::kBorrowed) return load_borrowed(task, loader);
-    constexpr uint64_t kGroupBytes = uint64_t(kBlocks) * kBlockBytes;
-    const uint8_t* pass = operand<uint8_t>(task, 0) + task.column * Op::kProducts / kGroupRows * kGroupBytes;
+    const uint8_t* pass = operand<uint8_t>(task, 0) + task.column * Op::kProducts / kGroupRows * Pass::kGroupBytes;
     MPKC_NO_UNROLL
-    for (int left = groups_of(task); left > 0; left -= kGroups, pass += kGroups * kGroupBytes) {
-      MPKC_NO_UNROLL
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const uint32_t bytes = least(kBlocks - chunk * kChunkBlocks, +kChunkBlocks) * kBlockBytes;
-        MPKC_NO_UNROLL
-        for (int group = 0; group < least(left, +kGroups); ++group) {
-          if (!loader.load_page(pass + group * kGroupBytes + chunk * kPageBytes, bytes)) return;
-        }
-      }
+    for (int left = groups_of(task); left > 0; left -= Op::kGroups, pass += Op::kGroups * Pass::kGroupBytes) {
+      if (!Pass::load(loader, pass, left)) return;
     }
   }
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int rows = kRows == 1 ? 1 : Op::kFixed ? task.rows : self.rows(), groups = groups_of(task);
-    const float gain_bound = bound_gains(task, self);
+    const int rows = Op::kRows == 1 ? 1 : Op::kFixed ? task.rows : self.rows(), groups = groups_of(task);
+    const float gain_bound = Pass::bound_gains(task, self);
+    const auto is_live = [&](int row) { return row < rows; };
     Candidate best[kItems];
-    float squares[kRows] = {};
+    float squares[Op::kRows] = {};
 
     MPKC_NO_UNROLL
-    for (int group = 0; group < groups; group += kGroups) {
+    for (int group = 0; group < groups; group += Op::kGroups) {
       const int column = task.column + group * kGroupRows / Op::kProducts;
       const int outputs = least<int>(task.column + task.columns - column, +kPassOutputs);
-      const bool stages = group == 0 || !kStagedOnce;
-      FormulaOperands<Op, 4> operands[kItems] = {};
-      float sums[kGroups][kChains][4] = {};
-      if (stages) {
-        MPKC_UNROLL
-        for (int row = 0; row < kRows; ++row) squares[row] = 0;
-      }
-
-      MPKC_NO_UNROLL
-      for (int chunk = 0; chunk < kChunks; chunk += kRoundChunks) {
-        const bool new_stage = stages && chunk % kStageChunks == 0;
-        Words2 gains[kStageChunks] = {}, biases[kStageChunks] = {};
-        Words4 weights[kRoundChunks][kGroups][kWarpBlocks];
-        if ((Op::kNorm || Op::kLayerNorm) && new_stage) load_vector(operand(task, 3), self, chunk, gains);
-        if (Op::kLayerNorm && new_stage) load_vector(operand(task, kBiasOperand), self, chunk, biases);
-        take_weights(self, chunk, groups - group, weights);
-        if (chunk == 0) {
-          // In later passes the partial sums of the last one must have been read.
-          group == 0 ? self.await_inputs() : self.sync();
-          for_each_item(self, rows, outputs,
-                        [&](int i, int row, int at) { operands[i].load(task, first_row(task) + row, column + at); });
-        }
-        if (new_stage) stage(task, self, rows, chunk, group == 0, gains, biases, ptx::reciprocal(gain_bound), squares);
-        multiply(self, chunk, weights, sums);
-      }
-
-      share_partials(self, rows, sums, gain_bound, stages, squares);
-      self.sync();
-      for_each_item(self, rows, outputs, [&](int i, int row, int at) {
-        const float value = finish(self, row, at, operands[i]);
+      typename Pass::Operands operands[kItems] = {};
+      Pass::run(task, self, first_row(task), rows, is_live, groups - group, group == 0, gain_bound, squares, [&] {
+        group == 0 ? self.await_inputs() : self.sync();
+        Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+          operands[i].load(task, first_row(task) + row, column + at);
+        });
+      });
+      Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+        const float value = Pass::finish(self, row, at, operands[i]);
+        const int place = (first_row(task) + row) * row_stride(Op::kWidth) + column + at;
         if constexpr (Op::kArgmax) {
           best[i].keep_best(Candidate::of(value, column + at));
           if (float* logits = self.shared.plan.segments[row].logits) logits[column + at] = value;
+        } else if constexpr (Op::kFloat) {
+          operand<float>(task, 2)[place] = value;
         } else {
-          operand(task, 2)[(first_row(task) + row) * row_stride(Op::kWidth) + column + at] = ptx::narrow(T{}, value);
+          operand(task, 2)[place] = ptx::narrow(typename Op::Type{}, value);
         }
       });
     }
@@ -138,226 +64,32 @@ struct Linear {
 
  private:
   static MPKC_DEVICE void load_borrowed(const Task& task, Loader& loader) {
-    const uint16_t *first = operand(task, 0), *second = operand(task, Op::kProducts > 1 ? kExtraOperand : 0);
+    const uint16_t *first = operand(task, 0), *second = operand(task, Op::kProducts > 1 ? Pass::kExtraOperand : 0);
     const int end = task.column + task.columns;
     MPKC_NO_UNROLL
     for (int pass = task.column; pass < end; pass += kPassOutputs) {
       MPKC_NO_UNROLL
-      for (int column = 0; column < Op::kDepth; column += kChunkColumns) {
+      for (int column = 0; column < Op::kDepth; column += Pass::kChunkColumns) {
         MPKC_NO_UNROLL
-        for (int group = 0; group < kGroups; ++group) {
+        for (int group = 0; group < Op::kGroups; ++group) {
           const int row = pass + group / Op::kProducts * kGroupRows;
           if (row >= end) break;
           const uint16_t* from = (group % Op::kProducts ? second : first) + int64_t(row) * Op::kDepth + column;
-          const bool loaded = kChunks == 1 ? loader.load_page(from, least(end - row, +kGroupRows) * kRowBytes)
-                                           : loader.load_rows<kGroupRows, Op::kDepth * 2, kRowBytes>(
-                                                 from, least(Op::kDepth - column, +kChunkColumns) * 2, end - row);
+          const bool loaded = Pass::kChunks == 1
+                                  ? loader.load_page(from, least(end - row, +kGroupRows) * Pass::kRowBytes)
+                                  : loader.load_rows<kGroupRows, Op::kDepth * 2, Pass::kRowBytes>(
+                                        from, least(Op::kDepth - column, +Pass::kChunkColumns) * 2, end - row);
           if (!loaded) return;
         }
       }
     }
   }
 
-  template <class Visit>
-  static MPKC_DEVICE void for_each_item(Compute& self, int rows, int outputs, Visit visit) {
-    MPKC_UNROLL
-    for (int i = 0; i < kItems; ++i) {
-      const int item = i * kComputeThreads + self.thread;
-      if (item / kPassOutputs < rows && item % kPassOutputs < outputs)
-        visit(i, item / kPassOutputs, item % kPassOutputs);
-    }
-  }
-
-  static MPKC_DEVICE bool has_chunk(int first, int offset) {
-    return kChunks % kRoundChunks == 0 || first + offset < kChunks;
-  }
-  static MPKC_DEVICE bool has_block(Compute& self, int chunk, int block) {
-    return kBlocks % kChunkBlocks == 0 || chunk * kChunkBlocks + self.warp * kWarpBlocks + block < kBlocks;
-  }
-
-  // The thread's four columns of a chunk, with zeros past the depth: padding may hold anything.
-  static MPKC_DEVICE Words2 load_columns(const uint16_t* row, Compute& self, int chunk) {
-    const int column = chunk * kChunkColumns + self.thread * 4;
-    if (Op::kDepth % (kChunkColumns * kStageChunks) != 0 && column >= Op::kDepth) return {0, 0};
-    Words2 words = ptx::load(reinterpret_cast<const Words2*>(row + column));
-    if (Op::kDepth % 4 != 0 && column + 4 > Op::kDepth) {
-      if (Op::kDepth % 4 == 1) words.x &= 0xFFFF;
-      words.y &= Op::kDepth % 4 == 3 ? 0xFFFF : 0;
-    }
-    return words;
-  }
-
-  static MPKC_DEVICE void load_vector(const uint16_t* vector, Compute& self, int first, Words2 (&words)[kStageChunks]) {
-    MPKC_UNROLL
-    for (int c = 0; c < kStageChunks; ++c) words[c] = load_columns(vector, self, first + c);
-  }
-
-  // Input times gain is rounded before 1/rms is known, and could overflow fp16. So there the warp's gains are
-  // divided by this power of two above them all, and its partial sums are multiplied by it.
-  static constexpr bool kBoundsGains = Op::kNorm && std::is_same_v<T, Fp16>;
-  static MPKC_DEVICE float bound_gains(const Task& task, Compute& self) {
-    if constexpr (!kBoundsGains) return 1;
-    float top = 0x1p-14f;
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const Words2 gain = load_columns(operand(task, 3), self, chunk);
-      top = fmaxf(top, fmaxf(fabsf(low_half<T>(gain.x)), fabsf(high_half<T>(gain.x))));
-      top = fmaxf(top, fmaxf(fabsf(low_half<T>(gain.y)), fabsf(high_half<T>(gain.y))));
-    }
-    return ptx::float_of((ptx::bits_of(warp_max(top)) + 0x7FFFFF) & 0x7F800000);
-  }
-
-  static MPKC_DEVICE void take_weights(Compute& self, int first, int groups,
-                                       Words4 (&weights)[kRoundChunks][kGroups][kWarpBlocks]) {
-    MPKC_UNROLL
-    for (int c = 0; c < kRoundChunks; ++c) {
-      MPKC_UNROLL
-      for (int g = 0; g < kGroups; ++g) {
-        if (has_chunk(first, c) && (g == 0 || g < groups)) {
-          const Page page = self.take_page();
-          const Words4* mine = reinterpret_cast<const Words4*>(page.data) + self.warp * kWarpBlocks * 32;
-          MPKC_UNROLL
-          for (int b = 0; b < kWarpBlocks; ++b)
-            weights[c][g][b] = Op::kBorrowed ? borrowed_piece(self, page, first + c, b) : mine[b * 32 + self.lane];
-          self.release_pages(page);
-        } else {
-          MPKC_UNROLL
-          for (int b = 0; b < kWarpBlocks; ++b) weights[c][g][b] = {};
-        }
-      }
-    }
-  }
-
-  static MPKC_DEVICE Words4 borrowed_piece(Compute& self, Page page, int chunk, int block) {
-    const int column = (self.warp * kWarpBlocks + block) * kBlockColumns + self.lane % 4 * 8;
-    if (Op::kDepth % kChunkColumns && chunk * kChunkColumns + column >= Op::kDepth) return {};
-    return *reinterpret_cast<const Words4*>(page.data + self.lane / 4 * kRowBytes + column * 2);
-  }
-
-  static MPKC_DEVICE uint32_t apply_gain(uint32_t pair, uint32_t gain, float gain_scale, float& squares) {
-    float low = low_half<T>(pair), high = high_half<T>(pair);
-    squares += low * low + high * high;
-    if (kBoundsGains) low *= gain_scale, high *= gain_scale;
-    return ptx::narrow_pair(T{}, low * low_half<T>(gain), high * high_half<T>(gain));
-  }
-
-  static MPKC_DEVICE void stage(const Task& task, Compute& self, int rows, int first, bool is_first_pass,
-                                const Words2 (&gains)[kStageChunks], const Words2 (&biases)[kStageChunks],
-                                float gain_scale, float (&squares)[kRows]) {
-    const uint16_t* input = operand(task, 1) + first_row(task) * row_stride(Op::kDepth);
-    Words2 slots[kStageChunks * kRows];
-    MPKC_UNROLL
-    for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
-      const int row = slot % kRows;
-      slots[slot] =
-          row < rows ? load_columns(input + row * row_stride(Op::kDepth), self, first + slot / kRows) : Words2{};
-    }
-    using Moments = RowMoments<T, kRows, Op::kDepth>;
-    if (Op::kLayerNorm && is_first_pass && first == 0) Moments::measure(self, input, rows);
-    ptx::sync_warp();  // the last stage has been read
-    MPKC_UNROLL
-    for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
-      Words2 words = slots[slot];
-      if constexpr (Op::kNorm) {
-        words.x = apply_gain(words.x, gains[slot / kRows].x, gain_scale, squares[slot % kRows]);
-        words.y = apply_gain(words.y, gains[slot / kRows].y, gain_scale, squares[slot % kRows]);
-      }
-      if constexpr (Op::kLayerNorm) {
-        const Moments moments(self, slot % kRows, Op::kEpsilon);
-        const Words2 gain = gains[slot / kRows], bias = biases[slot / kRows];
-        words = {moments.normalised(words.x, gain.x, bias.x), moments.normalised(words.y, gain.y, bias.y)};
-      }
-      uint8_t* const staged = self.scratch<uint8_t>(self.warp) + slot * kSlotBytes;
-      if constexpr (Op::kBorrowed) {
-        // A block's 16 pairs of columns are transposed, as a 4 by 4 matrix.
-        uint32_t* const pairs =
-            reinterpret_cast<uint32_t*>(staged) + self.lane / 8 * 16 + self.lane % 2 * 8 + self.lane % 8 / 2;
-        pairs[0] = words.x, pairs[4] = words.y;
-      } else {
-        reinterpret_cast<Words2*>(staged)[self.lane] = words;
-      }
-    }
-    ptx::sync_warp();
-  }
-
-  static MPKC_DEVICE void multiply(Compute& self, int first,
-                                   const Words4 (&weights)[kRoundChunks][kGroups][kWarpBlocks],
-                                   float (&sums)[kGroups][kChains][4]) {
-    // Up to 8 rows, one ldmatrix holds a whole block's A fragments; rows past kRows repeat earlier ones.
-    constexpr int kLanesAcrossRows = kRows > 8 ? 16 : 8;
-    const uint8_t* staged = self.scratch<uint8_t>(self.warp) +
-                            (first % kStageChunks * kRows + self.lane % kRows) * kSlotBytes +
-                            self.lane / kLanesAcrossRows * 16;
-    MPKC_UNROLL
-    for (int c = 0; c < kRoundChunks; ++c) {
-      MPKC_UNROLL
-      for (int b = 0; b < kWarpBlocks; ++b) {
-        if (!has_chunk(first, c) || !has_block(self, first + c, b)) continue;
-        const uint8_t* block = staged + c * kRows * kSlotBytes + b * kBlockColumns * 2;
-        Words4 front = ptx::load_matrices(block), back;
-        if constexpr (kRows > 8) {
-          back = ptx::load_matrices(block + 32);
-        } else {
-          back = {front.z, 0, front.w, 0}, front = {front.x, 0, front.y, 0};
-        }
-        MPKC_UNROLL
-        for (int g = 0; g < kGroups; ++g) {
-          ptx::mma(T{}, sums[g][2 * b % kChains], front, weights[c][g][b].x, weights[c][g][b].y);
-        }
-        MPKC_UNROLL
-        for (int g = 0; g < kGroups; ++g) {
-          ptx::mma(T{}, sums[g][(2 * b + 1) % kChains], back, weights[c][g][b].z, weights[c][g][b].w);
-        }
-      }
-    }
-  }
-
-  static MPKC_DEVICE void share_partials(Compute& self, int rows, const float (&sums)[kGroups][kChains][4],
-                                         float gain_bound, bool staged, const float (&squares)[kRows]) {
-    float* partials = self.scratch<float>(self.warp) + kPartialOffset;
-    ptx::sync_warp();  // they may replace the staged input
-    if (Op::kNorm && staged) {
-      MPKC_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const float total = warp_sum(squares[row]);
-        if (self.lane == 0) partials[row * kPartialStride + kSquaresColumn] = total;
-      }
-    }
-    MPKC_UNROLL
-    for (int i = 0; i < (kRows > 8 ? 4 : 2); ++i) {
-      const int row = self.lane / 4 + i / 2 * 8;
-      MPKC_UNROLL
-      for (int g = 0; g < kGroups; ++g) {
-        float sum = sums[g][0][i];
-        MPKC_UNROLL
-        for (int chain = 1; chain < kChains; ++chain) sum += sums[g][chain][i];
-        if (kBoundsGains) sum *= gain_bound;
-        if (row < rows) partials[row * kPartialStride + g * kGroupRows + self.lane % 4 * 2 + i % 2] = sum;
-      }
-    }
-  }
-
-  static MPKC_DEVICE float finish(Compute& self, int row, int output, const FormulaOperands<Op, 4>& operands) {
-    const auto total = [&](int column) {
-      const auto of = [&](int warp) {
-        return self.scratch<float>(warp)[kPartialOffset + row * kPartialStride + column];
-      };
-      return ((of(0) + of(1)) + (of(2) + of(3))) + ((of(4) + of(5)) + (of(6) + of(7)));
-    };
-    // The norm's scale commutes with the matmul, so it is applied here.
-    const float scale = Op::kNorm ? ptx::rsqrt(total(kSquaresColumn) * (1.0f / Op::kDepth) + Op::kEpsilon) : 1;
-    float products[Op::kProducts];
-    MPKC_UNROLL
-    for (int p = 0; p < Op::kProducts; ++p) {
-      constexpr int kRun = Op::kBorrowed ? kGroupRows : 1;
-      products[p] = total((output / kRun * Op::kProducts + p) * kRun + output % kRun) * scale;
-    }
-    return operands.apply(products);
-  }
-
   static MPKC_DEVICE void store_candidates(const Task& task, Compute& self, int rows, const Candidate (&best)[kItems]) {
     Candidate* all = self.scratch<Candidate>(0);
     self.sync();
-    for_each_item(self, rows, kPassOutputs, [&](int i, int row, int at) { all[row * kPassOutputs + at] = best[i]; });
+    Pass::for_each_item(self, rows, kPassOutputs,
+                        [&](int i, int row, int at) { all[row * kPassOutputs + at] = best[i]; });
     self.sync();
     for (int row = self.warp; row < rows; row += kComputeWarps) {
       Candidate winner;

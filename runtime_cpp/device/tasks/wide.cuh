@@ -53,12 +53,14 @@ struct FormulaPieces {
   static constexpr int kCount = Op::kTensors + Op::kVectors;
   Words4 pieces[kCount + 1];
 
-  MPKC_DEVICE void load(const Task& task, int row, int column) {
+  static MPKC_DEVICE FormulaPieces of(const Task& task, int row, int column) {
+    FormulaPieces own = {};
     MPKC_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      pieces[i] =
+      own.pieces[i] =
           load_piece(operand(task, kFirst + i) + (i < Op::kTensors ? wide_offset(row, column, Op::kWidth) : column));
     }
+    return own;
   }
 
   MPKC_DEVICE float apply(int index, const float* products) const {

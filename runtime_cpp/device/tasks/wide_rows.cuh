@@ -28,11 +28,7 @@ struct WideNorm : LoadsNothing {
       const float mean = Op::kCentered ? mean_of([](float x) { return x; }) : 0;
       const float scale = ptx::rsqrt(mean_of([&](float x) { return (x - mean) * (x - mean); }) + Op::kEpsilon);
 
-      const auto load = [&](int column) {
-        Loaded loaded = {input(column), {}};
-        loaded.operands.load(task, row, column);
-        return loaded;
-      };
+      const auto load = [&](int column) { return Loaded{input(column), FormulaPieces<Op, 2>::of(task, row, column)}; };
       for_each_piece<Op::kWidth>(self, load, [&](int column, const Loaded& loaded) {
         store_piece(operand(task, 1) + wide_offset(row, column, Op::kWidth), narrow_piece<T>([&](int i) {
                       const float normalised = (value_at<T>(loaded.input, i) - mean) * scale;
@@ -56,8 +52,7 @@ struct WideElementwise : LoadsNothing {
     for_each_row(task, self, self.rows(), [&](int row) {
       MPKC_NO_UNROLL
       for (int column = self.lane * 8; column < Op::kWidth; column += 256) {
-        FormulaPieces<Op, 1> operands;
-        operands.load(task, row, column);
+        const auto operands = FormulaPieces<Op, 1>::of(task, row, column);
         store_piece(operand(task, 0) + wide_offset(row, column, Op::kWidth),
                     narrow_piece<typename Op::Type>([&](int i) { return operands.apply(i, nullptr); }));
       }

@@ -1,0 +1,79 @@
+"""How a row chooses its experts, and weighs them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.regions import Region
+from mpkc.ir.values import Activation, Array, Constant, Operand, ceil_div
+from mpkc.ops.tiling import row_bands
+
+TASK_ROWS = 8  # one for each warp
+
+
+@dataclass(frozen=True)
+class Router:
+    """A row takes the experts with the best scores, and those scores are their weights."""
+
+    experts: int
+    chosen: int
+    sigmoid: bool = False  # or else the scores are a softmax
+    renormalised: bool = False  # a row's weights add up to one
+    bias: Constant | None = None  # on the scores, for the choice alone
+
+    def scores(self, logits: Array) -> Array:
+        powers = np.exp(-np.logaddexp(0, -logits) if self.sigmoid else logits - logits.max(-1, keepdims=True))
+        return np.asarray(powers if self.sigmoid else powers / powers.sum(-1, keepdims=True))
+
+    def weights(self, logits: Array, experts: Array) -> Array:
+        weights = np.take_along_axis(self.scores(logits), experts, -1)
+        return weights / weights.sum(-1, keepdims=True) if self.renormalised else weights
+
+    def route(self, logits: Array) -> Array:
+        """Each row's experts in rising order, and then their weights."""
+        keys = self.scores(logits) + self.bias.read() if self.bias else logits
+        experts = np.sort(np.argsort(-keys, stable=True)[:, : self.chosen])
+        return np.concatenate([experts, self.weights(logits, experts)], -1)
+
+    def settings(self, logits: Activation) -> Settings:
+        return {
+            "Experts": self.experts,
+            "Chosen": self.chosen,
+            "Sigmoid": self.sigmoid,
+            "Renormalised": self.renormalised,
+            "Biased": bool(self.bias),
+            "FloatLogits": logits.element == "fp32",
+        }
+
+    def __str__(self) -> str:
+        traits = ["sigmoid" if self.sigmoid else "softmax", self.renormalised and "renormalised", self.bias]
+        return f"{self.chosen} of {self.experts} by {' '.join(str(trait) for trait in traits if trait)}"
+
+
+@dataclass(frozen=True)
+class Route(Operator):
+    """For steps with too many rows for each expert task to route them all."""
+
+    header = "routing"
+
+    logits: Activation
+    router: Router
+    wide: bool = False
+
+    @staticmethod
+    def of(name: str, logits: Activation, router: Router, wide: bool) -> "Route":
+        return Route(name, Activation(f"{logits.name}.route", 2 * router.chosen, element="fp32"), logits, router, wide)
+
+    def operands(self) -> list[Operand | None]:
+        return [self.logits, self.output, self.router.bias]
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        return row_bands(rows, self.output.width, min(workers, ceil_div(rows, TASK_ROWS)))
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return self.router.settings(self.logits) | {"Wide": self.wide}
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return self.router.route(values[self.logits])

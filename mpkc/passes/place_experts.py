@@ -1,0 +1,52 @@
+"""Shortens the gap in which the loaders wait for a router, and gives them something to do in it."""
+
+from dataclasses import replace
+
+from mpkc.ir.graph import Graph
+from mpkc.ir.operator import Operator
+from mpkc.ops.experts import ExpertDown, ExpertLinear, ExpertUp
+from mpkc.ops.linear import Linear
+
+
+def place_experts(graph: Graph) -> Graph:
+    """A router runs as early as it can, so that a shared expert's weights stream meanwhile. An ExpertUp comes just
+    before its ExpertDown, because a worker holds one list of experts at a time.
+    """
+    operators, users = list(graph.operators), graph.users()
+    producers = {operator.output: operator for operator in operators}
+
+    def place_of(operator: Operator) -> int:
+        return next(place for place, own in enumerate(operators) if own is operator)
+
+    for down in [operator for operator in operators if isinstance(operator, ExpertDown)]:
+        router, up = producers[down.logits], producers[down.input]
+        assert isinstance(up, ExpertUp)
+        operators.pop(place_of(router))
+        operators.insert(max((place_of(producers[value]) + 1 for value in router.inputs()), default=0), router)
+        operators.pop(place_of(up))
+        later = (own for own in operators[place_of(down) :] if type(own) is Linear)
+        ahead = next((own.streamed for own in later), None)
+        operators.insert(place_of(down), replace(up, ahead=ahead))
+
+    # Rounded to 16 bits, the logits of many experts would often tie.
+    exact = {
+        own.output: replace(own.output, element="fp32")
+        for own in operators
+        if type(own) is Linear
+        and all(
+            isinstance(user, ExpertLinear) and user.logits == own.output != user.input for user in users[own.output]
+        )
+    }
+
+    def with_exact_logits(operator: Operator) -> Operator:
+        if isinstance(operator, ExpertLinear):
+            return replace(operator, logits=exact.get(operator.logits, operator.logits))
+        return replace(operator, output=exact[operator.output]) if operator.output in exact else operator
+
+    return graph.with_operators(map(with_exact_logits, operators))
+
+
+def balance_statically(graph: Graph) -> Graph:
+    return graph.with_operators(
+        replace(own, static=True) if isinstance(own, ExpertLinear) else own for own in graph.operators
+    )
