@@ -1,22 +1,25 @@
 """The published model shapes in shapes/, compiled with random weights."""
 
 import argparse
+import json
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import mpkc
-from mpkc.target import Launch
 
 SHAPES = Path(__file__).parent / "shapes"
 NAMES = ["qwen3-0.6b", "llama-3.2-1b", "qwen3-1.7b", "qwen3-8b"]
 SMALLEST_AND_LARGEST = [NAMES[0], NAMES[-1]]
+SPARSE = "qwen3-30b-a3b"
 MAX_CONTEXT = 8448  # holds the steps that are timed around 8,192
 
 
 def make_parser(description: str | None, default: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--models", nargs="+", choices=NAMES, default=default)
+    parser.add_argument("--models", nargs="+", choices=[*NAMES, SPARSE], default=default)
     parser.add_argument("--compiled", type=Path, metavar="DIR", help="use DIR/MODEL as it is, instead of compiling")
     return parser
 
@@ -29,11 +32,20 @@ def parse_for_gpu(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return options
 
 
-def artifact(name: str, compiled: Path | None, launch: Launch = "aot") -> Path:
-    folder = (compiled or Path("build")) / (name if launch == "aot" else f"{name}-{launch}")
+def config_of(name: str, layers: int | None = None) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads((SHAPES / name / "config.json").read_text())
+    return config | {"num_hidden_layers": layers or config["num_hidden_layers"]}
+
+
+def artifact(name: str, compiled: Path | None, layers: int | None = None, **options: Any) -> Path:
+    """Its folder is named after the shape, and the options that aren't the defaults."""
+    given = [str(own) for own in (layers, *options.values()) if own]
+    folder = (compiled or Path("build")) / "-".join([name, *given])
     if compiled:
         return folder
-    return mpkc.compile(SHAPES / name, folder, random_weights=True, max_context=MAX_CONTEXT, launch=launch)
+    with tempfile.TemporaryDirectory() as model:
+        Path(model, "config.json").write_text(json.dumps(config_of(name, layers)))
+        return mpkc.compile(model, folder, random_weights=True, max_context=MAX_CONTEXT, **options)
 
 
 def print_heading(*columns: str) -> None:

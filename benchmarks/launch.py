@@ -23,7 +23,7 @@ def main() -> None:
     print_heading("Model", "Launch", "Skewed", *(f"Batch {n}" for n in BATCHES), *(f"Prompt {n}" for n in PROMPTS))
     for name in options.models:
         for launch in get_args(Launch):
-            with mpkc.load(artifact(name, options.compiled, launch)) as model:
+            with mpkc.load(artifact(name, options.compiled, launch=None if launch == "aot" else launch)) as model:
                 print_row(name, launch, *(f"{result['ms_per_step']:.2f}" for result in measure(model)))
 
 

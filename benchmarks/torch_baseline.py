@@ -28,13 +28,16 @@ class Shape:
     head_dim: int
     vocabulary: int
     qk_norm: bool
+    experts: int
+    chosen: int
 
     @staticmethod
     def read(folder: Path) -> "Shape":
         c = json.loads((folder / "config.json").read_text())
-        sizes = c["num_hidden_layers"], c["hidden_size"], c["intermediate_size"]
+        sizes = c["num_hidden_layers"], c["hidden_size"], c.get("moe_intermediate_size", c["intermediate_size"])
         heads = c["num_attention_heads"], c["num_key_value_heads"], c["head_dim"]
-        return Shape(*sizes, *heads, c["vocab_size"], c["model_type"] == "qwen3")
+        experts = c.get("num_experts", 0), c.get("num_experts_per_tok", 0)
+        return Shape(*sizes, *heads, c["vocab_size"], c["model_type"].startswith("qwen3"), *experts)
 
 
 def random(*size: int, std: float | None = None) -> Tensor:
@@ -42,11 +45,13 @@ def random(*size: int, std: float | None = None) -> Tensor:
 
 
 def make_layer(s: Shape) -> Weights:
+    stack = [s.experts] if s.experts else []
     return {
         "qkv": random((s.heads + 2 * s.kv_heads) * s.head_dim, s.hidden),
         "o": random(s.hidden, s.heads * s.head_dim),
-        "gate_up": random(2 * s.ffn, s.hidden),
-        "down": random(s.hidden, s.ffn),
+        "router": random(s.experts, s.hidden),
+        "gate_up": random(*stack, 2 * s.ffn, s.hidden),
+        "down": random(*stack, s.hidden, s.ffn),
         "attn_norm": 1 + random(s.hidden),
         "mlp_norm": 1 + random(s.hidden),
         "q_norm": 1 + random(s.head_dim),
@@ -63,6 +68,17 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     return x * rope[0] + torch.cat([-b, a], -1) * rope[1]
 
 
+def mlp(s: Shape, w: Weights, x: Tensor) -> Tensor:
+    if not s.experts:
+        gate, up = F.linear(x, w["gate_up"]).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, w["down"])
+    scores, chosen = F.linear(x, w["router"]).topk(s.chosen)
+    # As products and sums, so that Inductor fuses the gathers into them. It reads an expert once for each of its rows.
+    gate, up = (w["gate_up"][chosen] * x[:, None, None]).sum(-1).chunk(2, -1)
+    hidden = F.silu(gate) * up * scores.softmax(-1)[..., None]
+    return (w["down"][chosen] * hidden[:, :, None]).sum(-1).sum(1)
+
+
 def block(s: Shape, w: Weights, x: Tensor, keys: Tensor, values: Tensor, rope: Tensor, at: Tensor) -> Tensor:
     qkv = F.linear(norm(x, w["attn_norm"]), w["qkv"]).view(len(keys), len(at), -1, s.head_dim)
     q, k, v = qkv.transpose(1, 2).split([s.heads, s.kv_heads, s.kv_heads], 1)
@@ -71,8 +87,7 @@ def block(s: Shape, w: Weights, x: Tensor, keys: Tensor, values: Tensor, rope: T
     keys[:, :, at], values[:, :, at] = rotate(k, rope), v
     mixed = F.scaled_dot_product_attention(rotate(q, rope), keys, values, is_causal=len(at) > 1, enable_gqa=True)
     x = x + F.linear(mixed.transpose(1, 2).reshape(len(x), -1), w["o"])
-    gate, up = F.linear(norm(x, w["mlp_norm"]), w["gate_up"]).chunk(2, -1)
-    return x + F.linear(F.silu(gate) * up, w["down"])
+    return x + mlp(s, w, norm(x, w["mlp_norm"]))
 
 
 def head(x: Tensor, gain: Tensor, table: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch.export import Dim
 SIZES = {"vocab_size": 131, "hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "eos_token_id": 7}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 96}
 SCALED = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 FAMILIES = {
     "llama": {"rope_parameters": SCALED | {"original_max_position_embeddings": 32}},
     "gemma2": {"attn_logit_softcapping": 0.2, "final_logit_softcapping": 2.0, "sliding_window": 6},
@@ -32,6 +33,9 @@ FAMILIES = {
         },
     },
     "qwen3": {"tie_word_embeddings": True},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 24},
+    "mixtral": {"num_local_experts": 11, "num_experts_per_tok": 2},
 }
 
 

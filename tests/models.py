@@ -39,7 +39,7 @@ def randomise(model):
     for name, weight in model.requires_grad_(False).named_parameters():
         noise = torch.randn(weight.shape, generator=generator, device="cpu")
         is_gain = weight.ndim == 1 and not name.endswith("bias")
-        weight.copy_(noise * weight.shape[1] ** -0.5 if weight.ndim == 2 else is_gain + 0.25 * noise)
+        weight.copy_(noise * weight.shape[-1] ** -0.5 if weight.ndim > 1 else is_gain + 0.25 * noise)
     return model.eval()
 
 
@@ -112,6 +112,9 @@ class Decoder(nn.Module):
     def for_each_head(self, cache):
         return cache.repeat_interleave(self.design.heads // self.design.kv_heads, 1)
 
+    def mlp(self, layer, x):
+        return layer.down(F.silu(layer.gate(x)) * layer.up(x))
+
     def forward(self, tokens, past):
         d, (batch, new), old = self.design, tokens.shape, past[0].shape[2]
         positions = torch.arange(old, old + new)
@@ -123,8 +126,7 @@ class Decoder(nn.Module):
             scores = self.rotate(layer.q_norm(q), angles) @ self.for_each_head(keys).transpose(2, 3)
             scores = self.masked(scores / (0.5 * d.head_dim**0.5), positions[:, None], torch.arange(old + new))
             x = x + layer.out((scores.softmax(-1) @ self.for_each_head(values)).transpose(1, 2).flatten(2))
-            y = layer.before_mlp(x)
-            x = x + layer.down(F.silu(layer.gate(y)) * layer.up(y))
+            x = x + self.mlp(layer, layer.before_mlp(x))
             present += [keys, values]
         return self.head(self.norm(x)), *present
 

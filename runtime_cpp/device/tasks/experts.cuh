@@ -45,18 +45,19 @@ struct ExpertUp {
       // Where the input stays in scratch, other experts will need the other rows.
       const auto is_live = [&](int row) { return Pass::kStagedOnce ? row < rows : chose(row); };
       typename Pass::Operands operands[Pass::kItems] = {};
-      int slots[Pass::kItems] = {};
+      int slot = 0;  // with more rows there is no register to find it early
       Pass::run(task, self, 0, rows, is_live, groups, is_first, gain_bound, squares, [&] {
         if (!is_first) self.sync();
         Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
           operands[i].load(task, 0, batch.expert * Op::kSlotWidth + column + at);
-          slots[i] = Choice::slot_of(routing.chosen[row], batch.expert);
+          if (Op::kRows == 1) slot = Choice::slot_of(routing.chosen[row], batch.expert);
         });
       });
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
         if (!chose(row)) return;
-        const float value = Pass::finish(self, row, at, operands[i]) * routing.weights[row][slots[i]];
-        operand(task, 2)[row * Op::kWidth + slots[i] * Op::kSlotWidth + column + at] =
+        if (Op::kRows > 1) slot = Choice::slot_of(routing.chosen[row], batch.expert);
+        const float value = Pass::finish(self, row, at, operands[i]) * routing.weights[row][slot];
+        operand(task, 2)[row * Op::kWidth + slot * Op::kSlotWidth + column + at] =
             ptx::narrow(typename Op::Type{}, value);
       });
       is_first = false;

@@ -247,12 +247,11 @@ struct WideExpertDown {
       Words4 terms[Op::kChosen];
       MPKC_UNROLL
       for (int slot = 0; slot < Op::kChosen; ++slot) terms[slot] = load_piece(term(task, row, slot, column));
-      store_piece(operand(task, 2) + wide_offset(row, column, Op::kWidth), narrow_piece<T>([&](int i) {
-                    float sum = 0;
-                    MPKC_UNROLL
-                    for (Words4 own : terms) sum += value_at<T>(own, i);
-                    return operands.apply(i, &sum);
-                  }));
+      float sums[8] = {};
+      MPKC_UNROLL
+      for (int i = 0; i < Op::kChosen * 8; ++i) sums[i % 8] += value_at<T>(terms[i / 8], i % 8);
+      store_piece(operand(task, 2) + wide_offset(row, column, Op::kWidth),
+                  narrow_piece<T>([&](int i) { return operands.apply(i, sums + i); }));
     }
     self.sync();
   }
