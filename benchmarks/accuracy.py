@@ -1,10 +1,11 @@
 """Compares logits at full model size with transformers' float32, beside the error of transformers' own bf16.
 
 Fails unless mpkc is within twice that error, and gives the same bits again, also with delays and NaN-filled buffers.
-A sparse model is cut to a few layers, and compared only at positions where no router is close to a tie.
+A sparse model is cut to a few layers, and gets tokens at which no router is close to a tie.
 """
 
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,14 +26,18 @@ import mpkc
 
 # Batch, length, and the rows of a step. The long one has its attention split, or comes in several chunks.
 CASES = [(1, 2100, 1), (16, 256, 1), (1, 2100, 1024), (16, 256, 1024)]
-LAYERS = {SPARSE: 3}  # each leaves fewer positions without a tie
-LEAST_MARGIN = 0.05  # between the logits of the last expert that is chosen and the first that isn't
+# The margin lies between the logits of the last expert that is chosen and the first that isn't.
+SPARSE_LAYERS, SPARSE_SHAPE, CANDIDATES, LEAST_MARGIN = 3, (16, 128), 128, 0.05
+
+
+def layers_of(name: str) -> int | None:
+    return SPARSE_LAYERS if name == SPARSE else None
 
 
 def make_model(name: str) -> Any:
     """Random weights under which attention is sharp enough for a wrong rotation or mask to show."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**config_of(name, LAYERS.get(name)))
+    config = transformers.AutoConfig.for_model(**config_of(name, layers_of(name)))
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     for weight in model.requires_grad_(False).parameters():
@@ -40,26 +45,36 @@ def make_model(name: str) -> Any:
     return model
 
 
-def reference_of(model: Any, ids: Any) -> tuple[Any, Any]:
-    """The logits, and which positions count."""
-    chosen = getattr(model.config, "num_experts_per_tok", 0)
-    result = model(ids, use_cache=False, **{"output_router_logits": True} if chosen else {})
-    counts = torch.ones_like(ids, dtype=torch.bool)
-    for logits in result.router_logits if chosen else ():
-        best = logits.topk(chosen + 1).values
-        counts &= (best[:, -2] - best[:, -1] > LEAST_MARGIN).view(ids.shape)
-    return result.logits, counts
+@cache
+def tokens_without_ties(name: str) -> Any:
+    """Each is the one of some random candidates that leaves its routers the widest margin."""
+    model, past, (batch, length) = make_model(name).float(), transformers.DynamicCache(), SPARSE_SHAPE
+    columns = []
+    for _ in range(length):
+        ids = torch.randint(model.config.vocab_size, (batch * CANDIDATES, 1), device="cuda")
+        past.batch_repeat_interleave(CANDIDATES)
+        logits = torch.stack(model.model(ids, past_key_values=past, output_router_logits=True).router_logits)
+        best = logits.topk(model.config.num_experts_per_tok + 1).values
+        margins, winners = (best[..., -2] - best[..., -1]).amin(0).view(batch, CANDIDATES).max(1)
+        assert margins.min() > LEAST_MARGIN
+        winners += torch.arange(batch, device="cuda") * CANDIDATES
+        past.batch_select_indices(winners)
+        columns.append(ids[winners])
+    return torch.cat(columns, 1)
 
 
-def errors(logits: Any, reference: Any, counts: Any) -> tuple[float, float]:
-    """The mean and the worst over the positions, of the relative distance."""
-    rows = ((logits.float() - reference).norm(dim=-1) / reference.norm(dim=-1))[counts]
+def errors(logits: Any, reference: Any) -> tuple[float, float]:
+    """The mean and the worst over all positions, of the relative distance."""
+    rows = (logits.float() - reference).norm(dim=-1) / reference.norm(dim=-1)
     return float(rows.mean()), float(rows.max())
 
 
 def check(name: str, folder: Any, batch: int, length: int, step_rows: int) -> bool:
     model = make_model(name)
     ids = torch.randint(model.config.vocab_size, (batch, length), device="cuda")
+    if name == SPARSE:
+        ids = tokens_without_ties(name)[:batch, :length].contiguous()
+        batch, length = ids.shape
     runs = []
     for jitter_seed, fill, repeats in ((0, "zero", 2), (1, "nan", 1)):
         options: dict[str, Any] = {"jitter_seed": jitter_seed, "fill": fill, "step_rows": step_rows}
@@ -68,12 +83,11 @@ def check(name: str, folder: Any, batch: int, length: int, step_rows: int) -> bo
                 logits = torch.full((batch, length, ours.vocabulary), torch.nan, device="cuda")
                 runs.append(ours.run({"input_ids": ids}, outputs={"logits": logits})["logits"])
     in_bf16 = model(ids, use_cache=False).logits
-    model.set_experts_implementation("eager")
-    reference, counts = reference_of(model.float(), ids)
-    own, theirs = errors(runs[0], reference, counts), errors(in_bf16, reference, counts)
+    reference = model.float()(ids, use_cache=False).logits
+    own, theirs = errors(runs[0], reference), errors(in_bf16, reference)
     repeats_exactly = all(torch.equal(runs[0], other) for other in runs[1:])
     shown = (f"{mean:.4f}, {worst:.4f}" for mean, worst in (own, theirs))
-    print_row(name, batch, length, int(counts.sum()), "wide" if step_rows > 1 else "narrow", *shown, repeats_exactly)
+    print_row(name, batch, length, "wide" if step_rows > 1 else "narrow", *shown, repeats_exactly)
     return repeats_exactly and all(a <= 2 * b for a, b in zip(own, theirs, strict=True))
 
 
@@ -83,10 +97,8 @@ def main() -> int:
     options = parse_for_gpu(parser)
     cases = [(batch, 256, rows) for batch in options.batch for rows in (1, 1024)] if options.batch else CASES
     print(f"transformers {transformers.__version__}")
-    print_heading(
-        "Model", "Batch", "Length", "Positions", "Steps", "mpkc: mean, worst", "transformers' bf16", "Same bits"
-    )
-    folders = {name: artifact(name, options.compiled, LAYERS.get(name)) for name in options.models}
+    print_heading("Model", "Batch", "Length", "Steps", "mpkc: mean, worst", "transformers' bf16", "Same bits")
+    folders = {name: artifact(name, options.compiled, layers_of(name)) for name in options.models}
     passed = [check(name, folder, *case) for name, folder in folders.items() for case in cases]
     return 0 if all(passed) else 1
 

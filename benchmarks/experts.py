@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from artifacts import SHAPES, SPARSE, artifact, make_parser, parse_for_gpu, print_heading, print_row
+from artifacts import MAX_CONTEXT, SHAPES, SPARSE, artifact, make_parser, parse_for_gpu, print_heading, print_row
 from torch_baseline import milliseconds_a_step
 
 import mpkc
@@ -14,7 +14,7 @@ BATCHES, CONTEXT, PROMPT = (1, 4, 16), 128, 2048
 
 
 def measure(folder: Path) -> tuple[list[dict[str, Any]], float]:
-    with mpkc.load(folder, kv_positions=2 * PROMPT) as model:
+    with mpkc.load(folder, kv_positions=MAX_CONTEXT) as model:
         steps = [time_generation(model, batch, CONTEXT, steps=64, repeats=5) for batch in BATCHES]
         return steps, time_prefill(model, 1, PROMPT, repeats=5)["ms_per_step"]
 

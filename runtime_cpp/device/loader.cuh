@@ -6,9 +6,6 @@
 
 #include "device/shared.cuh"
 
-#ifndef MPKC_PACE
-#define MPKC_PACE 300
-#endif
 namespace mpkc {
 
 // Once a call has returned false or null, the loader has been stopped, and the task's `load` must return.
@@ -16,10 +13,9 @@ class Loader {
  public:
   MPKC_DEVICE Loader(const Launch& launch, Shared& shared) : launch(launch), shared_(shared) {}
 
-  // Fills the next page with what this worker alone reads, with kMore loads in flight than usual.
-  template <int kMore = 0>
+  // Fills the next page with what this worker alone reads.
   MPKC_DEVICE bool load_page(const void* from, uint32_t bytes) {
-    if (!await_turn(kMore)) return false;
+    if (!await_turn()) return false;
     ptx::bulk_copy(shared_.ring[next_.page], from, bytes, &shared_.full[next_.page]);
     next_.advance();
     return true;
@@ -67,7 +63,7 @@ class Loader {
   // The list that the running task's compute warps are about to make. Meanwhile the bus would idle, so it brings bytes
   // that are needed later into L2, no faster than the bus delivers them: the first expert must not queue behind them.
   MPKC_DEVICE const Routing* await_routing(const uint8_t* later, uint32_t bytes) {
-    constexpr uint32_t kBytes = 4096, kCycles = MPKC_PACE;
+    constexpr uint32_t kBytes = 4096, kCycles = 300;
     uint32_t* const wanted = &shared_.routing.wanted;
     uint32_t done = 0, last = ptx::cycles() - kCycles;
     ptx::flag_release(wanted, 1);
@@ -146,8 +142,8 @@ class Loader {
 
   // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
   // Past a ring's worth of pages the task's own hand-over is done, and one more keeps the bus full.
-  MPKC_DEVICE bool await_turn(int more = 0) {
-    const RingCursor earlier = next_.back(launch.loads_in_flight + more + (++task_pages_ > kRingPages));
+  MPKC_DEVICE bool await_turn() {
+    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_pages_ > kRingPages));
     return await_empty() && wait([&] { return has_landed(earlier); });
   }
   MPKC_DEVICE bool await_empty() const {

@@ -7,10 +7,6 @@
 #include "device/tasks/expert_shares.cuh"
 #include "device/tasks/narrow_pass.cuh"
 
-#ifndef MPKC_UP_MORE
-#define MPKC_UP_MORE 1
-#define MPKC_DOWN_MORE 1
-#endif
 namespace mpkc {
 
 // Routes the rows, and multiplies its share of the chosen experts' gate and up matrices.
@@ -28,7 +24,7 @@ struct ExpertUp {
     if (!routing) return;
     for_each_pass(*routing, task.tile, [&](Routing::Batch batch, int group, int groups) {
       const uint64_t offset = (batch.expert * kExpertGroups + group) * Pass::kGroupBytes;
-      return Pass::template load<MPKC_UP_MORE>(loader, operand<uint8_t>(task, 0) + offset, groups);
+      return Pass::load(loader, operand<uint8_t>(task, 0) + offset, groups);
     });
   }
 
@@ -133,8 +129,6 @@ struct ExpertDown {
   static constexpr int kPaddedWidth = round_up(Op::kWidth, kGroupRows);
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
-    // As many bytes in flight as whole pages would be.
-    constexpr int kMore = Pass::kBlocks < Pass::kChunkBlocks ? MPKC_DOWN_MORE : 0;
     const Routing& routing = loader.routing();
     const int groups = ceil_div(task.columns, kGroupRows), count = routing.count;
     MPKC_NO_UNROLL
@@ -142,8 +136,7 @@ struct ExpertDown {
       MPKC_NO_UNROLL
       for (int index = 0; index < count; ++index) {
         const uint32_t first = (routing.batches[index].expert * kPaddedWidth + task.column) / kGroupRows + group;
-        if (!Pass::template load<kMore>(loader, operand<uint8_t>(task, 0) + first * Pass::kGroupBytes, groups - group))
-          return;
+        if (!Pass::load(loader, operand<uint8_t>(task, 0) + first * Pass::kGroupBytes, groups - group)) return;
       }
     }
   }

@@ -63,15 +63,13 @@ struct NarrowPass {
   static constexpr int kRowBytes = (kChunks > 1 ? kChunkColumns : Op::kDepth) * 2;  // of borrowed weights in a page
   static constexpr uint64_t kGroupBytes = uint64_t(kBlocks) * kBlockBytes;
 
-  // With kMore loads in flight than usual.
-  template <int kMore = 0>
   static MPKC_DEVICE bool load(Loader& loader, const uint8_t* weights, int groups) {
     MPKC_NO_UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint32_t bytes = least(kBlocks - chunk * kChunkBlocks, +kChunkBlocks) * kBlockBytes;
       MPKC_NO_UNROLL
       for (int group = 0; group < least(groups, +kGroups); ++group) {
-        if (!loader.load_page<kMore>(weights + group * kGroupBytes + chunk * kPageBytes, bytes)) return false;
+        if (!loader.load_page(weights + group * kGroupBytes + chunk * kPageBytes, bytes)) return false;
       }
     }
     return true;
