@@ -9,8 +9,8 @@ PAGE = """\
 # Operators
 
 This page is the output of `python -m mpkc.frontend.catalogue`. Any other operator is refused with its node, and so is
-an attribute or a variant that mpkc lacks, such as an accumulating scatter or a pool that rounds up. Sizes and the
-conditions of branches must not depend on the values of an input.
+an attribute or a variant that mpkc lacks, such as a scatter that multiplies or a pool that rounds up. Sizes and the
+conditions of branches must not depend on the values of an input, except within [experts](models.md#experts).
 
 ## ONNX
 
