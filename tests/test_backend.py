@@ -125,7 +125,7 @@ def test_an_index_out_of_range_gives_nan_and_fails_the_next_call():
 
 def test_an_unsupported_graph_runs_in_pytorch_with_one_warning():
     def function(x):
-        return x.sort(1)[0] + 1
+        return x.cummax(1)[0] + 1
 
     ours = torch.compile(function, backend="mpkc", dynamic=True)
     with warnings.catch_warnings(record=True, action="always", category=FallbackWarning) as caught:
@@ -133,7 +133,7 @@ def test_an_unsupported_graph_runs_in_pytorch_with_one_warning():
             x = torch.randn(rows, 5)
             assert torch.equal(ours(x), function(x))
     (warning,) = (own for own in caught if own.category is FallbackWarning)
-    assert "aten.sort" in str(warning.message)
+    assert "aten.cummax" in str(warning.message)
     with pytest.raises(UnsupportedError, match="float64"):
         compiled(lambda x: x.exp())(x.double())
 

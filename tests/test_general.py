@@ -123,6 +123,21 @@ def test_products_of_any_size_accumulate_in_float32(dtype, compile_model, tmp_pa
         np.testing.assert_allclose(got, want, 5e-6, 2e-6)
 
 
+def test_sorts_keep_equals_in_order_and_scatters_add_repeats(compile_model, tmp_path):
+    def function(self, x, places):
+        return (
+            *x.sort(stable=True),
+            *x.sort(dim=0, descending=True, stable=True),
+            x.topk(3)[0],
+            x.index_add(1, places, x),
+        )
+
+    x = torch.randint(-4, 5, (5, 37)).float()
+    x[2, 7] = torch.nan
+    for got, want in run_both(fixed(function, x, torch.randint(9, (37,))), compile_model, tmp_path, dtype="fp32"):
+        np.testing.assert_array_equal(got, want)
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "depth", "width"), [(1, 1100, 128, 128), (37, 150, 20, 200), (5, 3, 256, 9)]
 )

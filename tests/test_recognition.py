@@ -184,7 +184,7 @@ NOT_ROW_WISE = {
     "changes its input": (lambda self, x: x.relu_(), r"aten\.relu_.*in place"),
     "may change a copy": (change_what_may_be_a_copy, r"aten\.mul_.*may have been a copy"),
     "drops out": (lambda self, x: nn.functional.dropout(x), r"model\.eval\(\)"),
-    "sorts": (lambda self, x: x.sort()[0].lgamma(), r"aten\.sort\.default \(node 'sort'\), aten\.lgamma.*decomp"),
+    "unknown": (lambda self, x: x.i0().lgamma(), r"aten\.i0\.default \(node 'i0'\), aten\.lgamma.*decomp"),
 }
 
 
