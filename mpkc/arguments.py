@@ -2,12 +2,15 @@
 
 import numbers
 import operator
+import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mpkc.errors import InputError
+
+PathLike: TypeAlias = str | os.PathLike[str]
 
 _CUDA, _LEGACY_DEFAULT_STREAM = 2, 1  # DLPack's numbers
 
@@ -65,3 +68,8 @@ def as_tokens(values: Iterable[int]) -> list[int]:
     if set(map(type, values)) == {int} and -(2**31) <= min(values) <= max(values) < 2**31:
         return values
     return [as_integer("a token", value) for value in values]
+
+
+def require_range(what: str, value: int, least: int, most: int) -> None:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise InputError(f"{what} must be a whole number from {least} to {most}, not {value}")

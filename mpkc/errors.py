@@ -33,6 +33,10 @@ class DeadlineError(DeviceError):
     """A wait in the kernel timed out. The model stays usable."""
 
 
+class RankError(DeviceError):
+    """A rank of a split model has failed, gone or never come. The model is of no more use."""
+
+
 class NotFiniteError(MpkcError):
     """The logits hold NaN or infinity."""
 
@@ -56,5 +60,6 @@ def for_status(status: int) -> type[MpkcError]:
         6: DeadlineError,
         7: NotFiniteError,
         8: BuildError,
+        11: RankError,
     }
     return classes.get(status, InternalError)

@@ -11,6 +11,7 @@ from mpkc import _runtime
 from mpkc.arguments import as_tensor, nth_seed
 from mpkc.errors import InputError
 from mpkc.generation import Generation, Options, Request, Tokens, Update, serve
+from mpkc.ranks import Followers
 from mpkc.sequence import Sequence
 
 _TYPES = (np.float32, np.int64, np.bool_)  # in the order of mpkc_kind
@@ -23,10 +24,15 @@ def _shape_of(tensor: object) -> tuple[int, ...]:
 class Model:
     """Comes from `mpkc.load`, and threads may share it. Closing it, or dropping it, frees its device memory."""
 
-    def __init__(self, folder: Path, handle: _runtime.Model) -> None:
+    _followers: Followers | None = None
+
+    def __init__(self, folder: Path, handle: _runtime.Model, followers: Followers | None = None) -> None:
         info = handle.describe()
         self._open: _runtime.Model | None = handle
         self.folder = folder
+        self._followers = followers
+        self.rank: int = info["rank"]
+        self.ranks: int = info["ranks"]
         self.is_decoder: bool = info["is_decoder"]
         self.is_emulated: bool = info["is_emulated"]
         self.max_batch: int = info["max_batch"]
@@ -54,6 +60,16 @@ class Model:
 
     def close(self) -> None:
         self._open = None
+        if followers := self._followers:
+            self._followers = None
+            followers.end()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def follow(self) -> None:
+        """What the later ranks of a split model do. It returns once rank 0 has closed its model."""
+        self._handle.follow()
 
     def __enter__(self) -> Self:
         return self

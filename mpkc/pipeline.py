@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import count
 from pathlib import Path
 
@@ -27,13 +27,14 @@ from mpkc.passes.pack_qkv import pack_qkv
 from mpkc.passes.place_experts import balance_statically, place_experts
 from mpkc.passes.plan_memory import plan_general_memory, plan_memory
 from mpkc.passes.schedule import schedule
+from mpkc.passes.shard import shard
 from mpkc.passes.tie_weights import tie_weights
 from mpkc.passes.tile import tile
 from mpkc.passes.verify import verify
 from mpkc.passes.widen import widen
-from mpkc.target import Balance, Launch, Target
+from mpkc.target import Balance, Events, Launch, Target
 
-GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, place_experts, add_sampling)
+GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, add_sampling, place_experts)
 EXACT_PASSES = (tie_weights, fuse_formulas, pack_qkv, make_exact)
 TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, linearize)
 
@@ -62,9 +63,11 @@ def make_plan(
     prefill_rows: int = _runtime.PANEL_ROWS,
     launch: Launch = "aot",
     balance: Balance = "hybrid",
+    ranks: int = 1,
+    events: Events = "tile",
 ) -> Plan:
     dump: Dump = partial(_dump, dump_folder, count())
-    graph = rewrite(graph, dump, passes_for(graph, dtype))
+    graph = rewrite(graph, dump, passes_for(graph, dtype, ranks, events))
     graph = balance_statically(graph) if balance == "static" else graph
     narrow = _powers_of_two(1, max_batch)
     # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
@@ -103,7 +106,10 @@ def make_general_plan(
     return Plan(tuple(buckets), target, dtype)
 
 
-def passes_for(graph: Graph, dtype: str) -> Sequence[Callable[[Graph], Graph]]:
+def passes_for(graph: Graph, dtype: str, ranks: int = 1, events: Events = "tile") -> Sequence[Callable[[Graph], Graph]]:
+    if ranks > 1:
+        *earlier, last = GRAPH_PASSES
+        return *earlier, update_wrapper(partial(shard, ranks=ranks, whole_events=events == "operator"), shard), last
     return EXACT_PASSES if dtype == "fp32" and not graph.is_general else GRAPH_PASSES
 
 

@@ -55,6 +55,7 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
         "arch": arches.get(int(model["compute_capability"]), "unknown"),
         "dtype": next(name for name, number in _runtime.ELEMENTS.items() if number == model["element"]),
         "workers": int(model["workers"]),
+        "ranks": int(blob["split"]["ranks"].max(initial=1)),
         "is_decoder": bool(model["is_decoder"]),
         "max_context": int(model["max_context"]),
         "vocabulary": int(model["vocabulary"]),

@@ -17,6 +17,8 @@ GPU_PREFILL_ROWS = 1024
 
 Launch: TypeAlias = Literal["aot", "jit", "hybrid"]
 Balance: TypeAlias = Literal["hybrid", "static"]
+Events: TypeAlias = Literal["tile", "operator"]
+RANK_COUNTS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,23 @@ class Gpu:
     multiprocessors: int
 
 
-def find_gpu(index: int = 0) -> Gpu | None:
-    """Asked from the driver alone."""
+def _driver() -> ctypes.CDLL | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    device = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index):
+    return None if driver.cuInit(0) else driver
+
+
+def count_gpus() -> int:
+    driver, count = _driver(), ctypes.c_int()
+    return 0 if not driver or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def find_gpu(index: int = 0) -> Gpu | None:
+    """Asked from the driver alone."""
+    driver, device = _driver(), ctypes.c_int()
+    if not driver or driver.cuDeviceGet(ctypes.byref(device), index):
         return None
 
     def attribute(number: int) -> int:

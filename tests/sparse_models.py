@@ -75,7 +75,7 @@ class SparseDecoder(Decoder):
     def __init__(self):
         super().__init__()
         self.layers[0].experts = Experts(7, 3, hidden=20, bias=True)
-        self.layers[1].experts = Experts(37, 2, hidden=150)
+        self.layers[1].experts = Experts(37, 2, hidden=148)
         randomise(self)
 
     def mlp(self, layer, x):

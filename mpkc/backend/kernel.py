@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from mpkc import _runtime, api
+from mpkc import _runtime
 from mpkc.backend.builds import built_folder
 from mpkc.errors import FallbackWarning, InputError, UnsupportedError
 from mpkc.frontend.dynamo import View, capture
 from mpkc.frontend.general.program import lower_general
+from mpkc.loading import load
 from mpkc.ops.generated import ExpressionOperator
 from mpkc.pipeline import make_general_plan
 from mpkc.target import Target, choose_target, find_gpu
@@ -53,7 +54,7 @@ class Kernel:
         if len(self.handles) == MOST_HANDLES:
             del self.handles[next(iter(self.handles))]
         weights = {name: arguments[i] for name, i in self.weights.items()}
-        self.handles[addresses] = api.load(self.folder, weights=weights, device=self.gpu or 0)._handle
+        self.handles[addresses] = load(self.folder, weights=weights, device=self.gpu or 0)._handle
         return self.handles[addresses]
 
     def _run(self, arguments: Sequence[Any]) -> list[Any]:

@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from mpkc import api
-from mpkc.cli.common import json_option, load_options
+from mpkc.cli.common import json_option, load_options, loaded
 from mpkc.errors import InputError
 from mpkc.timing import time_generation, time_prefill
 
@@ -30,6 +29,7 @@ PREFILL_REPORT = (
 @click.option("--temperature", default=0.0, help="With the next two, as for generate.")
 @click.option("--top-k", default=0)
 @click.option("--top-p", default=1.0)
+@click.option("--alone", is_flag=True, help="Time rank 0 of a split model without the others, whose signals it skips.")
 @json_option
 @load_options
 def bench(
@@ -47,7 +47,7 @@ def bench(
     if prefill and longest is not None:
         raise InputError("--longest skews a batch that decodes, so it doesn't go with --prefill")
     sampling = {name: options.pop(name) for name in ("temperature", "top_k", "top_p")}
-    with api.load(folder, **options) as model:
+    with loaded(folder, **options) as model:
         context = min(128, model.max_context) if context is None else context
         repeats = repeats or (1 if model.is_emulated else 9)
         if prefill:

@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from mpkc.errors import InputError
 from mpkc.ir.values import Array
+from mpkc.loading import load
+from mpkc.model import Model
 
 PATH = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -20,7 +23,7 @@ def load_options(command: Callable[..., None]) -> Callable[..., None]:
     """The folder, and the keyword arguments of `mpkc.load`."""
     options: list[Any] = [
         click.argument("folder", metavar="DIR", type=PATH),
-        click.option("--device", default=0, help="The GPU's index."),
+        click.option("--device", default=0, help="The GPU's index; for a split model, that of rank 0."),
         click.option("--deadline", default=10.0, help="Seconds that a wait in the kernel may take."),
         click.option("--jitter-seed", default=0, help="Inject random delays, which must change no result."),
         click.option("--fill", metavar="zero|nan", help="What buffers hold at first, which must change no result."),
@@ -31,6 +34,16 @@ def load_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+@contextmanager
+def loaded(folder: Path, **options: Any) -> Iterator[Model]:
+    """Under torchrun or mpirun, the command goes on in rank 0 alone."""
+    with load(folder, **options) as model:
+        if model.rank:
+            model.follow()
+            raise click.exceptions.Exit
+        yield model
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

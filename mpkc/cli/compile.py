@@ -31,6 +31,12 @@ from mpkc.errors import InputError
     metavar="hybrid|static",
     help="Divide the chosen experts evenly among the workers, or give each expert its own.  [default: hybrid]",
 )
+@click.option("--tp", default=1, metavar="N", help="Split a decoder over 2, 4 or 8 GPUs.")
+@click.option(
+    "--tp-events",
+    metavar="tile|operator",
+    help="What a transfer between GPUs waits for: its own tile, or the whole matmul.  [default: tile]",
+)
 @click.option("--dim", multiple=True, metavar="NAME=N[,N...]", help="The sizes of a free dimension, or of INPUT.AXIS.")
 @click.option("--example-inputs", metavar="FILE.npz", type=PATH, help="Take free dimensions from these arrays.")
 @click.option("--random-weights", is_flag=True, help="Store no weights, and fill them at random when loading.")

@@ -8,10 +8,9 @@ from typing import Any
 
 import click
 
-from mpkc import api
 from mpkc.arguments import nth_seed
 from mpkc.cli.answer import Answer, describe_times
-from mpkc.cli.common import PATH, json_option, load_options
+from mpkc.cli.common import PATH, json_option, load_options, loaded
 from mpkc.cli.requests import SOURCES, Fields, read_requests
 from mpkc.cli.text import Text
 from mpkc.errors import InputError
@@ -79,7 +78,7 @@ def generate(
         click.echo(json.dumps(result) if as_json or timings else result.get("text", " ".join(map(str, answer.tokens))))
 
     questions = read_requests(requests_path, make) if requests_path else {"--prompt": make(0, {"prompt": prompt})}
-    with api.load(folder, **options) as model:
+    with loaded(folder, **options) as model:
         if not model.is_decoder:
             raise InputError("generate needs a decoder; `mpkc run` runs this model")
         if prompt is None or as_json or timings:

@@ -37,6 +37,8 @@ def _text(summary: dict[str, Any]) -> str:
         "operators": ", ".join(f"{count} {kind}" for kind, count in summary["operators"].items()),
         "weights": f"{summary['weight_bytes'] / 1e6:,.1f} MB, {summary['weight_bytes_a_step'] / 1e6:,.1f} MB a step",
     }
+    if summary["ranks"] > 1:
+        facts["ranks"] = f"{summary['ranks']}; all figures are those of one"
     if summary["expert_bytes"]:
         facts["weights"] += f" and those chosen from {summary['expert_bytes'] / 1e6:,.1f} MB of experts"
     if summary["is_decoder"]:

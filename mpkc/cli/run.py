@@ -6,8 +6,7 @@ from typing import Any
 import click
 import numpy as np
 
-from mpkc import api
-from mpkc.cli.common import PATH, load_options, read_arrays
+from mpkc.cli.common import PATH, load_options, loaded, read_arrays
 from mpkc.errors import InputError
 from mpkc.ir.values import Array
 
@@ -21,7 +20,7 @@ from mpkc.ir.values import Array
 def run(folder: Path, inputs: Path, outputs: Path, **options: Any) -> None:
     """Run a compiled model once. A decoder maps input_ids [batch, length] to logits."""
     arrays = read_arrays(inputs)
-    with api.load(folder, **options) as model:
+    with loaded(folder, **options) as model:
         _write_arrays(outputs, model.run(arrays) | {name: arrays[name] for name in model.changed})
 
 

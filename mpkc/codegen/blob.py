@@ -10,7 +10,7 @@ from mpkc._runtime import NONE
 from mpkc.codegen.plan import Bucket, Plan
 from mpkc.codegen.source import EMPTY_VARIANT, Variants
 from mpkc.codegen.weights import Placement
-from mpkc.ir.values import Activation, Array, Cache, Operand, Weight, Workspace, round_up
+from mpkc.ir.values import Activation, Array, Cache, Operand, Slice, Weight, Workspace, round_up
 from mpkc.passes.plan_memory import MemoryPlan
 
 
@@ -68,6 +68,8 @@ class _Encoder:
             vocabulary=graph.vocabulary,
             stop_tokens=_padded(stop_tokens, _runtime.MAX_STOP_TOKENS, -1),
         )
+        if graph.ranks > 1:
+            self._add("split", ranks=graph.ranks, head_rows=graph.operators[-1].inputs()[0].width)
         for port in graph.ports:
             row_shape = () if graph.is_general else port.row_shape
             self._add(
@@ -139,6 +141,8 @@ class _Encoder:
 
     def _buffer(self, operand: Operand, memory: MemoryPlan) -> int:
         """The graphs share their buffers, because only one of them runs at a time."""
+        if isinstance(operand, Activation) and operand.element == "none":
+            return NONE
         key = (memory, memory.buffers[operand]) if isinstance(operand, Activation) else operand
         if key in self._known:
             return self._known[key]
@@ -161,6 +165,8 @@ class _Encoder:
             index = self._add("buffers", kind=kind, columns=key.columns, bytes=key.size_in_bytes)
             for piece in key.pieces:
                 self._add("pieces", **vars(piece) | {"weight": self._weight(piece.weight), "buffer": index})
+                if self.plan.graph.ranks > 1:
+                    self._add("slices", **(piece.slice or Slice(NONE, 0, key.columns))._asdict())
         self._known[key] = index
         return index
 

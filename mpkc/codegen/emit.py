@@ -27,12 +27,12 @@ def emit(
     stop_tokens: Sequence[int] = (),
     tokenizer_files: Sequence[Path] = (),
 ) -> None:
-    arch = plan.target.arch
+    arch, ranks = plan.target.arch, plan.graph.ranks
     with folder.staging(output) as scratch:
         graphs = [bucket.graph for bucket in plan.buckets]
         placements = write_weights(scratch / "weights.safetensors", graphs, plan.dtype, random_weights)
         variants = source.Variants(plan)
-        source.write_source(scratch, plan, variants, toolchain.one_command(arch, library))
+        source.write_source(scratch, plan, variants, toolchain.one_command(arch, library, ranks))
         sections = blob.encode_sections(plan, variants, placements, stop_tokens)
 
         # The sections hold each weight's checksum, so this covers the weights too.
@@ -50,7 +50,7 @@ def emit(
                 shutil.copyfile(path, scratch / path.name)
         if build:
             log.info("building %s for %s", library, arch)
-            toolchain.build_library(scratch, arch, library)
+            toolchain.build_library(scratch, arch, library, ranks)
         manifest = {
             "generator": "mpkc",
             "mpkc_version": version("mpkc"),
@@ -60,6 +60,7 @@ def emit(
             "arch": arch,
             "dtype": plan.dtype,
             "random_weights": random_weights,
+            "ranks": ranks,
             "dims": dims or {},
             "experts": [own.router.experts for own in graphs[0].operators if isinstance(own, ExpertUp)],
             "weights": {weight.name: weight.shape for weight in placements},

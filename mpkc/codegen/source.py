@@ -8,6 +8,7 @@ import jinja2
 
 from mpkc.codegen.expressions import literal, members
 from mpkc.codegen.plan import Plan
+from mpkc.codegen.toolchain import needs_nvshmem
 from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.operator import FormulaOperator, Operator
@@ -95,7 +96,10 @@ def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> 
         dtype=plan.dtype,
         command=command,
         is_decoder=plan.graph.is_decoder,
+        is_split=plan.graph.ranks > 1,
         has_jit=any(bucket.tgraph.jit for bucket in plan.buckets),
     )
     (folder / "src/model.cu").write_text(model)
-    (folder / "src/runtime.cu").write_text(render("runtime.cu"))
+    (folder / "src/runtime.cu").write_text(
+        render("runtime.cu", has_nvshmem=needs_nvshmem(plan.target.arch, plan.graph.ranks))
+    )

@@ -13,7 +13,30 @@ SOURCES = ["src/model.cu", "src/runtime.cu", "src/build_id.cu"]
 INCLUDE_FOLDERS = ["src/runtime", "include"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 UNUSED_SETTING = 177  # the warning for a constant that an instantiation has no use for
+NVSHMEM_LIBRARY = "libnvshmem_host.so.3"
 LINK_FLAGS = ["-shared", "-Xlinker", "--version-script=src/runtime/src/exports.map"]
+
+
+def _homes(variable: str, wheel: str) -> list[Path]:
+    homes = [Path(home)] if (home := os.environ.get(variable)) else []
+    wheels = importlib.util.find_spec("nvidia")
+    return homes + [Path(root, wheel) for root in (wheels and wheels.submodule_search_locations) or []]
+
+
+def needs_nvshmem(arch: str, ranks: int) -> bool:
+    return ranks > 1 and arch != "host"
+
+
+def find_nvshmem() -> Path:
+    for home in _homes("NVSHMEM_HOME", "nvshmem"):
+        if (home / "lib" / NVSHMEM_LIBRARY).is_file():
+            return home.absolute()
+    raise BuildError("--tp needs NVSHMEM on GPUs; install mpkc with its [tp] extra, or set NVSHMEM_HOME")
+
+
+def _nvshmem_flags(home: Path | str) -> tuple[list[str], list[str]]:
+    """To compile, and to link."""
+    return [f"-I{home}/include"], [f"-L{home}/lib", f"-l:{NVSHMEM_LIBRARY}", "-Xlinker", f"-rpath={home}/lib"]
 
 
 def find_compiler(arch: str) -> list[str]:
@@ -24,10 +47,7 @@ def find_compiler(arch: str) -> list[str]:
         return command
     if nvcc := shutil.which("nvcc"):
         return [nvcc]
-    homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
-    if wheels := importlib.util.find_spec("nvidia"):
-        homes += [Path(root, "cu13") for root in wheels.submodule_search_locations or []]
-    for found in homes:
+    for found in _homes("CUDA_HOME", "cu13"):
         if (found / "bin/nvcc").is_file():
             # The wheels keep their libraries in lib/, where nvcc doesn't look.
             return [str(found.absolute() / "bin/nvcc"), f"-L{found.absolute() / 'lib'}"]
@@ -48,11 +68,13 @@ def _link_flags(arch: str) -> list[str]:
     return [*LINK_FLAGS, "-pthread"] if arch == "host" else LINK_FLAGS
 
 
-def one_command(arch: str, library: str) -> str:
+def one_command(arch: str, library: str, ranks: int) -> str:
     """What a user would type instead of calling `build_library`."""
     includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
     compiler = "c++" if arch == "host" else "nvcc"
-    return " ".join([compiler, *_compile_flags(arch), *includes, *_link_flags(arch), *SOURCES, "-o", library])
+    headers, libraries = _nvshmem_flags("$NVSHMEM_HOME") if needs_nvshmem(arch, ranks) else ([], [])
+    flags = [*_compile_flags(arch), *includes, *headers, *_link_flags(arch), *libraries]
+    return " ".join([compiler, *flags, *SOURCES, "-o", library])
 
 
 def cache_folder() -> Path:
@@ -61,13 +83,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpkc")
 
 
-def build_library(folder: Path, arch: str, library: str) -> int:
+def build_library(folder: Path, arch: str, library: str, ranks: int = 1) -> int:
     """Returns how many sources were not in the cache."""
     compiler = find_compiler(arch)
+    headers, libraries = _nvshmem_flags(find_nvshmem()) if needs_nvshmem(arch, ranks) else ([], [])
     return _runtime.build_library(
         folder=str(folder),
-        compile=[*compiler, *_compile_flags(arch)],
-        link=[*compiler, *_link_flags(arch)],
+        compile=[*compiler, *_compile_flags(arch), *headers],
+        link=[*compiler, *_link_flags(arch), *libraries],
         sources=SOURCES,
         include_folders=INCLUDE_FOLDERS,
         output=library,

@@ -35,8 +35,8 @@ def write_weights(path: Path, graphs: Sequence[Graph], dtype: str, random: bool)
     placements = {}
     for constant in constants:
         is_matrix = min(constant.rows, constant.columns) > 1 or constant.kind == "matrix"
-        deviation = constant.columns**-0.5 if is_matrix else 0.1
         for piece in constant.pieces:
+            deviation = (piece.slice or constant).columns ** -0.5 if is_matrix else 0.1
             own = constant.element if constant.borrowed else "fp32" if piece.weight in tables else dtype
             placements[piece.weight] = Placement(own, mean=float(constant in gains), deviation=deviation)
     stored = [weight for weight in placements if (weight.derived or not random) and not weight.borrowed]

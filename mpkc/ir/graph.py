@@ -35,6 +35,7 @@ class Graph:
     ports: tuple[Port, ...]  # the inputs, then the outputs
     max_context: int = 0  # of a decoder
     shares: tuple[Share, ...] = ()  # of a general program's operators, once they are in waves
+    ranks: int = 1  # that each run it
 
     @property
     def is_general(self) -> bool:

@@ -9,7 +9,7 @@ from typing import ClassVar, TypeAlias
 
 from mpkc.ir.formula import Call, Formula, tensors_of, vectors_of, walk
 from mpkc.ir.regions import Region
-from mpkc.ir.tgraph import Routing
+from mpkc.ir.tgraph import Exchange, Routing
 from mpkc.ir.values import Activation, Array, Constant, Operand
 
 # The constants of a task's `Op` struct, without their `k`.
@@ -35,6 +35,10 @@ class Operator(ABC):
     @property
     def kind(self) -> str:
         return re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).lower()
+
+    @property
+    def exchange(self) -> Exchange | None:
+        return None
 
     @abstractmethod
     def operands(self) -> list[Operand | None]:

@@ -12,6 +12,14 @@ from mpkc.ir.regions import Access, Region, TaskSet, earlier_conflicts
 Routing: TypeAlias = Literal["lists", "follows"]
 
 
+class Exchange(NamedTuple):
+    """A task of an all-reduce. It puts its tile into the other ranks' inbox, or waits for their puts and sums them."""
+
+    name: str
+    inbox: int
+    puts: bool
+
+
 @dataclass(frozen=True)
 class Task:
     operator: int | None = None  # an empty task has none
@@ -23,6 +31,7 @@ class Task:
     pooled: bool = False
     wave: int | None = None  # the tasks of one wave should run on different workers
     routing: Routing | None = None
+    exchange: Exchange | None = None
 
 
 class Event(NamedTuple):

@@ -16,7 +16,7 @@ from mpkc.errors import UnsupportedError
 Array: TypeAlias = NDArray[Any]
 ConstantKind: TypeAlias = Literal["matrix", "vector", "rows", "table"]
 
-ELEMENT_BYTES = {"model": 2, "bf16": 2, "fp16": 2, "fp32": 4, "int32": 4, "int64": 8, "bool": 1}
+ELEMENT_BYTES = {"model": 2, "bf16": 2, "fp16": 2, "fp32": 4, "int32": 4, "int64": 8, "bool": 1, "none": 0}
 FLOAT_ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
@@ -76,10 +76,12 @@ class Cache:
 
 @dataclass(frozen=True)
 class Workspace:
-    """Memory that the tasks of one operator share, and order among themselves. Counts are zero between steps."""
+    """Memory that tasks share, and order among themselves. Counts are zero between steps, and other ranks write to
+    symmetric memory.
+    """
 
     name: str
-    kind: Literal["activation", "counts"]
+    kind: Literal["activation", "counts", "symmetric"]
     size_in_bytes: int
     for_each_row: bool = False  # of a step
 
@@ -118,6 +120,14 @@ class Weight:
         return self.source()
 
 
+class Slice(NamedTuple):
+    """A piece is for one rank. Its rows have `columns`, and the constant gets those from `column` on."""
+
+    rank: int
+    column: int
+    columns: int
+
+
 @dataclass(frozen=True)
 class Piece:
     """Row `start + i` of a weight is row `destination + i * step` of a constant.
@@ -132,6 +142,7 @@ class Piece:
     count: int
     destination: int = 0
     step: int = 1
+    slice: Slice | None = None
 
 
 @dataclass(frozen=True)
@@ -183,12 +194,16 @@ class Constant:
         return round_up(self.rows * self.columns, 8) * (4 if self.kind == "table" else 2)
 
     def read(self) -> Array:
+        """As rank 0 has it."""
         values = np.zeros((self.rows, self.columns))
         for piece in self.pieces:
+            rank, column, columns = piece.slice or (0, 0, self.columns)
+            if rank:
+                continue
             stored = piece.weight.read().reshape(piece.weight.matrix_shape)
             matrix, start = divmod(piece.start, stored.shape[1]) if piece.transposed else (0, piece.start)
-            stored = stored[matrix * self.columns : (matrix + 1) * self.columns].T if piece.transposed else stored
-            rows = stored[start : start + piece.count]
+            stored = stored[matrix * columns : (matrix + 1) * columns].T if piece.transposed else stored
+            rows = stored[start : start + piece.count, column : column + self.columns]
             values[piece.destination :: piece.step][: piece.count] = rows.astype(np.float64)
         return values[:, 0] if self.kind != "matrix" and self.columns == 1 else values
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mpkc.ir.graph import Graph
 from mpkc.ir.values import Activation
+from mpkc.ops.all_reduce import RankSum
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,8 @@ def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
 
     A buffer is not reused by the `rest` operators that follow its last reader.
     """
-    last_use = {value: operator for operator in graph.operators for value in operator.inputs()}
+    held = _held_values(graph)
+    last_use = {value: operator for operator in graph.operators for value in held[operator.output]}
     buffers: dict[Activation, int] = {}
     row_bytes: list[int] = []
     free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
@@ -32,10 +34,19 @@ def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
                 buffers[operator.output] = len(row_bytes)
                 row_bytes.append(size)
         reader = graph.operators[max(index - rest, 0)]
-        for value in reader.inputs() if index >= rest else ():
-            if last_use[value] is reader:
+        for value in held[reader.output] if index >= rest else ():
+            if last_use[value] is reader and value.element != "none":
                 free[value.width, row_bytes[buffers[value]]].append(buffers[value])
     return MemoryPlan(buffers, tuple(row_bytes))
+
+
+def _held_values(graph: Graph) -> dict[Activation, list[Activation]]:
+    """What each operator keeps alive. A sum that overwrote its matmul's input would wait for all its tiles."""
+    held: dict[Activation, list[Activation]] = {}
+    for operator in graph.operators:
+        earlier = held[operator.put.matmul.output] if isinstance(operator, RankSum) else []
+        held[operator.output] = list(dict.fromkeys([*operator.inputs(), *earlier]))
+    return held
 
 
 def plan_general_memory(graph: Graph) -> MemoryPlan:

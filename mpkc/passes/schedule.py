@@ -12,6 +12,8 @@ def schedule(tgraph: TGraph, workers: int) -> TGraph:
     for index, task in enumerate(tgraph.tasks):
         if index not in tgraph.jit:
             of_wave[task.operator if task.wave is None else task.wave].append(index)
+    # The put and the sum of a tile stay with its matmul, so that no other tile's work comes between them.
+    leaders = {task: min(own.producers) for own in tgraph.events if len(own.producers) == 1 for task in own.consumers}
     loads = [0] * workers
     chosen: list[int | None] = [None] * len(tgraph.tasks)
     for indices in of_wave.values():
@@ -19,6 +21,8 @@ def schedule(tgraph: TGraph, workers: int) -> TGraph:
         for first in range(0, len(indices), workers):
             idlest = sorted(range(workers), key=loads.__getitem__)
             for index, worker in zip(indices[first : first + workers], idlest, strict=False):
+                if tgraph.tasks[index].exchange and index in leaders:
+                    worker = worker if (leader := chosen[leaders[index]]) is None else leader
                 chosen[index] = worker
                 loads[worker] += tgraph.tasks[index].cost
     return replace(tgraph, workers=tuple(chosen))

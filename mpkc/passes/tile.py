@@ -26,6 +26,6 @@ def tile(graph: Graph, memory: MemoryPlan, rows: int, workers: int) -> TGraph:
                 accesses.append(Access(memory.buffers[operator.output], written, True))
             if operator.routing:
                 accesses.append(Access(EXPERT_LISTS, WHOLE, operator.routing == "lists"))
-            traits = operator.data_dependent, operator.pooled, wave, operator.routing
+            traits = operator.data_dependent, operator.pooled, wave, operator.routing, operator.exchange
             tasks.append(Task(index, number, region, operator.cost(region), tuple(accesses), *traits))
     return TGraph(rows, tuple(tasks))

@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 import networkx as nx
 
 from mpkc.errors import InternalError
-from mpkc.ir.regions import Access, TaskSet
+from mpkc.ir.regions import Access, TaskSet, earlier_conflicts
 from mpkc.ir.tgraph import Event, Node, TGraph
 
 
@@ -21,6 +21,7 @@ def verify(tgraph: TGraph) -> None:
     _check_progress(queues.values(), network.copy())
     _check_routing(tgraph, queues.values())
     _check_order(tgraph, network)
+    _check_ranks(tgraph, network)
     _check_tiles(tgraph)
 
 
@@ -77,6 +78,37 @@ def _check_order(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
                 _require(False, f"task {node} may run before task {missing.bit_length() - 1}, whose region it shares")
             for event in _events(network.successors(node)):
                 before[event] |= done | 1 << node
+
+
+def _check_ranks(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
+    """All ranks as one graph. They run the same one, so what precedes a put has run on all of them after its sum.
+
+    A sum follows its own rank's put too, so the edges between ranks add no cycle.
+    """
+    exchanges = {index: task.exchange for index, task in enumerate(tgraph.tasks) if task.exchange}
+    if not exchanges:
+        return
+    # Another rank's scheduler could queue what a waiting sum needs behind a waiting sum of its own.
+    _require(not tgraph.jit, "a plan with all-reduces has tasks that are handed out just in time")
+    accesses = [[Access(own.inbox, task.region, own.puts)] if (own := task.exchange) else [] for task in tgraph.tasks]
+    conflicts = earlier_conflicts([(task.operator, own) for task, own in zip(tgraph.tasks, accesses, strict=True)])
+    sums = sum(1 << index for index, own in exchanges.items() if not own.puts)
+    puts = {(own.name, tgraph.tasks[index].tile): index for index, own in exchanges.items() if own.puts}
+    here: dict[Node, TaskSet] = defaultdict(int)  # of events and puts
+    everywhere: dict[Event, TaskSet] = defaultdict(int)
+    for node in (node for node in nx.topological_sort(network) if isinstance(node, int)):
+        waits, task = _events(network.predecessors(node)), tgraph.tasks[node]
+        done, known = sum(here[event] for event in waits), sum(everywhere[event] for event in waits)
+        if task.exchange and task.exchange.puts:
+            here[node] = done
+            _require(not conflicts[node] & sums & ~known, f"task {node} may overwrite what another rank has not read")
+        elif task.exchange:
+            put = puts[task.exchange.name, task.tile]
+            _require(bool(done >> put & 1) and tgraph.tasks[put].region == task.region, f"task {node} lacks its put")
+            known |= here.pop(put)
+        for event in _events(network.successors(node)):
+            here[event] |= done | 1 << node
+            everywhere[event] |= known
 
 
 def _events(nodes: Iterable[Node]) -> list[Event]:

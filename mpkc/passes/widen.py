@@ -7,6 +7,7 @@ from mpkc.ir.formula import substitute
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
+from mpkc.ops.all_reduce import Put, RankSum
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.experts import ExpertLinear, ExpertUp, WideExpertDown, WideExpertUp
@@ -35,6 +36,10 @@ def widen(graph: Graph) -> Graph:
                 operators.append(WideExpertDown.of(operator, logits=route.output))
         elif isinstance(operator, Linear):
             operators += _linear(operator, normalised)
+        elif isinstance(operator, Put):
+            operators.append(_put(operator))
+        elif isinstance(operator, RankSum):
+            operators.append(replace(operator, put=_put(operator.put)))
         elif isinstance(operator, Attention):
             width = operator.kv_heads * operator.group * operator.padded_dim
             queries = Activation(f"{operator.output.name}.queries", width)
@@ -44,6 +49,12 @@ def widen(graph: Graph) -> Graph:
         else:
             operators.append(form.of(operator) if (form := ROW_FORMS.get(type(operator))) else operator)
     return graph.with_operators(operators)
+
+
+def _put(put: Put) -> Put:
+    """It has the tiles of a linear, also after experts, whose tasks have none of their own."""
+    own = put.matmul
+    return replace(put, matmul=WideLinear(own.name, own.output, own.formula, own.input, own.matrices))
 
 
 def _linear(linear: Linear, normalised: Normalised, form: type[Wide] = WideLinear) -> Iterator[Operator]:

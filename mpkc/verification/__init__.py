@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from mpkc import api
+from mpkc.arguments import PathLike
 from mpkc.codegen.folder import read_manifest
 from mpkc.errors import InputError, NotFiniteError
 from mpkc.frontend import Imported, import_model
 from mpkc.frontend.reference import decoder_logits, example_inputs, program_outputs
 from mpkc.ir.values import Array
+from mpkc.loading import load
 from mpkc.model import Model
 from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
 from mpkc.verification.compare import Run, distance
@@ -41,8 +42,8 @@ class Report:
 
 
 def verify(
-    output: api.PathLike,
-    model: api.PathLike,
+    output: PathLike,
+    model: PathLike,
     inputs: Mapping[str, Any] | None,
     tolerance: float | None,
     seed: int,
@@ -56,7 +57,7 @@ def verify(
     tolerance = TOLERANCES[manifest["dtype"]] if tolerance is None else tolerance
     if not 0 <= tolerance < math.inf or seed < 0:
         raise InputError("the tolerance and the seed must be finite, and not negative")
-    with api.load(folder, device=device) as compiled:
+    with load(folder, device=device) as compiled:
         dims = manifest.get("dims", {})
         imported = import_model(os.fspath(model), compiled.max_context or None, dims, {}, False, manifest["dtype"])
         names = [port.name for port in imported.graph.ports]
@@ -65,13 +66,14 @@ def verify(
             raise InputError(f"{folder} was not compiled from {model}: their inputs or outputs differ")
         given = {name: np.asarray(value) for name, value in (inputs or {}).items()}
         runs = list(_runs(imported, compiled, given, np.random.default_rng(seed)))
-    comparisons, parting = [], None
-    for run in runs:
-        with api.load(folder, device=device, step_rows=run.step_rows) as compiled:
+        results = []
+        for run in runs:
             try:
-                got = run.results_of(compiled)
+                results.append(run.results_of(compiled))
             except NotFiniteError:
-                got = {name: np.full(want.shape, np.nan) for name, want in run.want.items()}
+                results.append({name: np.full(want.shape, np.nan) for name, want in run.want.items()})
+    comparisons, parting = [], None
+    for run, got in zip(runs, results, strict=True):
         own = [Comparison(run.name, name, *distance(got[name], want)) for name, want in run.want.items()]
         comparisons += own
         if not parting and any(comparison.error > tolerance for comparison in own):
@@ -90,8 +92,8 @@ def _runs(imported: Imported, compiled: Model, given: dict[str, Array], rng: np.
             logits = decoder_logits(imported.signature, ids)
             if np.ma.getmaskarray(logits).all():
                 raise InputError(f"the model gives logits only after {imported.signature.length} tokens; pass as many")
-            for name, step_rows in (("a prompt", None), ("a token at a time", 1)):
-                yield Run(name, 0, {TOKENS_PORT: ids[None]}, {LOGITS_PORT: logits[None]}, step_rows)
+            for name, token_by_token in (("a prompt", False), ("a token at a time", True)):
+                yield Run(name, 0, {TOKENS_PORT: ids[None]}, {LOGITS_PORT: logits[None]}, token_by_token)
         return
     for number, sizes in enumerate(imported.sizes if compiled.shapes else imported.sizes[:1]):
         shapes = {

@@ -6,6 +6,7 @@ import numpy as np
 
 from mpkc.ir.values import Array
 from mpkc.model import Model
+from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
 
 
 @dataclass(frozen=True)
@@ -14,9 +15,13 @@ class Run:
     graph: int  # which of a general program's
     feeds: dict[str, Array]
     want: dict[str, Array]  # a masked element is one that the exported graph doesn't give
-    step_rows: int | None = None
+    token_by_token: bool = False
 
     def results_of(self, compiled: Model) -> dict[str, Array]:
+        if self.token_by_token:
+            with compiled.sequence() as sequence:
+                rows = [sequence.logits([token]) for token in self.feeds[TOKENS_PORT][0].tolist()]
+            return {LOGITS_PORT: np.concatenate(rows)[None]}
         feeds = {name: value.copy() for name, value in self.feeds.items()}
         return compiled.run(feeds) | {name: feeds[name] for name in compiled.changed}
 

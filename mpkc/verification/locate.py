@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpkc import _runtime, api
+from mpkc import _runtime
 from mpkc.codegen import blob
 from mpkc.codegen.weights import NUMPY_TYPES
 from mpkc.errors import NotFiniteError
@@ -15,6 +15,7 @@ from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.tgraph import TGraph
 from mpkc.ir.values import Activation, Array, Constant, row_stride
+from mpkc.loading import load
 from mpkc.model import Model
 from mpkc.ops.experts import ExpertUp
 from mpkc.ops.linear import Linear
@@ -46,13 +47,15 @@ def locate(folder: Path, imported: Imported, run: Run, got: dict[str, Array], to
     if not agrees(graph):
         name = next(name for name, stage in stages.items() if not agrees(stage))
         return f"in the compiler, whose operators have another meaning after its step '{name}'"
+    if summary["ranks"] > 1:
+        return "in the split, the kernel or its weights; verify a build without --tp to learn at which operator"
     if summary["format_version"] < 3:
         return "in the kernel or its weights; compile the model again to learn at which operator"
 
     number = run.graph
     if graph.is_general:
         graph = form_waves(graph, summary["workers"])
-    elif graph.is_decoder and not run.step_rows and len(feeds[TOKENS_PORT]) > 1:
+    elif graph.is_decoder and not run.token_by_token and len(feeds[TOKENS_PORT]) > 1:
         graph, feeds = (
             graph if dtype == "fp32" else widen(graph),
             {TOKENS_PORT: feeds[TOKENS_PORT][: _runtime.PANEL_ROWS]},
@@ -128,7 +131,7 @@ class _Probe:
             Path(scratch, "graph.bin").write_bytes(
                 blob.assemble(self.sections, self.sections["header"]["build_id"][0].decode())
             )
-            with api.load(scratch, device=device) as compiled:
+            with load(scratch, device=device) as compiled:
                 parts = self._steps(compiled, graph, feeds, buffers)
         return {value: np.concatenate([part[value] for part in parts]) for value in buffers}
 

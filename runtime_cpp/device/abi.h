@@ -17,6 +17,7 @@ constexpr int kMaxOperands = 11;
 constexpr int kMaxPorts = 256;
 constexpr int kMaxStopTokens = 16;
 constexpr int kMaxExperts = 512, kMaxChosen = 16;  // of a layer, and of a row
+constexpr int kMaxRanks = 8;
 constexpr int kKvPagePositions = 64;
 constexpr int kCounterStride = 32;  // one 128-byte line per event counter
 constexpr uint32_t kNone = 0xFFFFFFFF;
@@ -100,6 +101,17 @@ struct Port {
 struct Serving;  // see serving.h
 struct Mailbox;
 struct Record;
+struct Exchange;
+
+// Of a split model; see ranks.cuh.
+struct Ranks {
+  uint32_t count, own;
+  uint32_t alone;     // for timing: no signal is waited for
+  int32_t head_rows;  // the tokens that each has logits of
+  uint64_t launch_stamp;
+  Exchange* exchange;
+  int64_t offsets[kMaxRanks];  // from this rank's symmetric memory to each one's
+};
 
 // Blocks below `workers` run tasks. One more, the manager, plans a decoder's steps and holds the schedulers.
 struct Launch {
@@ -124,8 +136,9 @@ struct Launch {
   Record* const* inbox;
   int32_t* page_table;  // [slot][pages_per_slot]
   int32_t* free_pages;
-  float* sampled_logits;  // [segment][vocabulary]
+  float* sampled_logits;  // [segment][vocabulary]; in a split model, [row of the head][vocabulary]
   int32_t kv_pages, pages_per_slot, max_context, vocabulary, max_batch, step_rows;
+  Ranks ranks;
 
   // Plain graphs, which run one graph and take its rows of `total_rows` a step. Decoders leave `total_rows` at 0.
   uint32_t total_rows, graph, epoch;

@@ -55,6 +55,9 @@ class Compute {
     return reinterpret_cast<T*>(shared.warp_scratch[of_warp]);
   }
 
+  // Its waits then fall through, so it must tell nobody that it has results.
+  MPKC_DEVICE bool has_halted() const { return ptx::flag_peek(&shared.halted); }
+
   MPKC_DEVICE int rows() const { return shared.plan.rows; }
   // The end of the task's rows that this step uses; at most `task.row` if it uses none.
   MPKC_DEVICE int row_end(const Task& task) const { return least<int>(task.row + task.rows, rows()); }

@@ -9,7 +9,7 @@
 
 namespace mpkc {
 
-template <bool kHasJit>
+template <bool kHasJit, bool kIsSplit>
 class Controller {
  public:
   MPKC_DEVICE Controller(const Launch& launch, Shared& shared)
@@ -50,7 +50,8 @@ class Controller {
     for (uint32_t i = 0; i < length_; ++i, slot_ ^= 1) {
       const Task& task = shared_.tasks[slot_];
       prefetch(slot_ ^ 1);
-      uint32_t* const trigger = launch_.counters + task.trigger_event * kCounterStride;
+      const bool triggers = !kIsSplit || task.trigger_event != kNone;
+      uint32_t* const trigger = launch_.counters + (triggers ? task.trigger_event : 0) * kCounterStride;
       if (lane_ == 0) {
         ptx::flag_set(&shared_.task_index, task.index);
         if (const uint32_t event = task.wait_event, count = task.wait_count; event != kNone) {
@@ -61,7 +62,7 @@ class Controller {
       ptx::barrier_arrive<kGateBarrier, kControlledThreads>();
       ptx::barrier_sync<kDoneBarrier, kControlledThreads>();
       jitter(launch_, i);
-      if (lane_ == 0 && !halted()) ptx::increment_release(trigger);
+      if (lane_ == 0 && triggers && !halted()) ptx::increment_release(trigger);
       ptx::sync_warp();
     }
   }

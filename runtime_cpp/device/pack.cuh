@@ -18,7 +18,7 @@ struct PackJob {
   void* target;
   Element target_element;
   bool transposed, fragments;
-  uint32_t first_row;  // of the matrix that is transposed
+  uint32_t first_row;  // of the weight, that is the target's first column if it is transposed
   uint32_t start, destination, step, target_columns;
 
   MPKC_ANYWHERE uint64_t size() const { return uint64_t(rows) * columns; }
@@ -28,7 +28,7 @@ struct PackJob {
     const float value = source ? read_element(source, source_element, uint64_t(r - row) * weight_columns + c)
                                : mean + deviation * bell(uint64_t(r) * weight_columns + c);
     const uint32_t to_row = destination + ((transposed ? c : r) - start) * step,
-                   to_column = transposed ? r - first_row : c;
+                   to_column = transposed ? r - first_row : c - column;
     const uint64_t to =
         fragments ? fragment_offset(to_row, to_column, target_columns) : uint64_t(to_row) * target_columns + to_column;
     write_element(target, target_element, to, value);

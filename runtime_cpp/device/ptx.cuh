@@ -263,6 +263,17 @@ MPKC_DEVICE void host_store_wide(uint64_t* p, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
 }
 
+// ---- Signals between GPUs ----
+
+MPKC_DEVICE uint64_t peer_acquire(const uint64_t* p) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE void peer_release(uint64_t* p, uint64_t value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
+}
+
 // ---- Flags in shared memory ----
 
 // Returns the value before.

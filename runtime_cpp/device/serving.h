@@ -50,6 +50,7 @@ struct Mailbox {
   uint32_t bell;      // changes after `arrivals`, `stop` or an order has
   uint32_t arrivals;  // in this launch's inbox
   uint32_t stop;
+  uint32_t abort;  // of a split model: end at once, within the step
 
   // The kernel's.
   alignas(128) uint32_t ended_well;
@@ -76,6 +77,19 @@ struct alignas(16) Choice {
   int32_t token;
   uint32_t stops;
   uint64_t not_finite;  // the complement of the first such position, or 0
+};
+
+constexpr int kMaxJointOutputs = kPanelRows;  // rows of the head in a step of a split model
+
+// In each rank's symmetric memory: what rank 0 sends the others, and what they send it.
+struct Exchange {
+  struct Offers {
+    uint64_t best[kMaxRanks], signals[kMaxRanks];
+  };
+  StepPlan plan;
+  int32_t tokens[kMaxWideRows];
+  uint64_t planned[kMaxRanks], finished[kMaxRanks];
+  Offers offers[kMaxJointOutputs];
 };
 
 // In device memory. It starts as zeros, but for the count of free pages.

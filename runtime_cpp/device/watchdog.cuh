@@ -13,6 +13,9 @@ MPKC_DEVICE void run_watchdog(const Launch& launch, Shared& shared) {
     ptx::sleep_ns(2000);
     const uint64_t now = ptx::now_ns();
     const uint64_t current = uint64_t(ptx::flag_peek(&shared.steps_planned)) << 32 | ptx::flag_peek(&shared.task_index);
+    if (launch.ranks.count > 1 && ptx::load_acquire(&launch.signals->fault)) {
+      ptx::flag_set(&shared.halted, 1);  // the host may have seen another rank fail
+    }
     if (current != place) {
       place = current, since = now;
     } else if (int64_t(now - since) > int64_t(launch.deadline_ns)) {

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "device/serving.h"
@@ -108,10 +109,16 @@ Warp* Machine::choose_warp() {
 }
 
 // The clock moves only while every thread waits, and then ever faster: a deadlock meets its deadline at once,
-// and a slow host never does.
+// and a slow host never does. Other ranks take real time, so where there are some, the waiting does too.
 bool Machine::pass_time() {
+  const bool has_peers = launch_.ranks.count > 1;
+  if (has_peers && idle_tick_ > 8) {
+    const auto start = std::chrono::steady_clock::now();
+    std::this_thread::sleep_for(std::chrono::microseconds(idle_tick_ * 4));
+    now_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  }
   now_ += idle_tick_;
-  idle_tick_ = std::min<uint64_t>(2 * idle_tick_ + 1, uint64_t(1) << 40);
+  idle_tick_ = std::min<uint64_t>(2 * idle_tick_ + 1, uint64_t(1) << (has_peers ? 9 : 40));
   notify_all();
   return !queue_.empty();
 }

@@ -69,6 +69,10 @@ bool Background::finished() {
   return true;
 }
 
+void Background::await_end() {
+  if (state_->running.valid()) state_->running.wait();
+}
+
 // Spinning would take a core from the emulator.
 void pause(bool) { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 

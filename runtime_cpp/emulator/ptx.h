@@ -116,6 +116,10 @@ inline void host_release(void* p, uint32_t value) {
 }
 inline void host_store_wide(uint64_t* p, uint64_t value) { __atomic_store_n(p, value, __ATOMIC_RELAXED); }
 
+// So do the other ranks.
+inline uint64_t peer_acquire(const uint64_t* p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); }
+inline void peer_release(uint64_t* p, uint64_t value) { __atomic_store_n(p, value, __ATOMIC_RELEASE); }
+
 inline uint32_t shared_add(uint32_t* p, uint32_t value) { return (*p += value) - value; }
 inline uint32_t flag_peek(const uint32_t* flag) { return *flag; }
 inline uint32_t flag_acquire(const uint32_t* flag) { return *flag; }

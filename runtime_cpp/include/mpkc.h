@@ -1,4 +1,5 @@
 /* The C API of a compiled model. Every libmodel.so exports these functions and keeps no global state.
+ * The one exception is NVSHMEM, which a split model on GPUs starts for the whole process.
  *
  * Any thread may make any call at any time, but for mpkc_destroy, which must be a handle's last. A struct that starts
  * with `size` may grow in later releases: zero it, then set `size` to its sizeof. */
@@ -49,7 +50,8 @@ typedef enum mpkc_status {
   MPKC_NOT_FINITE = 7, /* the logits hold NaN or infinity */
   MPKC_BUILD_FAILED = 8,
   MPKC_INTERNAL_ERROR = 9,
-  MPKC_INTERRUPTED = 10 /* see mpkc_options.interrupted */
+  MPKC_INTERRUPTED = 10, /* see mpkc_options.interrupted */
+  MPKC_RANK_FAILED = 11  /* a rank of a split model has failed, gone or never come; the handle is of no more use */
 } mpkc_status;
 
 /* Filled when a call fails. Every function accepts null instead. */
@@ -78,9 +80,15 @@ typedef struct mpkc_options {
   uint32_t step_rows;      /* the most tokens in a step, but each request gets one; default --prefill-rows */
   uint32_t steps_a_launch; /* after which a busy kernel lets others have the GPU; default 64 */
   uint32_t fill;           /* an mpkc_fill */
-  /* A decoder's mpkc_run and mpkc_sequence_append call it every 20 ms, and give up if it returns nonzero. */
+  /* A decoder's mpkc_run and mpkc_sequence_append call it every 20 ms, and give up if it returns nonzero. So do
+   * mpkc_follow, and mpkc_create while it waits for other ranks. */
   int (*interrupted)(void* context);
   void* interrupted_context;
+  /* For a model compiled with --tp. Its ranks are processes on one machine, which each call mpkc_create with the same
+   * `group`: a text of up to 64 bytes that no other group has, such as mpkc_make_group_id gives. */
+  const char* group;
+  int32_t rank;
+  int32_t alone; /* for timing only: runs rank 0 without the others, so its results are wrong */
 } mpkc_options;
 
 typedef struct mpkc_info {
@@ -92,8 +100,13 @@ typedef struct mpkc_info {
   const char* device_name; /* lives as long as the handle */
   uint64_t kv_positions;
   int32_t step_rows;
-  int64_t size_sets; /* that a general program was compiled for; 0 for other models */
+  int64_t size_sets;   /* that a general program was compiled for; 0 for other models */
+  int32_t rank, ranks; /* 0 and 1 unless it is split */
 } mpkc_info;
+
+typedef struct mpkc_group_id {
+  char text[64];
+} mpkc_group_id;
 
 /* Totals since the model was loaded. */
 typedef struct mpkc_statistics {
@@ -151,6 +164,11 @@ typedef enum mpkc_finish {
 MPKC_API mpkc_status mpkc_create(const char* folder, const mpkc_options* options, mpkc_model** model,
                                  mpkc_error* error);
 MPKC_API void mpkc_destroy(mpkc_model* model);
+
+/* One rank makes the id, and passes it to the others by any means. */
+MPKC_API mpkc_status mpkc_make_group_id(mpkc_group_id* id, mpkc_error* error);
+/* Rank 0 takes all runs and requests. Each other rank calls this, which returns once rank 0's handle is destroyed. */
+MPKC_API mpkc_status mpkc_follow(mpkc_model* model, mpkc_error* error);
 
 MPKC_API mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error);
 MPKC_API mpkc_status mpkc_describe_port(mpkc_model* model, int32_t index, mpkc_port* port, mpkc_error* error);

@@ -40,6 +40,8 @@ class Model {
     return info;
   }
 
+  void follow() { checked(mpkc_follow, handle()); }
+
   void run(const std::vector<mpkc_named_tensor>& tensors, void* stream = nullptr) {
     checked(mpkc_run, handle(), tensors.data(), tensors.size(), stream);
   }

@@ -26,12 +26,17 @@ class LoadedModel {
     take(given, "jitter_seed", options.jitter_seed), take(given, "loads_in_flight", options.loads_in_flight);
     take(given, "kv_positions", options.kv_positions), take(given, "step_rows", options.step_rows);
     take(given, "steps_a_launch", options.steps_a_launch), take(given, "fill", options.fill);
+    std::string group;
+    take(given, "group", group), take(given, "rank", options.rank), take(given, "alone", options.alone);
+    options.group = group.empty() ? nullptr : group.c_str();
     options.interrupted = [](void*) {
       const py::gil_scoped_acquire locked;
       return PyErr_CheckSignals();
     };
     if (options.kv_positions || options.step_rows || options.steps_a_launch || options.fill) require_serving();
-    options.size = serves() ? sizeof options : offsetof(mpkc_options, kv_positions);
+    options.size = library_.follow ? sizeof options
+                   : serves()      ? offsetof(mpkc_options, group)
+                                   : offsetof(mpkc_options, kv_positions);
     call(library_.create, folder.c_str(), &options, &handle_);
   }
   LoadedModel(const LoadedModel&) = delete;
@@ -39,9 +44,10 @@ class LoadedModel {
 
   py::dict describe() {
     mpkc_info info = {};
-    info.size = library_.enqueue ? sizeof info
-                : serves()       ? offsetof(mpkc_info, size_sets)
-                                 : offsetof(mpkc_info, kv_positions);
+    info.size = library_.follow    ? sizeof info
+                : library_.enqueue ? offsetof(mpkc_info, rank)
+                : serves()         ? offsetof(mpkc_info, size_sets)
+                                   : offsetof(mpkc_info, kv_positions);
     call(library_.describe, handle_, &info);
     if (!serves()) info.kv_positions = uint64_t(info.max_batch) * info.max_context, info.step_rows = info.max_batch;
     py::list ports;
@@ -62,16 +68,16 @@ class LoadedModel {
       }
       size_sets.append(shapes);
     }
-    return py::dict("size_sets"_a = size_sets, "is_decoder"_a = bool(info.is_decoder),
-                    "is_emulated"_a = bool(info.is_emulated), "max_batch"_a = info.max_batch,
-                    "max_context"_a = info.max_context, "vocabulary"_a = info.vocabulary,
-                    "device_bytes"_a = info.device_bytes, "device_name"_a = info.device_name,
-                    "kv_positions"_a = info.kv_positions, "step_rows"_a = info.step_rows, "ports"_a = ports);
+    return py::dict(
+        "size_sets"_a = size_sets, "is_decoder"_a = bool(info.is_decoder), "is_emulated"_a = bool(info.is_emulated),
+        "max_batch"_a = info.max_batch, "max_context"_a = info.max_context, "vocabulary"_a = info.vocabulary,
+        "device_bytes"_a = info.device_bytes, "device_name"_a = info.device_name, "kv_positions"_a = info.kv_positions,
+        "step_rows"_a = info.step_rows, "ports"_a = ports, "rank"_a = info.rank, "ranks"_a = std::max(info.ranks, 1));
   }
 
   py::dict statistics() {
     mpkc_statistics own = {};
-    own.size = sizeof own;
+    own.size = library_.follow ? sizeof own : offsetof(mpkc_statistics, expert_reads);
     call(library_.get_statistics, handle_, &own);
     return py::dict("is_running"_a = bool(own.is_running), "launches"_a = own.launches, "steps"_a = own.steps,
                     "wide_steps"_a = own.wide_steps, "rows"_a = own.rows, "preemptions"_a = own.preemptions,
@@ -137,6 +143,8 @@ class LoadedModel {
   }
 
   void cancel(uint64_t id) { call(library_.cancel, handle_, id); }
+
+  void follow() { call(library_.follow, handle_); }
 
   uint64_t open_sequence() {
     uint64_t sequence;

@@ -24,7 +24,8 @@ py::dict read_blob(const std::string& path) {
       "text"_a = as_array(std::vector<uint8_t>(blob.text.begin(), blob.text.end())), "ports"_a = as_array(blob.ports),
       "weights"_a = as_array(blob.weights), "buffers"_a = as_array(blob.buffers), "pieces"_a = as_array(blob.pieces),
       "operators"_a = as_array(blob.operators), "graphs"_a = as_array(blob.graphs), "tasks"_a = as_array(blob.tasks),
-      "events"_a = as_array(blob.events), "shapes"_a = as_array(blob.shapes));
+      "events"_a = as_array(blob.events), "shapes"_a = as_array(blob.shapes),
+      "split"_a = as_array(std::vector(blob.split.ranks > 1, blob.split)), "slices"_a = as_array(blob.slices));
 }
 
 void define_format(py::module_& module) {
@@ -41,6 +42,8 @@ void define_format(py::module_& module) {
                        worker);
   PYBIND11_NUMPY_DTYPE(format::Event, trigger_count, first_task, last_task);
   PYBIND11_NUMPY_DTYPE(format::Shape, element, is_changed, rank, sizes);
+  PYBIND11_NUMPY_DTYPE(format::Split, ranks, head_rows);
+  PYBIND11_NUMPY_DTYPE(format::Slice, rank, column, columns);
   module.attr("HEADER") = py::dtype::of<format::Header>();
   // In the order of format::Section.
   module.attr("SECTIONS") =
@@ -49,11 +52,12 @@ void define_format(py::module_& module) {
                "buffers"_a = py::dtype::of<format::Buffer>(), "pieces"_a = py::dtype::of<format::Piece>(),
                "operators"_a = py::dtype::of<format::Operator>(), "graphs"_a = py::dtype::of<format::Graph>(),
                "tasks"_a = py::dtype::of<format::Task>(), "events"_a = py::dtype::of<format::Event>(),
-               "shapes"_a = py::dtype::of<format::Shape>());
+               "shapes"_a = py::dtype::of<format::Shape>(), "split"_a = py::dtype::of<format::Split>(),
+               "slices"_a = py::dtype::of<format::Slice>());
   module.attr("BUFFER_KINDS") =
       py::dict("activation"_a = +format::kActivation, "cache"_a = +format::kCache, "matrix"_a = +format::kMatrix,
                "vector"_a = +format::kVector, "table"_a = +format::kTable, "counts"_a = +format::kCounts,
-               "port"_a = +format::kPort, "borrowed"_a = +format::kBorrowed);
+               "port"_a = +format::kPort, "borrowed"_a = +format::kBorrowed, "symmetric"_a = +format::kSymmetric);
   module.attr("ELEMENTS") = py::dict("bf16"_a = uint32_t(Element::kBf16), "fp16"_a = uint32_t(Element::kFp16),
                                      "fp32"_a = uint32_t(Element::kFp32), "int32"_a = uint32_t(Element::kInt32),
                                      "int64"_a = uint32_t(Element::kInt64), "bool"_a = uint32_t(Element::kBool),
@@ -66,6 +70,7 @@ void define_format(py::module_& module) {
   module.attr("MAX_WIDE_ROWS") = kMaxWideRows;
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_CHOSEN") = kMaxChosen;
+  module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("PANEL_ROWS") = kPanelRows;
   module.attr("PANEL_COLUMNS") = kPanelColumns;
   module.attr("MAX_WORKERS") = kMaxWorkers;
@@ -120,6 +125,7 @@ PYBIND11_MODULE(_runtime, module) {
       .def("submit", &LoadedModel::submit)
       .def("wait", &LoadedModel::wait)
       .def("poll", &LoadedModel::poll)
+      .def("follow", &LoadedModel::follow)
       .def("cancel", &LoadedModel::cancel)
       .def("open_sequence", &LoadedModel::open_sequence)
       .def("append", &LoadedModel::append)

@@ -27,7 +27,10 @@ class BlobReader {
     blob_.tasks = section<format::Task>(format::kTasks);
     blob_.events = section<format::Event>(format::kEvents);
     blob_.shapes = section<format::Shape>(format::kShapes);
+    blob_.slices = section<format::Slice>(format::kSlices);
+    for (const format::Split& split : section<format::Split>(format::kSplit)) blob_.split = split;
     check_model();
+    check_split();
     check_memory();
     check_graphs();
   }
@@ -55,12 +58,13 @@ class BlobReader {
     file_.read(bytes_.data(), 0, size);
     require(header.checksum == format::checksum(&bytes_[format::kChecksumStart], size - format::kChecksumStart),
             "its checksum doesn't match");
-    require(header.section_count == (header.version < 3 ? format::kShapes : format::kSections),
-            "it has the wrong number of sections");
-    if (header.version < 3) {
-      std::memcpy(header.counts, &bytes_[offsetof(format::Header, offsets[format::kShapes])], 8 * format::kShapes);
-      header.offsets[format::kShapes] = header.counts[format::kShapes] = 0;
-    }
+    const uint32_t sections = header.version < 3   ? format::kShapes
+                              : header.version < 4 ? format::kSplit
+                                                   : format::kSections;
+    require(header.section_count == sections, "it has the wrong number of sections");
+    std::memcpy(header.counts, &bytes_[offsetof(format::Header, offsets) + 8 * sections], 8 * sections);
+    for (uint32_t later = sections; later < format::kSections; ++later)
+      header.offsets[later] = header.counts[later] = 0;
   }
 
   template <class Record>
@@ -92,6 +96,15 @@ class BlobReader {
     }
   }
 
+  void check_split() const {
+    const auto [ranks, head_rows] = blob_.split;
+    const uint32_t vocabulary = blob_.model.vocabulary;
+    require(ranks == 1 ? blob_.slices.empty()
+                       : ranks - 1 < kMaxRanks && blob_.model.is_decoder && head_rows <= vocabulary &&
+                             uint64_t(head_rows) * ranks >= vocabulary && blob_.slices.size() == blob_.pieces.size(),
+            "its split is malformed");
+  }
+
   void check_memory() const {
     for (const format::Weight& weight : blob_.weights) {
       require_text(weight.name);
@@ -99,7 +112,8 @@ class BlobReader {
     }
     for (const format::Buffer& buffer : blob_.buffers) {
       const size_t choices = buffer.kind == format::kPort ? blob_.ports.size() : blob_.weights.size();
-      require(is_callers(buffer) ? buffer.kind <= format::kBorrowed && !buffer.bytes && buffer.columns < choices
+      require(buffer.kind < format::kSymmetric + (blob_.split.ranks > 1u), "a buffer's kind is unknown");
+      require(is_callers(buffer) ? !buffer.bytes && buffer.columns < choices
                                  : buffer.bytes - 1 < 1ull << 40 && buffer.columns < 1u << 30,
               "a buffer is malformed");
     }
@@ -107,10 +121,14 @@ class BlobReader {
       require(piece.weight < blob_.weights.size() && piece.buffer < blob_.buffers.size(), "a piece names no weight");
       const format::Weight& weight = blob_.weights[piece.weight];
       const format::Buffer& buffer = blob_.buffers[piece.buffer];
+      const format::Slice slice = blob_.slice_of(&piece - blob_.pieces.data());
+      require((slice.rank == kNone || slice.rank < blob_.split.ranks) &&
+                  uint64_t(slice.column) + buffer.columns <= slice.columns,
+              "a slice is malformed");
       const uint64_t matrix = piece.start / weight.columns, count = piece.count;
       const bool inside = piece.transposed ? piece.start % weight.columns + count <= weight.columns &&
-                                                 (matrix + 1) * buffer.columns <= weight.rows
-                                           : piece.start + count <= weight.rows && buffer.columns == weight.columns;
+                                                 (matrix + 1) * slice.columns <= weight.rows
+                                           : piece.start + count <= weight.rows && slice.columns == weight.columns;
       require(count && buffer.columns && inside, "a piece lies outside its weight");
       const uint64_t rows =
           buffer.kind == format::kMatrix
@@ -180,6 +198,10 @@ class BlobReader {
 }  // namespace
 
 Blob::Blob(const std::string& path) { BlobReader(path, *this).read(); }
+
+format::Slice Blob::slice_of(size_t piece) const {
+  return slices.empty() ? format::Slice{kNone, 0, buffers[pieces[piece].buffer].columns} : slices[piece];
+}
 
 uint32_t Blob::max_batch() const {
   if (is_general()) return 1;

@@ -15,6 +15,7 @@ struct Blob {
   const char* text_at(uint32_t offset) const { return &text[offset]; }
   std::string build_id() const { return {header.build_id, sizeof header.build_id}; }
   bool is_general() const { return !shapes.empty(); }
+  format::Slice slice_of(size_t piece) const;
   uint32_t max_batch() const;  // the rows of the largest narrow graph
 
   format::Header header;
@@ -29,6 +30,8 @@ struct Blob {
   std::vector<format::Task> tasks;
   std::vector<format::Event> events;
   std::vector<format::Shape> shapes;  // [graph][port]
+  format::Split split = {1, 0};
+  std::vector<format::Slice> slices;
 };
 
 }  // namespace mpkc

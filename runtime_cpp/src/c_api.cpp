@@ -2,13 +2,17 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <random>
 
+#include "src/follower.h"
 #include "src/plain.h"
 #include "src/scorer.h"
 
 struct mpkc_model {
   mpkc_model(const char* folder, const mpkc_options& options) : device(options.device), session(folder, options) {
-    if (session.blob.model.is_decoder) {
+    if (options.rank) {
+      follower.emplace(session);
+    } else if (session.blob.model.is_decoder) {
       scorer.emplace(session, requests.emplace(session, options));
     } else {
       plain.emplace(session);
@@ -16,6 +20,7 @@ struct mpkc_model {
   }
 
   mpkc::Decoder& decoder() {
+    if (follower) mpkc::fail(MPKC_INVALID_ARGUMENT, "only rank 0 takes runs and requests; this rank can only follow");
     if (!requests) mpkc::fail(MPKC_INVALID_ARGUMENT, "the model is not a decoder, so it can only be run");
     return *requests;
   }
@@ -23,6 +28,7 @@ struct mpkc_model {
   const int device;
   mpkc::Session session;
   std::optional<mpkc::Plain> plain;
+  std::optional<mpkc::Follower> follower;
   std::optional<mpkc::Scorer> scorer;
   std::optional<mpkc::Decoder> requests;  // last, so that the kernel stops first
 };
@@ -88,6 +94,21 @@ mpkc_status mpkc_create(const char* folder, const mpkc_options* options, mpkc_mo
 
 void mpkc_destroy(mpkc_model* model) { delete model; }
 
+mpkc_status mpkc_make_group_id(mpkc_group_id* id, mpkc_error* error) {
+  return mpkc::guarded(error, [&] {
+    std::random_device random;
+    *mpkc::given(id, "id") = {};
+    mpkc::join(std::hex, random(), random(), random(), random()).copy(id->text, sizeof id->text - 1);
+  });
+}
+
+mpkc_status mpkc_follow(mpkc_model* model, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] {
+    if (!model->follower) mpkc::fail(MPKC_INVALID_ARGUMENT, "only the later ranks of a split model follow");
+    model->follower->follow();
+  });
+}
+
 mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error) {
   return mpkc::with_model(model, error, [&] {
     const mpkc::Blob& blob = model->session.blob;
@@ -100,6 +121,7 @@ mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error)
     all.step_rows = model->requests ? model->requests->step_rows() : all.max_batch;
     all.kv_positions = uint64_t(model->session.kv_pages()) * mpkc::kKvPagePositions;
     all.size_sets = blob.is_general() ? blob.graphs.size() : 0;
+    all.rank = model->session.group ? model->session.group->rank : 0, all.ranks = blob.split.ranks;
     std::memcpy(info, &all, all.size);
   });
 }
@@ -130,7 +152,9 @@ mpkc_status mpkc_run(mpkc_model* model, const mpkc_named_tensor* tensors, size_t
                      mpkc_error* error) {
   return mpkc::with_model(model, error, [&] {
     const std::vector<mpkc::Tensor> ports = mpkc::match_ports(model->session.blob, tensors, count);
-    model->scorer ? model->scorer->run(ports[0], ports[1], stream) : model->plain->run(ports, stream);
+    if (model->plain) return model->plain->run(ports, stream);
+    model->decoder();
+    model->scorer->run(ports[0], ports[1], stream);
   });
 }
 

@@ -143,6 +143,8 @@ bool Background::finished() {
   return true;
 }
 
+void Background::await_end() { cudaStreamSynchronize(state_->stream); }
+
 void pause(bool eager) {
   eager ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(50));
 }

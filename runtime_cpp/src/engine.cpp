@@ -17,14 +17,16 @@ Engine::Engine(Session& session, const mpkc_options& options)
       steps_a_launch_(options.steps_a_launch ? options.steps_a_launch : kDefaultStepsALaunch),
       mailbox_(platform::allocate_mapped(sizeof(Mailbox))),
       serving_(platform::allocate(sizeof(Serving))),
-      page_table_(session.allocate(uint64_t(kSlots) * session.pages_per_slot() * 4)),
-      free_pages_(platform::allocate(uint64_t(session.kv_pages()) * 4)),
-      sampled_logits_(session.allocate(uint64_t(session.blob.max_batch()) * session.blob.model.vocabulary * 4)) {
+      free_pages_(platform::allocate(uint64_t(session.kv_pages()) * 4)) {
+  if (!session.group) {  // which has them in its symmetric memory
+    page_table_ = session.allocate(uint64_t(kSlots) * session.pages_per_slot() * 4);
+    sampled_logits_ = session.allocate(uint64_t(session.blob.max_batch()) * session.blob.model.vocabulary * 4);
+  }
   new (mailbox_.get()) Mailbox{};
   mailbox().statistics.free_pages = session.kv_pages();
 }
 
-Engine::~Engine() { publish(mailbox().stop, 1u), ring(); }
+Engine::~Engine() { publish(mailbox().stop, 1u), publish(mailbox().abort, 1u), ring(); }
 
 std::shared_ptr<Job> Engine::add(const Record& contents, const int32_t* tokens) {
   const auto job = std::make_shared<Job>(pool_, contents);
@@ -58,23 +60,25 @@ void Engine::drop(uint64_t sequence) {
 void Engine::collect() {
   if (!running_) return;
   try {
-    if (!background_.finished()) return;
-    if (!acquire(mailbox().ended_well)) {
-      fail_jobs(
-          session_.read_fault(background_.stream()).value_or(Error(MPKC_INTERNAL_ERROR, "the planner didn't end")),
-          false);
-    }
+    has_kernel_ended_ = has_kernel_ended_ || background_.finished();
+    const bool failed = has_kernel_ended_ && !acquire(mailbox().ended_well);
+    // Even after a failure of its own, it listens first: another rank's is the likelier cause.
+    const bool ended = session_.group ? session_.group->have_finished(has_kernel_ended_ && !failed) : has_kernel_ended_;
+    if (!ended && !failed) return;
+    if (failed) fail_jobs(session_.read_failure(background_.stream()), false);
   } catch (const Error& error) {
+    publish(mailbox().abort, 1u), background_.await_end();
     fail_jobs(error, true);
   }
   running_ = inbox_open_ = false;
 }
 
 // The kernel's state is lost, the KV of kept sequences with it. Waiting jobs go on, unless the fault may repeat
-// forever.
-void Engine::fail_jobs(const Error& error, bool waiting_too) {
+// forever. The ranks of a split model can't start afresh.
+void Engine::fail_jobs(const Error& cause, bool waiting_too) {
+  const Error error = session_.group ? session_.group->report(cause) : cause;
   const auto started = [](const auto& job) { return job->open() && job->record.stage != Stage::kWaiting; };
-  waiting_too |= std::none_of(jobs_.begin(), jobs_.end(), started);
+  waiting_too |= session_.group || std::none_of(jobs_.begin(), jobs_.end(), started);
   for (const auto& job : jobs_) {
     if (!waiting_too && job->record.stage == Stage::kWaiting) continue;
     if (job->open()) job->failure.emplace(error);
@@ -126,22 +130,22 @@ void Engine::start_afresh() {
 }
 
 void Engine::launch(uint32_t max_steps) {
+  if (session_.group) session_.group->announce(max_steps);
   fill_inbox();
   if (afresh_) start_afresh();
-  const format::Model& model = session_.blob.model;
   Launch arguments = session_.prepare_launch(afresh_, background_.stream());
   arguments.max_steps = max_steps;
   arguments.serving = reinterpret_cast<Serving*>(serving_.get());
   arguments.mailbox = &mailbox(), arguments.inbox = inbox();
-  arguments.page_table = reinterpret_cast<int32_t*>(page_table_.get());
+  if (!session_.group) {
+    arguments.page_table = reinterpret_cast<int32_t*>(page_table_.get());
+    arguments.sampled_logits = reinterpret_cast<float*>(sampled_logits_.get());
+  }
   arguments.free_pages = reinterpret_cast<int32_t*>(free_pages_.get());
-  arguments.sampled_logits = reinterpret_cast<float*>(sampled_logits_.get());
-  arguments.kv_pages = session_.kv_pages(), arguments.pages_per_slot = session_.pages_per_slot();
-  arguments.max_context = model.max_context, arguments.vocabulary = model.vocabulary;
   arguments.max_batch = session_.blob.max_batch(), arguments.step_rows = step_rows_;
-  mailbox().ended_well = 0;
+  mailbox().ended_well = mailbox().abort = 0;
   background_.launch(session_.kernel, session_.blocks(), arguments);
-  running_ = inbox_open_ = true, afresh_ = false, ++launches_;
+  running_ = inbox_open_ = true, has_kernel_ended_ = afresh_ = false, ++launches_;
 }
 
 Statistics Engine::statistics() const {

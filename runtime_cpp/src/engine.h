@@ -50,7 +50,7 @@ class Engine {
   void fill_inbox();
   void start_afresh();
   void launch(uint32_t max_steps);
-  void fail_jobs(const Error& error, bool waiting_too);
+  void fail_jobs(const Error& cause, bool waiting_too);
 
   Session& session_;
   const int32_t step_rows_;
@@ -60,7 +60,7 @@ class Engine {
   platform::MappedMemory mailbox_, inbox_;
   platform::Memory serving_, page_table_, free_pages_, sampled_logits_;
   size_t inbox_capacity_ = 0;
-  bool running_ = false, inbox_open_ = false, afresh_ = true;
+  bool running_ = false, has_kernel_ended_ = false, inbox_open_ = false, afresh_ = true;
   uint64_t launches_ = 0;
   std::optional<Error> last_failure_;
   platform::Background background_;  // last, so that the kernel has ended before its memory goes

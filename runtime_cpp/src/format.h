@@ -11,8 +11,9 @@ namespace mpkc::format {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 constexpr char kMagic[] = "MPKCGRPH";
-// Each version keeps the records of the one before, and allows more values in them. Version 3 adds the last section.
-constexpr uint32_t kVersion = 3, kOldestVersion = 1;
+// Each version keeps the records of the one before, and allows more values in them. Version 3 adds the shapes, and
+// version 4 the two sections after them.
+constexpr uint32_t kVersion = 4, kOldestVersion = 1;
 constexpr int kMaxRowRank = 4, kMaxRank = 8;
 
 enum Section {
@@ -27,9 +28,11 @@ enum Section {
   kTasks,
   kEvents,
   kShapes,
+  kSplit,
+  kSlices,
   kSections
 };
-enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable, kCounts, kPort, kBorrowed };
+enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable, kCounts, kPort, kBorrowed, kSymmetric };
 // Beside those of Element: the caller may choose.
 constexpr uint32_t kAnyFloat = 6, kAnyInt = 7;
 
@@ -78,12 +81,24 @@ struct Buffer {
 };
 
 inline bool is_constant(const Buffer& buffer) { return buffer.kind >= kMatrix && buffer.kind <= kTable; }
-inline bool is_callers(const Buffer& buffer) { return buffer.kind >= kPort; }
+inline bool is_callers(const Buffer& buffer) { return buffer.kind == kPort || buffer.kind == kBorrowed; }
 
 // Row `start + i` of a weight becomes row `destination + i * step` of a buffer. If it is transposed, the weight is a
 // stack of matrices with as many rows as the buffer has columns; each is transposed, and a piece lies within one.
 struct Piece {
   uint32_t weight, buffer, transposed, start, count, destination, step;
+};
+
+// A model that runs on several ranks has one of these. All ranks have the same graphs, and differ in their pieces.
+struct Split {
+  uint32_t ranks;
+  uint32_t head_rows;  // the tokens that each has logits of
+};
+
+// It then has one of these for each piece. The piece's rows have `columns`, and the buffer gets those from `column` on.
+struct Slice {
+  uint32_t rank;  // that takes the piece; kNone for all
+  uint32_t column, columns;
 };
 
 struct Operator {

@@ -67,6 +67,7 @@ Library::Library(const std::string& path) {
   find(describe_shape, "mpkc_describe_shape");
   find(enqueue, "mpkc_enqueue");
   find(read_buffer, "mpkc_read_buffer");
+  if (dlsym(handle, "mpkc_follow")) find(follow, "mpkc_follow");
 }
 
 }  // namespace mpkc

@@ -34,6 +34,9 @@ struct Library {
   decltype(&mpkc_describe_shape) describe_shape = nullptr;
   decltype(&mpkc_enqueue) enqueue = nullptr;
   decltype(&mpkc_read_buffer) read_buffer = nullptr;
+
+  // Nor has one of format 3 this.
+  decltype(&mpkc_follow) follow = nullptr;
 };
 
 }  // namespace mpkc

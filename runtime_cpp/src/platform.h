@@ -69,6 +69,8 @@ class Background {
   void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments);
   // Of the last launch, until it has said so once. Throws if the device failed.
   bool finished();
+  // In place of that, for a launch whose result no longer matters.
+  void await_end();
 
  private:
   struct State;

@@ -15,6 +15,23 @@ Session::Session(const std::string& folder, const mpkc_options& options)
     : blob(folder + "/graph.bin"),
       deadline_ms_(options.deadline_ms ? options.deadline_ms : kDefaultDeadlineMs),
       fill_(mpkc_fill(options.fill)) {
+  if (blob.split.ranks == 1) {
+    if (options.group || options.rank || options.alone)
+      fail(MPKC_INVALID_ARGUMENT, "the model was compiled without --tp, so it has no ranks");
+    load(folder, options);
+    return;
+  }
+  group.emplace(blob, options, deadline_ms_);
+  try {
+    load(folder, options);
+    group->least(0, "load the model");
+  } catch (const Error& error) {
+    group->report(error);
+    throw;
+  }
+}
+
+void Session::load(const std::string& folder, const mpkc_options& options) {
   common_.loads_in_flight = options.loads_in_flight ? options.loads_in_flight : blob.model.loads_in_flight;
   common_.jitter_seed = options.jitter_seed, common_.deadline_ns = deadline_ms_ * uint64_t(1000000);
   if (common_.loads_in_flight >= kRingPages) fail(MPKC_INVALID_ARGUMENT, "loads_in_flight must be below ", kRingPages);
@@ -23,11 +40,17 @@ Session::Session(const std::string& folder, const mpkc_options& options)
   const platform::Properties device = check_device(folder);
   device_name = device.name;
   size_cache(options.kv_positions, device);
+  if (group) kv_pages_ = group->least(kv_pages_, "size its cache"), group->map_memory();
+  common_.kv_pages = kv_pages_, common_.pages_per_slot = pages_per_slot();
+  common_.max_context = blob.model.max_context, common_.vocabulary = blob.model.vocabulary;
 
   const std::vector<Tensor> bound(options.weights, options.weights + options.weight_count);
   for (const format::Buffer& buffer : blob.buffers)
-    buffers_.push_back(is_callers(buffer) ? nullptr : allocate(size_of(buffer)));
-  addresses_ = load_weights(blob, folder, bound, buffers_);
+    buffers_.push_back(is_callers(buffer) || buffer.kind == format::kSymmetric ? nullptr : allocate(size_of(buffer)));
+  addresses_ = load_weights(blob, folder, bound, buffers_, options.rank, [&] { group ? group->keep_alive() : void(); });
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    if (blob.buffers[i].kind == format::kSymmetric) addresses_[i] = group->at(group->layout.buffers[i]);
+  }
   queues_.emplace(blob, addresses_).describe(common_);
   if (kernel.has_jit)
     signal_bytes_ += sizeof(JitSignals) + uint64_t(common_.schedulers) * common_.scheduler_capacity * 8;
@@ -59,8 +82,8 @@ uint64_t Session::size_of(const format::Buffer& buffer) const {
 
 uint64_t Session::device_bytes() const {
   uint64_t bytes = blob.tasks.size() * sizeof(Task) + counter_bytes();
-  bytes += uint64_t(blob.max_batch()) * blob.model.vocabulary * 4;
-  for (const format::Buffer& buffer : blob.buffers) bytes += size_of(buffer);
+  bytes += group ? group->layout.bytes : uint64_t(blob.max_batch()) * blob.model.vocabulary * 4;
+  for (const format::Buffer& buffer : blob.buffers) bytes += buffer.kind == format::kSymmetric ? 0 : size_of(buffer);
   return bytes;
 }
 
@@ -113,7 +136,12 @@ Launch Session::prepare_launch(bool afresh, platform::Stream stream) {
   }
   // Without a manager, only a failure leaves anything there.
   if (afresh || blocks() > blob.model.workers) platform::fill(signals_.get(), 0, signal_bytes_, stream);
+  if (group) group->describe(common_);
   return common_;
+}
+
+Error Session::read_failure(platform::Stream stream) const {
+  return read_fault(stream).value_or(Error(MPKC_INTERNAL_ERROR, "the planner didn't end"));
 }
 
 std::optional<Error> Session::read_fault(platform::Stream stream) const {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "src/error.h"
+#include "src/group.h"
 #include "src/queues.h"
 #include "src/tensor.h"
 
@@ -18,6 +19,8 @@ class Session {
   Launch prepare_launch(bool afresh, platform::Stream stream);
   // After a launch: the deadline that it passed or the value that it refused, if any.
   std::optional<Error> read_fault(platform::Stream stream) const;
+  // Why a decoder's launch didn't end well.
+  Error read_failure(platform::Stream stream) const;
   void read_buffer(uint32_t index, void* to, uint64_t bytes) const;
   // Filled as the options ask.
   platform::Memory allocate(uint64_t bytes) const;
@@ -30,8 +33,10 @@ class Session {
   const Blob blob;
   const Kernel kernel = generated_kernel();
   std::string device_name;
+  std::optional<Group> group;  // of a split model
 
  private:
+  void load(const std::string& folder, const mpkc_options& options);
   uint64_t size_of(const format::Buffer& buffer) const;
   uint64_t counter_bytes() const { return blob.events.size() * kCounterStride * 4; }
   platform::Properties check_device(const std::string& folder) const;

@@ -46,12 +46,15 @@ void* borrow(const Blob& blob, uint32_t index, const Tensor* tensor) {
 
 class WeightLoader {
  public:
-  WeightLoader(const Blob& blob, const std::string& folder, const std::vector<platform::Memory>& buffers)
+  WeightLoader(const Blob& blob, const std::string& folder, const std::vector<platform::Memory>& buffers, uint32_t rank)
       : blob_(blob), path_(folder + "/weights.safetensors"), buffers_(buffers), pieces_(blob.weights.size()) {
-    for (const format::Piece& piece : blob.pieces) pieces_[piece.weight].push_back(piece);
+    for (size_t i = 0; i < blob.pieces.size(); ++i) {
+      if (const uint32_t own = blob.slice_of(i).rank; own == kNone || own == rank)
+        pieces_[blob.pieces[i].weight].push_back(i);
+    }
   }
 
-  void load(size_t index, const Tensor* bound) {
+  void load(size_t index, const Tensor* bound, const std::function<void()>& progress) {
     const format::Weight& weight = blob_.weights[index];
     if (pieces_[index].empty()) return;
     PackJob job = {};
@@ -65,16 +68,22 @@ class WeightLoader {
     for (uint64_t row = 0; row < weight.rows; row += chunk_rows) {
       job.row = row, job.rows = std::min(chunk_rows, weight.rows - row);
       const uint64_t offset = row * row_bytes, bytes = job.rows * row_bytes;
+      // Rows of other ranks are read for the checksum alone.
+      const auto overlaps = [&](size_t piece) { return narrowed(job, piece).rows > 0; };
+      const bool wanted = std::any_of(pieces_[index].begin(), pieces_[index].end(), overlaps);
+      progress();
       if (stored) {
         if (!file_) file_.emplace(path_);
         if (host_.size() < bytes) host_.resize(bytes);
         file_->read(host_.data(), weight.file_offset + offset, bytes);
         checksum += format::checksum(host_.data(), bytes, offset);
-        job.source = stage(host_.data(), bytes);
-      } else if (bound) {
+        if (wanted) job.source = stage(host_.data(), bytes);
+      } else if (bound && wanted) {
         job.source = bound->local ? bound->data + offset : stage(bound->data + offset, bytes);
       }
-      for (const format::Piece& piece : pieces_[index]) pack_piece(job, piece);
+      for (size_t piece : pieces_[index]) {
+        if (const PackJob own = narrowed(job, piece); own.rows) platform::pack(own);
+      }
     }
     if (stored && checksum != weight.checksum) {
       fail(MPKC_BAD_ARTIFACT, path_, " is damaged or from another build: '", blob_.text_at(weight.name),
@@ -94,16 +103,18 @@ class WeightLoader {
   }
 
   // `job` covers a chunk of whole rows; this narrows it to the piece.
-  void pack_piece(PackJob job, const format::Piece& piece) const {
+  PackJob narrowed(PackJob job, size_t index) const {
+    const format::Piece& piece = blob_.pieces[index];
+    const format::Slice slice = blob_.slice_of(index);
     const format::Buffer& buffer = blob_.buffers[piece.buffer];
-    job.columns = job.weight_columns, job.first_row = job.start = piece.start;
+    job.column = slice.column, job.columns = buffer.columns, job.first_row = job.start = piece.start;
     uint32_t rows = piece.count;
     if (piece.transposed) {
-      job.first_row = piece.start / job.weight_columns * buffer.columns, rows = buffer.columns;
+      job.first_row = piece.start / job.weight_columns * slice.columns + slice.column, rows = buffer.columns;
       job.column = job.start = piece.start % job.weight_columns, job.columns = piece.count;
     }
     const uint32_t first = std::max(job.row, job.first_row), end = std::min(job.row + job.rows, job.first_row + rows);
-    if (first >= end) return;
+    if (first >= end) return {};
     const uint64_t skipped = uint64_t(first - job.row) * job.weight_columns * bytes_of(job.source_element);
     if (job.source) job.source = static_cast<const char*>(job.source) + skipped;
     job.row = first, job.rows = end - first;
@@ -112,13 +123,13 @@ class WeightLoader {
     job.target_columns = buffer.columns, job.fragments = buffer.kind == format::kMatrix;
     job.transposed = piece.transposed;
     job.destination = piece.destination, job.step = piece.step;
-    platform::pack(job);
+    return job;
   }
 
   const Blob& blob_;
   const std::string path_;
   const std::vector<platform::Memory>& buffers_;
-  std::vector<std::vector<format::Piece>> pieces_;
+  std::vector<std::vector<size_t>> pieces_;
   std::optional<File> file_;
   std::vector<char> host_;
   platform::Memory staged_;
@@ -128,7 +139,8 @@ class WeightLoader {
 }  // namespace
 
 std::vector<void*> load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
-                                const std::vector<platform::Memory>& buffers) {
+                                const std::vector<platform::Memory>& buffers, uint32_t rank,
+                                const std::function<void()>& progress) {
   const std::vector<const Tensor*> matches = match_names(blob, bound);
   std::vector<void*> addresses;
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -139,8 +151,8 @@ std::vector<void*> load_weights(const Blob& blob, const std::string& folder, con
     // Tasks multiply the padding too.
     if (is_constant(buffer)) platform::fill(buffers[i].get(), 0, buffer.bytes, nullptr);
   }
-  WeightLoader loader(blob, folder, buffers);
-  for (size_t i = 0; i < matches.size(); ++i) loader.load(i, matches[i]);
+  WeightLoader loader(blob, folder, buffers, rank);
+  for (size_t i = 0; i < matches.size(); ++i) loader.load(i, matches[i], progress);
   platform::synchronize(nullptr);
   return addresses;
 }

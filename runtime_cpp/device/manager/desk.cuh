@@ -1,8 +1,8 @@
 // The manager's shared memory.
 #pragma once
 
-#include "device/math.cuh"
 #include "device/serving.h"
+#include "device/shared.cuh"
 
 namespace mpkc {
 
@@ -19,6 +19,15 @@ MPKC_DEVICE bool warp_wait(const Desk& desk, int lane, Ready ready) {
   while (lane == 0 && !ready() && (in_time = !ptx::flag_peek(&desk.over))) ptx::spin();
   ptx::sync_warp();
   return ptx::shuffle(in_time, 0);
+}
+
+// Of a decoder's step. A worker without tasks doesn't hold that up, and must have read the plan too.
+MPKC_DEVICE bool await_end(const Launch& launch, const Desk& desk, int lane, uint32_t step, uint32_t graph,
+                           uint32_t epoch) {
+  const uint32_t readers = (step + 1) * launch.workers;
+  const uint32_t event = launch.graphs[graph].end_event, count = launch.graphs[graph].end_count;
+  return warp_wait(desk, lane, [&] { return ptx::load_acquire(&launch.signals->plans_read) == readers; }) &&
+         warp_wait(desk, lane, [&] { return has_fired(launch, event, count, epoch); });
 }
 
 }  // namespace mpkc

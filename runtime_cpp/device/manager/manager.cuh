@@ -13,6 +13,7 @@ MPKC_DEVICE void run_listener(const Launch& launch, Desk& desk) {
     if (launch.mailbox) {
       const uint32_t bell = ptx::host_acquire(&launch.mailbox->bell);
       if (bell != ptx::flag_peek(&desk.bell)) ptx::flag_release(&desk.bell, bell);
+      if (launch.ranks.count > 1 && ptx::host_load(&launch.mailbox->abort)) ptx::atomic_max(&launch.signals->fault, 1);
     }
     if (ptx::load_acquire(&launch.signals->fault)) ptx::flag_set(&desk.over, 1);
     ptx::sleep_ns(2000);
@@ -29,7 +30,11 @@ MPKC_DEVICE void run_manager(const Launch& launch) {
 
   if (warp == 0) {
     if constexpr (Program::kIsDecoder) {
-      Planner(launch, desk, lane).run();
+      if (Program::kIsSplit && launch.ranks.own) {
+        follow_plans(launch, desk, lane);
+      } else {
+        Planner<Program::kIsSplit>(launch, desk, lane).run();
+      }
     } else {
       const GraphView& graph = launch.graphs[launch.graph];
       const uint32_t last = launch.epoch + launch.max_steps;

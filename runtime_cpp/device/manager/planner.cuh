@@ -5,10 +5,11 @@
 #pragma once
 
 #include "device/manager/admission.cuh"
-#include "device/shared.cuh"
+#include "device/manager/relay.cuh"
 
 namespace mpkc {
 
+template <bool kIsSplit>
 class Planner {
  public:
   MPKC_DEVICE Planner(const Launch& launch, Desk& desk, int lane)
@@ -17,7 +18,8 @@ class Planner {
   MPKC_DEVICE void run() {
     Admission admission(launch_, desk_, slots_, lane_);
     uint32_t epochs = launch_.serving->epochs[least(lane_, kMaxGraphs - 1)];  // a graph's in each lane
-    for (uint32_t step = 0; step < launch_.max_steps && admission.read_orders(step == 0); ++step) {
+    uint32_t step = 0;
+    for (; step < launch_.max_steps && admission.read_orders(step == 0); ++step) {
       admission.admit();
       slots_.provide_pages();
       const int rows = share_rows(), total = ptx::reduce_add(rows);
@@ -27,15 +29,18 @@ class Planner {
       epochs += uint32_t(lane_) == graph;
       const uint32_t epoch = ptx::shuffle(epochs, graph);
       publish(rows, total, wide, graph, epoch);
+      if constexpr (kIsSplit) send_plan(launch_, lane_, step);
 
       slots_.report_token();
       Statistics& statistics = slots_.statistics;
       ++statistics.steps, statistics.wide_steps += wide, statistics.rows += total;
       report_statistics();
-      if (!await_end(step, launch_.graphs[graph], epoch)) return;
+      if (!await_end(launch_, desk_, lane_, step, graph, epoch)) return;
+      if (kIsSplit && !await_followers(launch_, desk_, lane_, step)) return;
       slots_.retire(rows ? advance(rows) : Finish::kRunning);
     }
     publish(0, 0, false, 0, 0);
+    if constexpr (kIsSplit) send_plan(launch_, lane_, step);
     slots_.report_token();
     report_statistics();
     slots_.save();
@@ -55,6 +60,7 @@ class Planner {
     int rows = least(pending, 1);
     if (!ptx::ballot(pending > 1)) return rows;
     int budget = least<int>(ptx::reduce_add(pending), launch_.step_rows);
+    if (kIsSplit && ptx::ballot(pending && slots_.own.logits)) budget = least(budget, +kMaxJointOutputs);
     // A step takes about as long as its graph's rows. One that is far from full costs more than two smaller ones.
     if (budget > kPanelRows) {
       const uint32_t graph = graph_for(budget);
@@ -88,7 +94,7 @@ class Planner {
       if (outputs && own.logits) {
         logits = own.logits + int64_t(end - outputs - own.logits_from) * launch_.vocabulary;
       } else if (outputs && (wide || own.samples)) {
-        logits = launch_.sampled_logits + int64_t(index) * launch_.vocabulary;
+        logits = launch_.sampled_logits + int64_t(kIsSplit ? output : index) * launch_.vocabulary;
       }
       const int32_t* tokens = reinterpret_cast<const int32_t*>(own.record + 1);
       plan.segments[index] = {lane_,  own.cached, row, rows, output, outputs, at_end ? own.last_token : -1,
@@ -101,13 +107,6 @@ class Planner {
     ptx::sync_warp();
     if (lane_ == 0) ptx::increment_release(&launch_.signals->plans_written);
     ptx::sync_warp();
-  }
-
-  // A worker without tasks doesn't hold up the step's end, and must have read the plan too.
-  MPKC_DEVICE bool await_end(uint32_t step, const GraphView& graph, uint32_t epoch) const {
-    const uint32_t readers = (step + 1) * launch_.workers, event = graph.end_event, count = graph.end_count;
-    return warp_wait(desk_, lane_, [&] { return ptx::load_acquire(&launch_.signals->plans_read) == readers; }) &&
-           warp_wait(desk_, lane_, [&] { return has_fired(launch_, event, count, epoch); });
   }
 
   MPKC_DEVICE Finish advance(int rows) {

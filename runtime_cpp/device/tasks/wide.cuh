@@ -48,7 +48,7 @@ MPKC_DEVICE void for_each_piece(const Compute& self, Load load, Use use) {
 }
 
 // FormulaOperands for a piece.
-template <class Op, int kFirst>
+template <class Op, int kFirst, bool kWide = true>
 struct FormulaPieces {
   static constexpr int kCount = Op::kTensors + Op::kVectors;
   Words4 pieces[kCount + 1];
@@ -57,8 +57,8 @@ struct FormulaPieces {
     FormulaPieces own = {};
     MPKC_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      own.pieces[i] =
-          load_piece(operand(task, kFirst + i) + (i < Op::kTensors ? wide_offset(row, column, Op::kWidth) : column));
+      own.pieces[i] = load_piece(operand(task, kFirst + i) +
+                                 (i < Op::kTensors ? activation_offset<kWide>(row, column, Op::kWidth) : column));
     }
     return own;
   }

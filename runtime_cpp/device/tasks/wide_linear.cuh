@@ -77,7 +77,7 @@ struct WideLinear {
       float* to = operand<float>(task, 2) + row * row_stride(Op::kWidth);
       if constexpr (Op::kLogits) {
         const Segment& segment = *segment_of_output(self.shared.plan, row);
-        to = segment.logits + int64_t(row - segment.output) * Op::kWidth;
+        to = segment.logits + int64_t(row - segment.output) * self.launch.vocabulary;
       }
       MPKC_UNROLL
       for (int i = 0; i < 8; ++i) {

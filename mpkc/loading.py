@@ -1,0 +1,122 @@
+"""Puts a compiled model on its device, and a split one on its devices."""
+
+import ctypes
+import logging
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from mpkc import _runtime
+from mpkc.arguments import PathLike, as_tensor, require_range
+from mpkc.codegen import folder, toolchain
+from mpkc.errors import ArtifactError, BuildError, InputError
+from mpkc.model import Model
+from mpkc.ranks import Followers, launched_place
+from mpkc.target import count_gpus
+
+log = logging.getLogger("mpkc")
+
+FILLS = (None, "zero", "nan")  # in the order of mpkc_fill
+
+
+def load(
+    output: PathLike,
+    *,
+    weights: Mapping[str, Any] | None = None,
+    device: int = 0,
+    deadline: float = 10.0,
+    jitter_seed: int = 0,
+    loads_in_flight: int | None = None,
+    kv_positions: int | None = None,
+    step_rows: int | None = None,
+    steps_a_launch: int | None = None,
+    fill: Literal["zero", "nan"] | None = None,
+    group: str | None = None,
+    rank: int = 0,
+    alone: bool = False,
+) -> Model:
+    """Puts a compiled model on its device.
+
+    `weights` are copied in place of the stored ones of the same names. `deadline` is in seconds, for each wait in the
+    kernel. A `jitter_seed` other than 0 injects random delays, and `fill` sets what activations and KV pages hold at
+    first; neither may change a result. A decoder's requests share `kv_positions`, a step takes up to `step_rows`
+    tokens, and a busy kernel lets others have the GPU after `steps_a_launch`.
+
+    A split model takes the GPUs from `device` on, and starts its other ranks unless torchrun or mpirun has. Processes
+    that were started otherwise each give the same `group`, and their own `rank` and `device`. `alone` is for timing:
+    rank 0 runs without the others, so its results are wrong.
+    """
+    output = Path(output)
+    manifest = folder.read_manifest(output)
+    library, ranks = output / manifest["library"], manifest.get("ranks", 1)
+    if not library.exists():
+        raise ArtifactError(f"{library} is missing; `mpkc build {output}` builds it")
+    if not 0.001 <= deadline <= 4e6:
+        raise InputError(f"the deadline must be from 0.001 to 4,000,000 seconds, not {deadline}")
+    require_range("the device", device, 0, 2**31 - 1)
+    require_range("the jitter seed", jitter_seed, 0, 2**32 - 1)
+    require_range("the rank", rank, 0, ranks - 1)
+    if ranks == 1 and (group or alone):
+        raise InputError(f"{output} was compiled without --tp, so it has no group and no other ranks")
+    if rank and not group:
+        raise InputError("a rank needs a group")
+    counts = {
+        "loads_in_flight": loads_in_flight,
+        "kv_positions": kv_positions,
+        "step_rows": step_rows,
+        "steps_a_launch": steps_a_launch,
+    }
+    for name, count in counts.items():
+        require_range(name, 1 if count is None else count, 1, 2**32 - 1)
+    if fill not in FILLS:
+        raise InputError(f"fill must be 'zero' or 'nan', not {fill!r}")
+    bound = {name: as_tensor(name, value) for name, value in (weights or {}).items()}
+    if toolchain.needs_nvshmem(manifest["arch"], ranks):
+        with suppress(BuildError, OSError):  # the library also knows where it was on the machine that built it
+            ctypes.CDLL(str(toolchain.find_nvshmem() / "lib" / toolchain.NVSHMEM_LIBRARY))
+
+    followers = Followers()
+    try:
+        if alone:
+            log.warning("rank 0 runs alone, so its results are wrong")
+        elif ranks > 1 and not group:
+            gpus = 0 if manifest["arch"] == "host" else count_gpus()
+            if place := launched_place(ranks):
+                group, rank = place
+            elif weights:
+                raise InputError("every rank needs the weights, so start the ranks yourself, as with torchrun")
+            else:
+                group = secrets.token_hex(16)
+                if 0 < gpus < ranks:
+                    log.warning("%d ranks take turns on %d GPU, which is very slow", ranks, gpus)
+                for own in range(1, ranks):
+                    shared = {"deadline": deadline, "jitter_seed": jitter_seed, "fill": fill, "group": group, **counts}
+                    followers.start(str(output), shared | {"rank": own, "device": _device_of(own, device, gpus)})
+            device = _device_of(rank, device, gpus)
+        handle = _runtime.Model(
+            str(library),
+            str(output),
+            bound,
+            device=device,
+            deadline_ms=round(deadline * 1000),
+            jitter_seed=jitter_seed,
+            fill=FILLS.index(fill),
+            group=group or "",
+            rank=rank,
+            alone=alone,
+            **{name: count or 0 for name, count in counts.items()},
+        )
+    except BaseException:
+        followers.end(0)
+        raise
+    model = Model(output, handle, followers)
+    if kv_positions is None and not rank and model.kv_positions < model.max_batch * model.max_context:
+        log.warning("the KV cache has room for %d positions; beyond that, requests take turns", model.kv_positions)
+    return model
+
+
+def _device_of(rank: int, first: int, gpus: int) -> int:
+    """Where a launcher shows each rank one GPU, or there are too few, the count starts again."""
+    return (first + rank) % gpus if first < gpus else first

@@ -1,0 +1,82 @@
+// In a split model only rank 0 plans. It sends each step's plan to the other ranks, whose managers just follow.
+//
+// It sends one only when all have finished the step before, so nothing of a step can overtake the last.
+#pragma once
+
+#include "device/manager/desk.cuh"
+#include "device/ranks.cuh"
+
+namespace mpkc {
+
+// By the planner's warp, once it has published the plan. With it go the tokens of prompts, and the KV pages.
+MPKC_DEVICE void send_plan(const Launch& launch, int lane, uint32_t step) {
+  constexpr int kBatch = 8;  // a read of host memory takes microseconds
+  const StepPlan& plan = launch.signals->plan;
+  Exchange& exchange = *launch.ranks.exchange;
+  const auto send = [&](auto* place, auto value) {
+    MPKC_NO_UNROLL
+    for (uint32_t rank = 1; rank < launch.ranks.count; ++rank) *at_rank(launch, place, rank) = value;
+  };
+  for (uint32_t i = lane; i < sizeof(StepPlan) / sizeof(Words4); i += 32)
+    send(reinterpret_cast<Words4*>(&exchange.plan) + i, load_piece(reinterpret_cast<const Words4*>(&plan) + i));
+  bool has_prompt = false;
+  if (lane < plan.segment_count) {
+    const Segment& own = plan.segments[lane];
+    int32_t* const pages = launch.page_table + own.slot * launch.pages_per_slot;
+    for (int page = own.position / kKvPagePositions; page * kKvPagePositions < own.position + own.rows; ++page)
+      send(pages + page, load_int(pages + page));
+    has_prompt = own.rows > 1 || own.last_token < 0;
+  }
+  ptx::sync_warp();
+  for (uint32_t prompts = ptx::ballot(has_prompt); prompts; prompts &= prompts - 1) {
+    const Segment& own = plan.segments[ptx::lowest_bit(prompts)];
+    for (int first = lane; first < own.rows; first += 32 * kBatch) {
+      int32_t tokens[kBatch];
+      MPKC_UNROLL
+      for (int i = 0; i < kBatch; ++i)
+        tokens[i] = ptx::host_load(own.tokens + own.position + least(first + i * 32, own.rows - 1));
+      MPKC_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * 32 < own.rows) send(exchange.tokens + own.row + first + i * 32, tokens[i]);
+      }
+    }
+  }
+  ptx::sync_warp();
+  if (lane > 0 && uint32_t(lane) < launch.ranks.count) signal_rank(launch, exchange.planned, lane, step);
+  ptx::sync_warp();
+}
+
+MPKC_DEVICE bool await_followers(const Launch& launch, const Desk& desk, int lane, uint32_t step) {
+  uint32_t rank = 1;
+  return warp_wait(desk, lane, [&] {
+    while (rank < launch.ranks.count && has_signalled(launch, launch.ranks.exchange->finished, rank, step)) ++rank;
+    return rank == launch.ranks.count;
+  });
+}
+
+// By one warp, in place of the planner.
+MPKC_DEVICE void follow_plans(const Launch& launch, const Desk& desk, int lane) {
+  Exchange& exchange = *launch.ranks.exchange;
+  StepPlan& plan = launch.signals->plan;
+  for (uint32_t step = 0;; ++step) {
+    if (!warp_wait(desk, lane, [&] { return has_signalled(launch, exchange.planned, 0, step); })) return;
+    for (uint32_t i = lane; i < sizeof(StepPlan) / sizeof(Words4); i += 32)
+      store_piece(reinterpret_cast<Words4*>(&plan) + i,
+                  load_piece(reinterpret_cast<const Words4*>(&exchange.plan) + i));
+    ptx::sync_warp();
+    if (lane < plan.segment_count) {
+      Segment& own = plan.segments[lane];
+      const int64_t first = int64_t(own.output) * launch.vocabulary + first_token_of(launch, launch.ranks.own);
+      own.tokens = exchange.tokens + own.row - own.position;
+      if (own.logits) own.logits = at_rank(launch, launch.sampled_logits + first, 0);
+    }
+    ptx::sync_warp();
+    if (lane == 0) ptx::increment_release(&launch.signals->plans_written);
+    if (plan.rows == 0) break;
+    if (!await_end(launch, desk, lane, step, plan.graph, plan.epoch)) return;
+    if (lane == 0) signal_rank(launch, exchange.finished, 0, step);
+  }
+  if (lane == 0) ptx::host_store(&launch.mailbox->ended_well, 1);
+}
+
+}  // namespace mpkc

@@ -1,0 +1,34 @@
+// How the ranks of a split model reach one another: by stores into a peer's symmetric memory, and then a signal.
+//
+// Sender: stores, barrier, release store at system scope. Receiver: acquire load, barrier, loads. A signal holds the
+// number of its launch and step, so none is ever reset. Stores, unlike atomics, work over PCIe too.
+#pragma once
+
+#include "device/serving.h"
+#include "device/shared.cuh"
+
+namespace mpkc {
+
+// Where this rank's symmetric address lies in another rank.
+template <class T>
+MPKC_DEVICE T* at_rank(const Launch& launch, T* own, int rank) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(own) + launch.ranks.offsets[rank]);
+}
+
+MPKC_DEVICE uint64_t stamp_of(const Launch& launch, uint32_t step) { return launch.ranks.launch_stamp + step; }
+
+// `signals` has one for each sender.
+MPKC_DEVICE void signal_rank(const Launch& launch, uint64_t* signals, int rank, uint32_t step) {
+  ptx::peer_release(at_rank(launch, signals + launch.ranks.own, rank), stamp_of(launch, step));
+}
+
+MPKC_DEVICE bool has_signalled(const Launch& launch, const uint64_t* signals, uint32_t rank, uint32_t step) {
+  return rank == launch.ranks.own || ptx::peer_acquire(signals + rank) >= stamp_of(launch, step) || launch.ranks.alone;
+}
+
+// The first token of a rank's part of the head. The last parts overlap, so that all have one size.
+MPKC_DEVICE int first_token_of(const Launch& launch, int rank) {
+  return least(rank * launch.ranks.head_rows, launch.vocabulary - launch.ranks.head_rows);
+}
+
+}  // namespace mpkc

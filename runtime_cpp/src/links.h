@@ -1,0 +1,81 @@
+// Sockets from rank 0 to each other rank, for all that their hosts tell one another.
+//
+// NVSHMEM waits for a missing rank forever, and says nothing when one dies; a socket closes. These are local ones in
+// Linux's abstract namespace, so they open no port and leave no file.
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <optional>
+
+#include "src/error.h"
+
+namespace mpkc {
+
+struct Message {
+  enum Kind : uint32_t { kHello, kAlive, kValue, kLaunch, kFinished, kClose, kFailure };
+  Kind kind;
+  uint32_t number;
+  char text[512];
+};
+
+// Once a rank has failed, every call that listens throws that failure.
+class Links {
+ public:
+  // Returns when all ranks have come, and hold the same build.
+  Links(const mpkc_options& options, uint32_t ranks, const std::string& build_id, uint32_t deadline_ms);
+
+  // From rank 0 to all the others, or from one of those to rank 0.
+  void send(Message::Kind kind, uint32_t number = 0, const std::string& text = "");
+  // Takes in what has come, after waiting up to that long for something.
+  void listen(int timeout_ms);
+  // The same, while this rank is busy. It shows the others that it is, so that their deadlines start anew.
+  void keep_alive(int timeout_ms = 0);
+  // The next message of each link, if each has one.
+  std::optional<std::vector<Message>> take();
+  // Waits for those, while no rank has been silent for the deadline.
+  std::vector<Message> await(const char* purpose);
+  // The first rank that has no message waiting.
+  uint32_t late_rank() const;
+
+  // Tells the others, unless a failure is known. Returns the first one.
+  Error report(const Error& error);
+  bool has_failed() const { return failure_.has_value(); }
+  bool is_closed() const { return is_closed_; }  // by rank 0, in good order
+  void check_interruption() const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr uint32_t kNoRank = ~0u;
+
+  class Socket {
+   public:
+    explicit Socket(int descriptor);
+    Socket(Socket&& other) : descriptor(other.descriptor) { other.descriptor = -1; }
+    ~Socket();
+    int descriptor;
+  };
+  struct Link {
+    Socket socket;
+    uint32_t rank;
+    Clock::time_point heard = Clock::now();
+    std::deque<Message> waiting = {};
+  };
+
+  void gather(const std::string& group, uint32_t ranks, const std::string& build_id);
+  void join_rank_0(const std::string& group, const std::string& build_id);
+  void receive(Link& link);
+  [[noreturn]] void stop(const std::string& cause);
+  bool has_passed(Clock::time_point since) const { return Clock::now() - since > deadline_; }
+
+  const uint32_t rank_;
+  const std::chrono::milliseconds deadline_;
+  int (*const interrupted_)(void*);
+  void* const interrupted_context_;
+  std::vector<Link> links_;
+  Clock::time_point spoken_ = Clock::now();
+  std::optional<Error> failure_;
+  bool is_closed_ = false;
+};
+
+}  // namespace mpkc
