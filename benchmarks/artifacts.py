@@ -45,7 +45,7 @@ def artifact(name: str, compiled: Path | None, layers: int | None = None, **opti
         return folder
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(config_of(name, layers)))
-        return mpkc.compile(model, folder, random_weights=True, max_context=MAX_CONTEXT, **options)
+        return mpkc.compile(model, folder, random_weights=True, max_context=MAX_CONTEXT, tuning="none", **options)
 
 
 def print_heading(*columns: str) -> None:

@@ -1,5 +1,8 @@
 """Prints the decoding table of docs/performance.md: mpkc beside tuned PyTorch, on this machine's GPU."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
 from artifacts import (
     NAMES,
@@ -19,18 +22,26 @@ from mpkc.timing import time_generation
 SIZES = {(1, 128): NAMES, (1, 4096): SMALLEST_AND_LARGEST, (16, 1024): SMALLEST_AND_LARGEST}
 
 
+def measure(folder: Path, batch: int, context: int) -> dict[str, Any]:
+    with mpkc.load(folder) as model:
+        return time_generation(model, batch, context, steps=64, repeats=9)
+
+
 def main() -> None:
     parser = make_parser(__doc__, NAMES)
     parser.add_argument("--batch", type=int, help="time one size in place of the table's; its default is 1")
     parser.add_argument("--context", type=int, help="likewise; its default is 128")
     options = parse_for_gpu(parser)
     sizes = {(options.batch or 1, options.context or 128): NAMES} if options.batch or options.context else SIZES
-    folders = {name: artifact(name, options.compiled) for name in options.models}
-    print_heading("Model", "Batch", "Context", "mpkc, ms", "Its range", "TB/s", "Tuned PyTorch, ms", "Speed-up")
+    folders = {
+        name: [artifact(name, options.compiled, weights=own) for own in (None, "plain")] for name in options.models
+    }
+    print_heading(
+        "Model", "Batch", "Context", "mpkc, ms", "Its range", "TB/s", "Plain", "TB/s", "Tuned PyTorch", "Speed-up"
+    )
     for (batch, context), names in sizes.items():
         for name in filter(names.__contains__, folders):
-            with mpkc.load(folders[name]) as model:
-                ours = time_generation(model, batch, context, steps=64, repeats=9)
+            ours, plain = (measure(folder, batch, context) for folder in folders[name])
             theirs = milliseconds_a_step(SHAPES / name, batch, context)
             torch.cuda.empty_cache()
             print_row(
@@ -40,6 +51,8 @@ def main() -> None:
                 f"{ours['ms_per_step']:.3f}",
                 f"{ours['ms_fastest']:.3f} to {ours['ms_slowest']:.3f}",
                 f"{ours['gigabytes_per_second'] / 1e3:.2f}",
+                f"{plain['ms_per_step']:.3f}",
+                f"{plain['gigabytes_per_second'] / 1e3:.2f}",
                 f"{theirs:.3f}",
                 f"{theirs / ours['ms_per_step']:.2f}",
             )

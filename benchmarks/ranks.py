@@ -15,7 +15,7 @@ from artifacts import MAX_CONTEXT, NAMES, artifact, config_of, make_parser, pars
 import mpkc
 
 CASES = [(1, 128), (16, 1024)]  # batch and context
-SPLITS = [(2, None), (4, None), (8, None), (8, "operator")]  # --tp and --tp-events
+SPLITS = [(2, None), (4, None), (8, None), (8, "operator")]  # --tp and --hand-over
 # Assumed, not measured: what a signal between GPUs takes beyond one within a GPU, and NVLink 4's rate in one direction.
 SIGNAL_SECONDS, BYTES_A_SECOND = 3e-6, 450e9
 OTHER_SIGNALS = 3  # of a step: its plan, its best tokens and its end
@@ -23,7 +23,7 @@ MOST_DISTANCE = 0.03  # twice what bf16 itself puts between these models and flo
 
 
 def split(name: str, compiled: Path | None, ranks: int, events: str | None = None) -> Path:
-    return artifact(name, compiled, tp=ranks, tp_events=events, prefill_rows=128)
+    return artifact(name, compiled, tp=ranks, hand_over=events, prefill_rows=128)
 
 
 def milliseconds(folder: Path, batch: int, context: int, *flags: str) -> float:
@@ -46,7 +46,7 @@ def time_splits(name: str, compiled: Path | None) -> None:
             alone = milliseconds(folder, batch, context, "--alone")
             estimate = alone + exchange_milliseconds(name, ranks, batch)
             whole = f"{milliseconds(folder, batch, context):.3f}" if torch.cuda.device_count() >= ranks else "no GPUs"
-            print_row(name, ranks, events or "tile", batch, context, f"{alone:.3f}", f"{estimate:.2f}", whole)
+            print_row(name, ranks, events or "data", batch, context, f"{alone:.3f}", f"{estimate:.2f}", whole)
 
 
 def compare(name: str, compiled: Path | None) -> bool:
@@ -74,7 +74,7 @@ def main() -> int:
             parser.error("--compare takes one model, because NVSHMEM starts once in a process")
         print_heading("Model", "Steps", "Two ranks against one: mean, worst")
         return 0 if compare(options.models[0], options.compiled) else 1
-    print_heading("Model", "Ranks", "Events", "Batch", "Context", "One rank alone, ms", "Estimate", "All ranks")
+    print_heading("Model", "Ranks", "Hand-over", "Batch", "Context", "One rank alone, ms", "Estimate", "All ranks")
     for name in options.models:
         time_splits(name, options.compiled)
     return 0

@@ -8,11 +8,23 @@ if not find_spec("mpkc._runtime"):
         "start Python in another folder, or install this one with `pip install --editable .`"
     )
 
-from mpkc.api import build, compile, verify
+from mpkc.api import build, compile, tune, verify
 from mpkc.errors import MpkcError
 from mpkc.generation import Generation, Request, Update
 from mpkc.loading import load
 from mpkc.model import Model
 from mpkc.sequence import Sequence
 
-__all__ = ["Generation", "Model", "MpkcError", "Request", "Sequence", "Update", "build", "compile", "load", "verify"]
+__all__ = [
+    "Generation",
+    "Model",
+    "MpkcError",
+    "Request",
+    "Sequence",
+    "Update",
+    "build",
+    "compile",
+    "load",
+    "tune",
+    "verify",
+]

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from mpkc import _runtime
 from mpkc.arguments import PathLike, require_range
+from mpkc.choices import Choices, HandOver, Weights, saved_choices, tuning_key
 from mpkc.codegen import folder, toolchain
 from mpkc.errors import InputError, UnsupportedError
-from mpkc.target import RANK_COUNTS, Balance, Events, Launch, choose_target
+from mpkc.target import RANK_COUNTS, Balance, Launch, choose_target
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph
+    from mpkc.tuning import Tuned
     from mpkc.verification import Report
 
 log = logging.getLogger("mpkc")
@@ -43,7 +45,9 @@ def compile(
     launch: Launch | None = None,
     balance: Balance | None = None,
     tp: int = 1,
-    tp_events: Events | None = None,
+    hand_over: HandOver | None = None,
+    weights: Weights | None = None,
+    tuning: PathLike | None = None,
 ) -> Path:
     """Compiles an .onnx or .pt2 file, or a Hugging Face folder or hub name, and returns the output folder."""
     # Loading and running a compiled model needs none of these.
@@ -64,13 +68,13 @@ def compile(
         raise InputError(f"--balance must be hybrid or static, not {balance}")
     if not isinstance(tp, int) or tp not in RANK_COUNTS:
         raise InputError(f"--tp must be 1, 2, 4 or 8, not {tp}")
-    if tp_events not in (None, *get_args(Events)) or (tp_events and tp == 1):
-        raise InputError("--tp-events must be tile or operator, and goes with --tp")
+    asked = {"workers": workers, "weights": weights, "hand_over": hand_over}
+    choices = (Choices() if tuning in (None, "none") else Choices.read(Path(tuning))).changed(**asked)
     if tp > 1 and (dtype == "fp32" or launch not in (None, "aot")):
         raise InputError("--tp needs --dtype bf16 or fp16, and --launch aot")
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
         raise InputError(f"--name may have letters, digits, '_', '.' and '-', and '{name}' has more")
-    target, library, output = choose_target(arch, workers), f"lib{name}.so", Path(output)
+    target, library, output = choose_target(arch, choices.workers), f"lib{name}.so", Path(output)
     # What would fail at the end fails now.
     folder.require_writable(output, ["graph.bin", "weights.safetensors", library])
     if build:
@@ -85,8 +89,14 @@ def compile(
     dtype = dtype or _own_dtype(imported.graph)
     dump = Path(dump_ir) if dump_ir else None
     launch = launch or "aot"  # it measures fastest for every bucket; see docs/performance.md
+    key = tuning_key(imported.graph, target.arch, dtype, launch) if imported.graph.is_decoder and tp == 1 else None
+    if key and tuning is None:
+        choices = saved_choices(key).changed(**asked)
+        target = choose_target(arch, choices.workers)
     if imported.graph.is_general:
-        plan = make_general_plan(imported.graphs, target, dtype, dump, launch=launch)
+        plan = make_general_plan(
+            imported.graphs, target, dtype, dump, launch=launch, choices=choices, random_weights=random_weights
+        )
     else:
         rows = prefill_rows or target.prefill_rows
         plan = make_plan(
@@ -99,7 +109,8 @@ def compile(
             launch=launch,
             balance=balance or "hybrid",
             ranks=tp,
-            events=tp_events or "tile",
+            choices=choices,
+            random_weights=random_weights,
         )
     emit(
         plan,
@@ -110,6 +121,7 @@ def compile(
         dims={name: list(dict.fromkeys(own[name] for own in imported.sizes)) for name in imported.sizes[0]},
         stop_tokens=imported.stop_tokens,
         tokenizer_files=imported.tokenizer_files,
+        facts={"launch": launch, "tuning_key": key},
     )
     return output
 
@@ -137,6 +149,15 @@ def verify(
     from mpkc import verification
 
     return verification.verify(output, model, inputs, tolerance, seed, device)
+
+
+def tune(
+    output: PathLike, *, batch: int = 1, context: int | None = None, vary: Sequence[str] = (), device: int = 0
+) -> "Tuned":
+    """Searches for a compiled decoder's fastest kernel on this GPU, and saves the choices for `compile` to reuse."""
+    from mpkc import tuning
+
+    return tuning.tune(Path(output), batch, context, vary, device)
 
 
 def _own_dtype(graph: "Graph") -> str:

@@ -36,13 +36,15 @@ def load(
     group: str | None = None,
     rank: int = 0,
     alone: bool = False,
+    run_ahead: bool = True,
 ) -> Model:
     """Puts a compiled model on its device.
 
     `weights` are copied in place of the stored ones of the same names. `deadline` is in seconds, for each wait in the
     kernel. A `jitter_seed` other than 0 injects random delays, and `fill` sets what activations and KV pages hold at
     first; neither may change a result. A decoder's requests share `kv_positions`, a step takes up to `step_rows`
-    tokens, and a busy kernel lets others have the GPU after `steps_a_launch`.
+    tokens, and a busy kernel lets others have the GPU after `steps_a_launch`. Without `run_ahead`, for comparison, a
+    task that has an event loads nothing before it.
 
     A split model takes the GPUs from `device` on, and starts its other ranks unless torchrun or mpirun has. Processes
     that were started otherwise each give the same `group`, and their own `rank` and `device`. `alone` is for timing:
@@ -93,6 +95,7 @@ def load(
                     log.warning("%d ranks take turns on %d GPU, which is very slow", ranks, gpus)
                 for own in range(1, ranks):
                     shared = {"deadline": deadline, "jitter_seed": jitter_seed, "fill": fill, "group": group, **counts}
+                    shared["run_ahead"] = run_ahead
                     followers.start(str(output), shared | {"rank": own, "device": _device_of(own, device, gpus)})
             device = _device_of(rank, device, gpus)
         handle = _runtime.Model(
@@ -106,6 +109,7 @@ def load(
             group=group or "",
             rank=rank,
             alone=alone,
+            no_run_ahead=not run_ahead,
             **{name: count or 0 for name, count in counts.items()},
         )
     except BaseException:

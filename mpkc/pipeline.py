@@ -1,42 +1,52 @@
 """The passes, in order."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial, update_wrapper
 from itertools import count
 from pathlib import Path
 
 from mpkc import _runtime
+from mpkc.choices import Choices, HandOver
 from mpkc.codegen.plan import Bucket, Plan
+from mpkc.errors import InternalError
 from mpkc.ir.graph import Graph
 from mpkc.ir.tgraph import TGraph
 from mpkc.ir.values import ceil_div
 from mpkc.passes.add_sampling import add_sampling
+from mpkc.passes.apply_choices import apply_choices
 from mpkc.passes.form_waves import form_waves
 from mpkc.passes.fuse_events import fuse_events
 from mpkc.passes.fuse_formulas import fuse_formulas
 from mpkc.passes.fuse_norms import fuse_norms
 from mpkc.passes.infer_dependencies import infer_dependencies
 from mpkc.passes.linearize import linearize
+from mpkc.passes.lower_events import lower_events, poll_inputs
 from mpkc.passes.make_exact import make_exact
 from mpkc.passes.mark_jit import mark_jit
 from mpkc.passes.merge_triggers import merge_triggers
 from mpkc.passes.normalize import normalize
 from mpkc.passes.pack_qkv import pack_qkv
+from mpkc.passes.pack_weights import pack_weights
 from mpkc.passes.place_experts import balance_statically, place_experts
 from mpkc.passes.plan_memory import plan_general_memory, plan_memory
 from mpkc.passes.schedule import schedule
 from mpkc.passes.shard import shard
 from mpkc.passes.tie_weights import tie_weights
 from mpkc.passes.tile import tile
-from mpkc.passes.verify import verify
+from mpkc.passes.verify import verify, verify_lowered
 from mpkc.passes.widen import widen
-from mpkc.target import Balance, Events, Launch, Target
+from mpkc.target import Balance, Launch, Target
+
+log = logging.getLogger("mpkc")
 
 GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, add_sampling, place_experts)
 EXACT_PASSES = (tie_weights, fuse_formulas, pack_qkv, make_exact)
 TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, linearize)
+UNTUNED = Choices()
 
 Dump = Callable[[str, Graph | TGraph], None]
 
@@ -64,14 +74,40 @@ def make_plan(
     launch: Launch = "aot",
     balance: Balance = "hybrid",
     ranks: int = 1,
-    events: Events = "tile",
+    choices: Choices = UNTUNED,
+    random_weights: bool = False,
 ) -> Plan:
     dump: Dump = partial(_dump, dump_folder, count())
-    graph = rewrite(graph, dump, passes_for(graph, dtype, ranks, events))
+    graph = rewrite(graph, dump, passes_for(graph, dtype, ranks, choices.hand_over))
     graph = balance_statically(graph) if balance == "static" else graph
     narrow = _powers_of_two(1, max_batch)
     # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
-    forms = [(graph, narrow if graph.is_decoder else sorted({1, narrow[-1]}), 0)]
+    narrow = narrow if graph.is_decoder else sorted({1, narrow[-1]})
+    plan = plan_steps(
+        graph, target, dtype, narrow, prefill_rows, dump, launch=launch, choices=choices, random_weights=random_weights
+    )
+    return replace(plan, source=graph) if graph.is_decoder and ranks == 1 else plan
+
+
+@_rare_collections()
+def plan_steps(
+    graph: Graph,
+    target: Target,
+    dtype: str,
+    narrow: Sequence[int],
+    prefill_rows: int,
+    dump: Dump = lambda *_: None,
+    *,
+    launch: Launch,
+    choices: Choices,
+    random_weights: bool,
+) -> Plan:
+    """From a rewritten Graph, with a bucket for each of the `narrow` row counts."""
+    choices = _completed(choices, target, dtype)
+    graph = _implement(graph, choices, random_weights, dump)
+    polls = graph.is_decoder and narrow[0] == 1 and (choices.hand_over, launch) == ("data", "aot")
+    buckets = [first] if polls and (first := _polling(graph, target, dump)) else []
+    forms = [(graph, narrow[len(buckets) :], 0)]
     if graph.is_decoder:
         # The tasks for float32 take any number of rows. They compute logits for each, so their steps are kept small.
         wide, prefill_rows = (graph, _runtime.PANEL_ROWS) if dtype == "fp32" else (widen(graph), prefill_rows)
@@ -81,35 +117,72 @@ def make_plan(
         # If attention overwrote the projection's input, it would wait for other heads' tiles, through empty tasks.
         forms.append((wide, row_counts, 2))
 
-    buckets = []
-    for form, row_counts, rest in forms:
+    for form, own_counts, rest in forms:
         memory = plan_memory(form, target.workers, rest)
-        for rows in row_counts:
-            tgraph = _order(tile(form, memory, rows, target.workers), target, launch, dump)
-            buckets.append(Bucket(form, memory, tgraph))
-    return Plan(tuple(buckets), target, dtype)
+        for rows in own_counts:
+            tiled = tile(form, memory, rows, target.workers, whole_events=choices.hand_over == "operator")
+            buckets.append(Bucket(form, memory, _order(tiled, target, launch, dump)))
+    return Plan(tuple(buckets), target, dtype, choices)
+
+
+def _completed(choices: Choices, target: Target, dtype: str) -> Choices:
+    if choices.weights == "packed" and dtype != "bf16":
+        log.warning("only bf16 can be packed, so the %s weights stay plain", dtype)
+    return choices.changed(workers=target.workers, weights=None if dtype == "bf16" else "plain")
+
+
+def _implement(graph: Graph, choices: Choices, random_weights: bool, dump: Dump) -> Graph:
+    graph = pack_weights(apply_choices(graph, choices), choices.weights, random_weights)
+    dump("pack_weights", graph)
+    return graph
+
+
+def _polling(graph: Graph, target: Target, dump: Dump) -> Bucket | None:
+    """The bucket of one row, if its tasks can poll, and that is proved safe."""
+    if (form := poll_inputs(graph)) is graph:
+        return None
+    form.verify("poll_inputs")
+    dump("poll_inputs", form)
+    memory = plan_memory(form, target.workers)
+    tgraph = lower_events(_order(tile(form, memory, 1, target.workers), target, "aot", dump))
+    dump("rows1-lower_events", tgraph)
+    try:
+        verify_lowered(tgraph)
+    except InternalError as error:
+        log.info("steps of one row keep their counters, because without them %s", error)
+        return None
+    return Bucket(form, memory, tgraph)
 
 
 @_rare_collections()
 def make_general_plan(
-    graphs: Sequence[Graph], target: Target, dtype: str, dump_folder: Path | None = None, *, launch: Launch = "aot"
+    graphs: Sequence[Graph],
+    target: Target,
+    dtype: str,
+    dump_folder: Path | None = None,
+    *,
+    launch: Launch = "aot",
+    choices: Choices = UNTUNED,
+    random_weights: bool = False,
 ) -> Plan:
     """A general program has a Graph for each set of sizes, and runs one of them in one step."""
     dump: Dump = partial(_dump, dump_folder, count())
-    buckets = []
+    buckets, choices = [], _completed(choices, target, dtype)
     for graph in graphs:
-        graph = form_waves(rewrite(graph, dump), target.workers)
+        graph = form_waves(_implement(rewrite(graph, dump), choices, random_weights, dump), target.workers)
         graph.verify("form_waves")
         dump("form_waves", graph)
         memory, rows = plan_general_memory(graph), max(operator.output.rows for operator in graph.operators)
         buckets.append(Bucket(graph, memory, _order(tile(graph, memory, rows, target.workers), target, launch, dump)))
-    return Plan(tuple(buckets), target, dtype)
+    return Plan(tuple(buckets), target, dtype, choices)
 
 
-def passes_for(graph: Graph, dtype: str, ranks: int = 1, events: Events = "tile") -> Sequence[Callable[[Graph], Graph]]:
+def passes_for(
+    graph: Graph, dtype: str, ranks: int = 1, hand_over: HandOver = "data"
+) -> Sequence[Callable[[Graph], Graph]]:
     if ranks > 1:
         *earlier, last = GRAPH_PASSES
-        return *earlier, update_wrapper(partial(shard, ranks=ranks, whole_events=events == "operator"), shard), last
+        return *earlier, update_wrapper(partial(shard, ranks=ranks, whole_events=hand_over == "operator"), shard), last
     return EXACT_PASSES if dtype == "fp32" and not graph.is_general else GRAPH_PASSES
 
 

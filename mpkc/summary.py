@@ -60,7 +60,9 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
         "max_context": int(model["max_context"]),
         "vocabulary": int(model["vocabulary"]),
         "operators": dict(Counter(kinds[index] for index in operators)),
-        "weight_bytes": bytes_of("matrix", "vector", "table"),
+        "weight_bytes": bytes_of("matrix", "packed", "vector", "table"),
+        "packed_bytes": bytes_of("packed"),
+        "polled_buffers": int((buffers["kind"] == _runtime.BUFFER_KINDS["polled"]).sum()),
         "weight_bytes_a_step": sum(int(buffers["bytes"][index]) for index in streamed if index != _runtime.NONE),
         "expert_bytes": sum(int(buffers["bytes"][index]) for index in experts),
         "kv_bytes_a_position": bytes_of("cache") // _runtime.KV_PAGE_POSITIONS,
@@ -79,7 +81,7 @@ def _records(tasks: Array, events: Array, kinds: list[str]) -> dict[str, list[di
                 "kind": kinds[op],
                 "launch": "jit" if worker == _runtime.NONE else "aot",
                 "wait_event": index(wait),
-                "trigger_event": trigger,
+                "trigger_event": index(trigger),
                 "worker": index(worker),
             }
             for op, wait, trigger, worker in task_fields

@@ -17,7 +17,6 @@ GPU_PREFILL_ROWS = 1024
 
 Launch: TypeAlias = Literal["aot", "jit", "hybrid"]
 Balance: TypeAlias = Literal["hybrid", "static"]
-Events: TypeAlias = Literal["tile", "operator"]
 RANK_COUNTS = (1, 2, 4, 8)
 
 
@@ -25,7 +24,6 @@ RANK_COUNTS = (1, 2, 4, 8)
 class Target:
     arch: str
     workers: int
-    loads_in_flight: int = 2
 
     @property
     def compute_capability(self) -> int:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,24 @@ from mpkc.generation import Generation, Request
 from mpkc.ir.values import round_up
 from mpkc.model import Model
 from mpkc.summary import summarise
+from mpkc.tracing import Trace
+
+TRACED_STEP = 4  # by when a launch has settled
 
 
 def time_generation(
-    model: Model, batch: int, context: int, steps: int, repeats: int, longest: int | None = None, **sampling: Any
+    model: Model,
+    batch: int,
+    context: int,
+    steps: int,
+    repeats: int,
+    longest: int | None = None,
+    *,
+    trace: Path | None = None,
+    **sampling: Any,
 ) -> dict[str, Any]:
     """Feeds random prompts, then times `steps` steps whose contexts centre on `context`, or for one on `longest`."""
-    contexts = _check(model, batch, [context if longest is None else longest, *[context] * (batch - 1)], 2)
+    contexts = check_sizes(model, batch, [context if longest is None else longest, *[context] * (batch - 1)], 2)
     steps = min(steps, min(contexts) - 1)
     lengths = [min(own - steps // 2, model.max_context - steps) for own in contexts]
     random = np.random.default_rng(0)
@@ -42,28 +54,44 @@ def time_generation(
             times.append(_seconds(model, generate, batch * steps) / steps)
             for sequence in sequences:
                 sequence.rollback(steps + 1)
+        reads = (model.statistics()["expert_reads"] - earlier_reads) / (len(times) * steps)
+        traced = _traced(model, generate, min(steps // 2, TRACED_STEP), trace)
     summary = summarise(model.folder / "graph.bin")
     mean_context = statistics.mean(lengths) + (steps + 1) / 2
     step_bytes = summary["weight_bytes_a_step"] + batch * mean_context * summary["kv_bytes_a_position"]
     rate = {}
     if experts := read_manifest(model.folder).get("experts"):
-        reads = (model.statistics()["expert_reads"] - earlier_reads) / (len(times) * steps)
         step_bytes += summary["expert_bytes"] * reads / sum(experts)
         rate["experts_a_layer"] = reads / len(experts)
     rate["gigabytes_per_second"] = step_bytes / statistics.median(times[1:]) / 1e9
-    return _report(model, times[1:], batch) | rate | {"batch": batch, "context": mean_context, "steps": steps}
+    return _report(model, times[1:], batch) | rate | traced | {"batch": batch, "context": mean_context, "steps": steps}
 
 
-def time_prefill(model: Model, batch: int, context: int, repeats: int, **sampling: Any) -> dict[str, Any]:
+def time_prefill(
+    model: Model, batch: int, context: int, repeats: int, *, trace: Path | None = None, **sampling: Any
+) -> dict[str, Any]:
     """Times random prompts of `context` tokens up to their first new token. All that counts as one step."""
-    _check(model, batch, [context] * batch, 1)
+    check_sizes(model, batch, [context] * batch, 1)
     prompts = np.random.default_rng(0).integers(model.vocabulary, size=(batch, context)).tolist()
     generate = partial(model.generate, prompts, 1, seed=0, **sampling)
     times = [_seconds(model, generate, batch * context) for _ in range(repeats + 1)]
-    return _report(model, times[1:], batch * context) | {"batch": batch, "context": context, "prefill": True}
+    return (
+        _report(model, times[1:], batch * context)
+        | _traced(model, generate, 0, trace)
+        | {"batch": batch, "context": context, "prefill": True}
+    )
 
 
-def _check(model: Model, batch: int, contexts: list[int], least: int) -> list[int]:
+def _traced(model: Model, work: Callable[[], object], step: int, path: Path | None) -> dict[str, Any]:
+    """One more run, which is not timed."""
+    if not path:
+        return {}
+    trace = Trace.of(model, work, step)
+    trace.save(path)
+    return {"trace": trace.summary()}
+
+
+def check_sizes(model: Model, batch: int, contexts: list[int], least: int) -> list[int]:
     if not model.is_decoder:
         raise InputError("bench times generation, and the model is not a decoder")
     if not 1 <= batch <= model.max_batch:

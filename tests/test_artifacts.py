@@ -157,18 +157,29 @@ def test_a_device_that_is_too_small_or_absent(folder):
         mpkc.load(folder)
 
 
-def test_a_deadlock_ends_at_the_deadline_and_names_its_task(folder):
-    def trigger_too_late(sections):
-        """In the graph for one row, the embedding and the last task swap their events."""
-        events, last = sections["tasks"]["trigger_event"], sections["graphs"]["task_count"][0] - 1
-        events[[0, last]] = events[[last, 0]]
+def never_written(sections):
+    """In the graph for one row, the embedding does nothing."""
+    sections["operators"]["variant"][sections["tasks"]["operator_index"][0]] = 0
 
-    before = mpkc.load(folder).generate([[1], [2]], 2)
-    rewrite_blob(folder, trigger_too_late)
+
+def triggered_too_late(sections):
+    """In the graph for two rows, an embedding and the last task swap their events."""
+    events, (first, end) = sections["tasks"]["trigger_event"], sections["graphs"]["task_count"][:2].cumsum()
+    events[[first, end - 1]] = events[[end - 1, first]]
+
+
+@pytest.mark.parametrize(
+    ("damage", "rows", "place"),
+    [(never_written, 1, r"task 1 \(linear .* on worker"), (triggered_too_late, 2, r"task 2 \(linear .* for event 0")],
+)
+def test_a_deadlock_ends_at_the_deadline_and_names_its_task(damage, rows, place, folder):
+    others = [[1]] * (3 - rows)
+    before = mpkc.load(folder).generate(others, 2)
+    rewrite_blob(folder, damage)
     model = mpkc.load(folder, deadline=1)
-    with pytest.raises(DeadlineError, match=r"task 1 \(linear .* on worker \d+, which waits for event 0"):
-        model.generate([[1]], 2)
-    assert model.generate([[1], [2]], 2) == before
+    with pytest.raises(DeadlineError, match=place):
+        model.generate([[1]] * rows, 2)
+    assert model.generate(others, 2) == before
 
 
 def test_a_failed_compile_leaves_the_earlier_build(folder, small_file, tmp_path, monkeypatch):

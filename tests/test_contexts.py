@@ -71,8 +71,8 @@ def last_logits(model, tokens, count):
 
 @pytest.mark.parametrize("window", [None, 700])
 def test_a_long_context(window, arch, compile_model, tmp_path):
-    # Prefill is quadratic without a window, and the emulator is slow.
-    length = 4096 if arch == "host" and not window else 32768
+    # The emulator is slow, and without a window prefill is quadratic.
+    length = 32768 if arch != "host" else 8192 if window else 4096
     model = Decoder(layers=1, heads=1, kv_heads=1, width=16, hidden=16, window=window)
     options = {"max_context": length, "max_batch": 1, "dtype": "fp16", "prefill_rows": 512}
     sequence = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", **options), fill="nan").sequence()

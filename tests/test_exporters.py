@@ -38,7 +38,7 @@ def test_every_route_gives_the_same_function_and_plan(route, tmp_path):
     assert worst_error(got, model(TOKENS[:1]).logits[0]) < 1e-4
 
     summary = summarise(mpkc.compile(path, tmp_path / "out", arch="sm_90a", build=False, max_context=32) / "graph.bin")
-    assert summary["operators"] == {"embed": 1, "linear": 9, "attention": 2, "sample": 1}
+    assert summary["operators"] == {"embed": 1, "linear": 9, "attention": 2, "rearm": 1, "sample": 1}
     stored = load_file(tmp_path / "out/weights.safetensors")
     assert sum(tensor.numel() == 131 * 40 for tensor in stored.values()) == 1, "the tied embedding is stored once"
 

@@ -58,15 +58,16 @@ def test_the_command_in_the_source_builds_a_library_that_is_clean_under_asan(tmp
     assert tokens == model.logits([[1, 2, 3, *tokens[:-1]]])[0, 2:].argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
-def test_the_kernel_compiles_for_a_gpu_without_spills(target, tmp_path):
+@pytest.mark.parametrize(("target", "weights"), [("sm_90a", "packed"), ("sm_100a", "plain")])
+def test_the_kernel_compiles_for_a_gpu_without_spills(target, weights, tmp_path):
     model = Decoder(vocabulary=4096, width=2048, hidden=3072, layers=1, kv_heads=1, head_dim=128, head_norm=True)
     options = {"arch": target, "max_context": 8, "random_weights": True, "build": False, "workers": 64}
-    folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", **options)
+    folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", weights=weights, **options)
     flags = [f"-gencode=arch=compute_{target[3:]},code={target}", "-Isrc/runtime", "-Xptxas=-v", "-cubin"]
     report = output_of(*toolchain.find_compiler(target), *flags, "src/model.cu", cwd=folder)
     assert " 0 bytes stack frame, 0 bytes spill stores" in report
     assert "setmaxnreg" not in report
+    assert "wgmma" not in report  # it would say that they are serialized
 
 
 def has_nvcc_wheel():
@@ -89,6 +90,7 @@ def test_nvidias_wheels_build_a_library_that_asks_for_a_gpu(decoder_file, tmp_pa
         with pytest.raises(DeviceError, match=r"no usable NVIDIA GPU.*--arch host"):
             mpkc.load(folder)
     assert b"megakernel" in (folder / "libmodel.so").read_bytes()
+    assert b"nvshmem" not in (folder / "libmodel.so").read_bytes()
 
 
 @pytest.mark.usefixtures("without_system_nvcc")

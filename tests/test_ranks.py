@@ -15,12 +15,13 @@ import numpy as np
 import pytest
 import torch
 from commands import succeed
-from models import TOLERANCE, is_greedy, random_tokens, save_pt2, worst_error
+from models import TOLERANCE, Decoder, is_greedy, random_tokens, save_pt2, worst_error
 from sparse_models import SparseDecoder
 
 import mpkc
 from mpkc import Request
 from mpkc.errors import InputError, RankError
+from mpkc.summary import summarise
 
 OPTIONS = {"dtype": "fp16", "max_context": 160, "max_batch": 4, "workers": 3}
 MPKC = [sys.executable, "-P", "-m", "mpkc"]
@@ -87,10 +88,23 @@ def test_requests_arrive_at_any_time_and_sample(decoder, folder, as_rank_0):
 
 def test_experts_on_four_ranks_with_operator_wide_events(compile_model, as_rank_0, tmp_path):
     model, options = SparseDecoder(), OPTIONS | {"max_batch": 1, "workers": 2}
-    folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", tp=4, tp_events="operator", **options)
+    folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", tp=4, hand_over="operator", **options)
     batches = model.tokens_without_ties(1, 20), model.tokens_without_ties(2, 1)
     for tokens, got in zip(batches, as_rank_0(score, folder, {"deadline": 30}, *batches), strict=True):
         assert worst_error(got, model.logits(tokens)) < TOLERANCE["fp16"]
+
+
+def test_ranks_read_packed_weights(compile_model, as_rank_0, tmp_path):
+    model, options = (
+        Decoder(layers=1, width=128, hidden=256, head_dim=64, vocabulary=112),
+        {"max_context": 20, "max_batch": 1},
+    )
+    folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", tp=2, weights="packed", workers=2, **options)
+    summary = summarise(folder / "graph.bin")
+    assert summary["packed_bytes"] == summary["weight_bytes_a_step"]
+    batches = random_tokens(1, 20), random_tokens(1, 1)
+    for tokens, got in zip(batches, as_rank_0(score, folder, {}, *batches), strict=True):
+        assert worst_error(got, model.logits(tokens)) < TOLERANCE["bf16"]
 
 
 def start_rank(folder, rank, *command, launcher=("RANK", "WORLD_SIZE", "MASTER_PORT"), job):

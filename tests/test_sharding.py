@@ -13,6 +13,7 @@ from models import Decoder, imported, save_pt2, sequential, worst_error
 from sparse_models import SparseDecoder
 from torch import nn
 
+from mpkc.choices import Choices
 from mpkc.errors import InternalError, UnsupportedError
 from mpkc.ir.values import Constant
 from mpkc.ops.all_reduce import Put, RankSum
@@ -108,16 +109,17 @@ def test_options_that_do_not_go_with_a_split(tmp_path):
     assert "splits decoders" in fail(*command, "--tp", 2)
     assert "bf16 or fp16" in fail(*command, "--tp", 2, "--dtype", "fp32")
     assert "--launch aot" in fail(*command, "--tp", 2, "--launch", "jit")
-    assert "goes with --tp" in fail(*command, "--tp-events", "operator")
+    assert "data, tile or operator" in fail(*command, "--tp", 2, "--hand-over", "rank")
 
 
-def plan_of(graph, **options):
-    return make_plan(graph, Target("sm_90a", 6), "bf16", 2, prefill_rows=256, ranks=2, **options)
+def plan_of(graph, hand_over="tile"):
+    choices = Choices(hand_over=hand_over)
+    return make_plan(graph, Target("sm_90a", 6), "bf16", 2, prefill_rows=256, ranks=2, choices=choices)
 
 
 @pytest.mark.parametrize("events", ["tile", "operator"])
 def test_a_transfer_waits_for_its_own_tile_alone(events, exported):
-    for bucket in plan_of(exported("eight KV heads")[0], events=events).buckets:
+    for bucket in plan_of(exported("eight KV heads")[0], events).buckets:
         tgraph, operators = bucket.tgraph, bucket.graph.operators
         waits = {task: event.producers for event in tgraph.events for task in event.consumers}
         places = {own.output: place for place, own in enumerate(operators)}
@@ -148,4 +150,13 @@ def test_inboxes_are_reused_only_when_every_rank_has_read_them(name, inboxes, ex
 def test_a_stored_blob_of_format_4_opens():
     summary = summarise(Path(__file__).with_name("format4.bin"))
     assert (summary["format_version"], summary["ranks"], summary["vocabulary"]) == (4, 2, 101)
-    assert summary["operators"] == {"embed": 1, "linear": 5, "attention": 1, "put": 2, "rank_sum": 2, "joint_sample": 1}
+    assert summary["operators"] == {
+        "embed": 1,
+        "linear": 5,
+        "attention": 1,
+        "put": 2,
+        "rank_sum": 2,
+        "rearm": 1,
+        "joint_sample": 1,
+    }
+    assert (summary["polled_buffers"], summary["packed_bytes"]) == (3, 6 * 1552)

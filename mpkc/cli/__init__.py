@@ -12,6 +12,7 @@ from mpkc.cli.compile import build, compile
 from mpkc.cli.generate import generate
 from mpkc.cli.inspect import inspect
 from mpkc.cli.run import run
+from mpkc.cli.tune import tune
 from mpkc.cli.verify import verify
 from mpkc.errors import MpkcError
 
@@ -44,7 +45,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[compile, build, inspect, run, generate, verify, bench],
+    commands=[compile, build, inspect, run, generate, verify, bench, tune],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="mpkc")

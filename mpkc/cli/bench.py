@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from mpkc.cli.common import json_option, load_options, loaded
+from mpkc.cli.common import PATH, json_option, load_options, loaded
 from mpkc.errors import InputError
 from mpkc.timing import time_generation, time_prefill
 
@@ -16,6 +16,10 @@ REPORT = (
 PREFILL_REPORT = (
     "{ms_per_step:.3f} ms to the first token ({ms_fastest:.3f} to {ms_slowest:.3f}), "
     "{tokens_per_second:,.0f} tokens/s, at batch {batch} and context {context}; {device}"
+)
+TRACE_ROW = (
+    "{operator:22}{count:7}{wait_us:10.2f}{compute_us:10.2f}{path_hand_over_us:12.1f}{path_compute_us:10.1f}"
+    "{share:8.1%}  {first}"
 )
 
 
@@ -30,6 +34,10 @@ PREFILL_REPORT = (
 @click.option("--top-k", default=0)
 @click.option("--top-p", default=1.0)
 @click.option("--alone", is_flag=True, help="Time rank 0 of a split model without the others, whose signals it skips.")
+@click.option("--run-ahead/--no-run-ahead", default=True, help="Load a task's weights before its event.")
+@click.option(
+    "--trace", metavar="FILE", type=PATH, help="Write one more step for Perfetto, and say where its time went."
+)
 @json_option
 @load_options
 def bench(
@@ -46,12 +54,26 @@ def bench(
     """Time a decoder's generation by the wall clock, embedding and sampling included."""
     if prefill and longest is not None:
         raise InputError("--longest skews a batch that decodes, so it doesn't go with --prefill")
-    sampling = {name: options.pop(name) for name in ("temperature", "top_k", "top_p")}
+    given = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "trace")}
     with loaded(folder, **options) as model:
         context = min(128, model.max_context) if context is None else context
         repeats = repeats or (1 if model.is_emulated else 9)
         if prefill:
-            result = time_prefill(model, batch, context, repeats, **sampling)
+            result = time_prefill(model, batch, context, repeats, **given)
         else:
-            result = time_generation(model, batch, context, steps, repeats, longest, **sampling)
+            result = time_generation(model, batch, context, steps, repeats, longest, **given)
     click.echo(json.dumps(result) if as_json else (PREFILL_REPORT if prefill else REPORT).format_map(result))
+    if "trace" in result and not as_json:
+        click.echo(_table(result["trace"]))
+
+
+def _table(trace: dict[str, Any]) -> str:
+    lines = [
+        f"\nThe traced step took {trace['step_us']:,.1f} microseconds.",
+        f"{'':29}{'a task, mean':>20}{'on the critical path':>30}",
+        f"{'operator':22}{'count':>7}{'wait':>10}{'compute':>10}{'hand-over':>12}{'compute':>10}{'share':>8}  first of",
+    ]
+    for row in trace["operators"]:
+        share = (row["path_hand_over_us"] + row["path_compute_us"]) / (trace["step_us"] or 1)
+        lines.append(TRACE_ROW.format(share=share, **row))
+    return "\n".join(lines)

@@ -33,10 +33,16 @@ from mpkc.errors import InputError
 )
 @click.option("--tp", default=1, metavar="N", help="Split a decoder over 2, 4 or 8 GPUs.")
 @click.option(
-    "--tp-events",
-    metavar="tile|operator",
-    help="What a transfer between GPUs waits for: its own tile, or the whole matmul.  [default: tile]",
+    "--weights",
+    metavar="auto|plain|packed",
+    help="packed: bf16 matrices in 12 bits, with nothing lost. auto: that, where it is faster.  [default: auto]",
 )
+@click.option(
+    "--hand-over",
+    metavar="data|tile|operator",
+    help="What a task waits for: its data where that is safe, or a counter of tiles or operators.  [default: data]",
+)
+@click.option("--tuning", metavar="FILE|none", help="A result of `mpkc tune`.  [default: the one saved for the model]")
 @click.option("--dim", multiple=True, metavar="NAME=N[,N...]", help="The sizes of a free dimension, or of INPUT.AXIS.")
 @click.option("--example-inputs", metavar="FILE.npz", type=PATH, help="Take free dimensions from these arrays.")
 @click.option("--random-weights", is_flag=True, help="Store no weights, and fill them at random when loading.")

@@ -37,6 +37,10 @@ def _text(summary: dict[str, Any]) -> str:
         "operators": ", ".join(f"{count} {kind}" for kind, count in summary["operators"].items()),
         "weights": f"{summary['weight_bytes'] / 1e6:,.1f} MB, {summary['weight_bytes_a_step'] / 1e6:,.1f} MB a step",
     }
+    if summary["packed_bytes"]:
+        facts["packed"] = f"{summary['packed_bytes'] / 1e6:,.1f} MB of the weights"
+    if summary["polled_buffers"]:
+        facts["polled"] = f"{summary['polled_buffers']:,} values in a step of one row"
     if summary["ranks"] > 1:
         facts["ranks"] = f"{summary['ranks']}; all figures are those of one"
     if summary["expert_bytes"]:

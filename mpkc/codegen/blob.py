@@ -63,7 +63,7 @@ class _Encoder:
             element=_runtime.ELEMENTS[self.plan.dtype],
             compute_capability=target.compute_capability,
             workers=target.workers,
-            loads_in_flight=target.loads_in_flight,
+            loads_in_flight=self.plan.choices.loads_in_flight,
             max_context=graph.max_context,
             vocabulary=graph.vocabulary,
             stop_tokens=_padded(stop_tokens, _runtime.MAX_STOP_TOKENS, -1),
@@ -105,7 +105,7 @@ class _Encoder:
                 column=task.region.column,
                 columns=task.region.columns,
                 wait_event=waits.get(index, NONE),
-                trigger_event=triggers[index],
+                trigger_event=triggers.get(index, NONE),
                 worker=NONE if index in tgraph.jit else tgraph.workers[index],
             )
         places = {task: place for place, task in enumerate(tgraph.order)}
@@ -152,7 +152,8 @@ class _Encoder:
         elif isinstance(key, tuple):
             rows = max(bucket.tgraph.rows for bucket in self.plan.buckets if bucket.memory is memory)
             rows = 1 if self.plan.graph.is_general else rows
-            index = self._add("buffers", kind=kinds["activation"], columns=0, bytes=memory.row_bytes[key[1]] * rows)
+            kind = kinds["polled" if key[1] in memory.polled else "activation"]
+            index = self._add("buffers", kind=kind, columns=0, bytes=memory.row_bytes[key[1]] * rows)
         elif isinstance(key, Workspace):
             rows = self.plan.buckets[-1].tgraph.rows if key.for_each_row else 1
             index = self._add("buffers", kind=kinds[key.kind], columns=0, bytes=key.size_in_bytes * rows)
@@ -161,7 +162,7 @@ class _Encoder:
         elif key.borrowed:
             index = self._add("buffers", kind=kinds["borrowed"], columns=self._weight(key.pieces[0].weight), bytes=0)
         else:
-            kind = kinds["vector" if key.kind == "rows" else key.kind]
+            kind = kinds["packed" if key.packed else "vector" if key.kind == "rows" else key.kind]
             index = self._add("buffers", kind=kind, columns=key.columns, bytes=key.size_in_bytes)
             for piece in key.pieces:
                 self._add("pieces", **vars(piece) | {"weight": self._weight(piece.weight), "buffer": index})

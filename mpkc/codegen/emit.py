@@ -4,13 +4,15 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.codegen import blob, folder, source, toolchain
+from mpkc.codegen.graph_file import write_graph
 from mpkc.codegen.plan import Plan
-from mpkc.codegen.weights import write_weights
+from mpkc.codegen.weights import reuse_weights, write_weights
 from mpkc.ops.experts import ExpertUp
 
 log = logging.getLogger("mpkc")
@@ -26,11 +28,21 @@ def emit(
     dims: Mapping[str, Sequence[int]] | None = None,
     stop_tokens: Sequence[int] = (),
     tokenizer_files: Sequence[Path] = (),
+    weights_from: Path | None = None,
+    facts: Mapping[str, object] | None = None,
 ) -> None:
+    """`facts` go into the manifest."""
     arch, ranks = plan.target.arch, plan.graph.ranks
     with folder.staging(output) as scratch:
         graphs = [bucket.graph for bucket in plan.buckets]
-        placements = write_weights(scratch / "weights.safetensors", graphs, plan.dtype, random_weights)
+        path = scratch / "weights.safetensors"
+        placements = (
+            reuse_weights(path, graphs, weights_from)
+            if weights_from
+            else write_weights(path, graphs, plan.dtype, random_weights)
+        )
+        if plan.source:
+            write_graph(scratch, plan.source)
         variants = source.Variants(plan)
         source.write_source(scratch, plan, variants, toolchain.one_command(arch, library, ranks))
         sections = blob.encode_sections(plan, variants, placements, stop_tokens)
@@ -61,6 +73,8 @@ def emit(
             "dtype": plan.dtype,
             "random_weights": random_weights,
             "ranks": ranks,
+            "choices": asdict(plan.choices),
+            **(facts or {}),
             "dims": dims or {},
             "experts": [own.router.experts for own in graphs[0].operators if isinstance(own, ExpertUp)],
             "weights": {weight.name: weight.shape for weight in placements},

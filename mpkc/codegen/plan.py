@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mpkc.choices import Choices
 from mpkc.ir.graph import Graph
 from mpkc.ir.tgraph import TGraph
 from mpkc.passes.plan_memory import MemoryPlan
@@ -22,6 +23,8 @@ class Plan:
     buckets: tuple[Bucket, ...]  # by rising row count, or one for each of a general program's sizes
     target: Target
     dtype: str
+    choices: Choices
+    source: Graph | None = None  # before those were applied, if it can be tuned
 
     @property
     def graph(self) -> Graph:

@@ -95,6 +95,7 @@ def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> 
         headers=headers,
         dtype=plan.dtype,
         command=command,
+        ring_pages=plan.choices.ring_pages,
         is_decoder=plan.graph.is_decoder,
         is_split=plan.graph.ranks > 1,
         has_jit=any(bucket.tgraph.jit for bucket in plan.buckets),

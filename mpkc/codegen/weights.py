@@ -50,6 +50,16 @@ def write_weights(path: Path, graphs: Sequence[Graph], dtype: str, random: bool)
     return placements
 
 
+def reuse_weights(path: Path, graphs: Sequence[Graph], folder: Path) -> dict[Weight, Placement]:
+    """Links to the file of another build of the same graphs."""
+    path.symlink_to((folder / path.name).absolute())
+    blob = _runtime.read_blob(str(folder / "graph.bin"))
+    text, dtypes = blob["text"].tobytes(), {number: name for name, number in _runtime.ELEMENTS.items()}
+    records = blob["weights"][["name", "element", "file_offset", "checksum", "mean", "deviation"]].tolist()
+    named = {text[at : text.index(0, at)].decode(): Placement(dtypes[element], *rest) for at, element, *rest in records}
+    return {weight: named[weight.name] for graph in graphs for weight in graph.weights()}
+
+
 def _copy(weight: Weight, dtype: np.dtype[Any], file: BinaryIO) -> int:
     """Returns the checksum."""
     values = weight.read().reshape(-1)

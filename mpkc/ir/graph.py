@@ -89,7 +89,11 @@ class Graph:
         if self.is_general:
             written = {own.output.port.name: values[own.output] for own in self.operators if own.output.port}
             return {port.name: written.get(port.name, np.empty(0)).reshape(port.row_shape) for port in ports}
-        results = [values[operator.output] for operator in self.operators if operator.output not in operator.operands()]
+        results = [
+            values[own.output]
+            for own in self.operators
+            if own.output not in own.operands() and own.output.element != "none"
+        ]
         return {port.name: rows.reshape(-1, *port.row_shape) for port, rows in zip(ports, results, strict=True)}
 
     def verify(self, after: str) -> None:

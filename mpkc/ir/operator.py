@@ -28,6 +28,7 @@ class Operator(ABC):
     data_dependent: ClassVar[bool] = False  # how long its tasks take depends on the requests
     pooled: ClassVar[bool] = False  # tasks with equal tiles divide them at run time
     routing: ClassVar[Routing | None] = None
+    beside_next: ClassVar[bool] = False  # it leaves workers to the next operator, and runs at the same time
 
     name: str = field(compare=False)  # of the node that it came from
     output: Activation
@@ -57,6 +58,14 @@ class Operator(ABC):
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
         return [(value, tile._replace(column=0, columns=value.width)) for value in self.inputs()]
+
+    def polled_inputs(self) -> list[Activation]:
+        """Those that its tasks read until they have been written."""
+        return []
+
+    def overwritten(self) -> tuple[Activation, ...]:
+        """Beside its output."""
+        return ()
 
     def cost(self, tile: Region) -> int:
         return NOMINAL_COST

@@ -1,7 +1,8 @@
 """Rectangles of activations, and which tasks conflict over them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
@@ -48,21 +49,13 @@ def earlier_conflicts(tasks: Sequence[tuple[int | None, Sequence[Access]]]) -> l
 
     Tasks with an equal access form one group, so the work grows with the groups and not with the pairs.
     """
-    groups: dict[Access, TaskSet] = {}
-    rivals: dict[Access, list[Access]] = {}
-    of_buffer: defaultdict[int, list[Access]] = defaultdict(list)
+    groups: dict[Access, TaskSet] = dict.fromkeys((access for _, own in tasks for access in own), 0)
+    rivals = _rivals(groups)
     conflicts: list[TaskSet] = []
     for _, run in groupby(tasks, key=lambda task: task[0]):
         accesses = [task[1] for task in run]
-        earlier: dict[Access, TaskSet] = {}
-        for access in dict.fromkeys(access for own in accesses for access in own):
-            if access not in groups:
-                groups[access] = 0
-                of_buffer[access.buffer].append(access)
-                rivals[access] = [other for other in of_buffer[access.buffer] if access.conflicts_with(other)]
-                for other in rivals[access]:
-                    rivals[other].extend([access] if other != access else [])
-            earlier[access] = 0
+        earlier = dict.fromkeys((access for own in accesses for access in own), 0)
+        for access in earlier:
             for other in rivals[access]:
                 earlier[access] |= groups[other]
         for own in accesses:
@@ -72,3 +65,20 @@ def earlier_conflicts(tasks: Sequence[tuple[int | None, Sequence[Access]]]) -> l
                 groups[access] |= 1 << len(conflicts)
             conflicts.append(found)
     return conflicts
+
+
+def _rivals(accesses: Iterable[Access]) -> dict[Access, list[Access]]:
+    """Those that each conflicts with. Many buffers are used alike, and are worked out once."""
+
+    @cache
+    def places(uses: tuple[Access, ...]) -> list[list[int]]:
+        return [[place for place, other in enumerate(uses) if use.conflicts_with(other)] for use in uses]
+
+    of_buffer: defaultdict[int, list[Access]] = defaultdict(list)
+    for access in accesses:
+        of_buffer[access.buffer].append(access)
+    return {
+        access: [own[place] for place in found]
+        for own in of_buffer.values()
+        for access, found in zip(own, places(tuple(Access(0, use.region, use.writes) for use in own)), strict=True)
+    }

@@ -1,5 +1,6 @@
 """The TGraph: tasks, each one tile of an operator on one SM, and the events that order them."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -32,6 +33,7 @@ class Task:
     wave: int | None = None  # the tasks of one wave should run on different workers
     routing: Routing | None = None
     exchange: Exchange | None = None
+    polls: frozenset[int] = frozenset()  # the buffers that it reads until they have been written
 
 
 class Event(NamedTuple):
@@ -68,6 +70,14 @@ class TGraph:
             network.add_edges_from((task, event) for task in sorted(event.producers))
             network.add_edges_from((event, task) for task in sorted(event.consumers))
         return network
+
+    def queues(self) -> list[list[int]]:
+        """The tasks of each worker that has any, in the order in which it runs them."""
+        queues = defaultdict(list)
+        for task in self.order:
+            if task not in self.jit:
+                queues[self.workers[task]].append(task)
+        return list(queues.values())
 
     def conflicts(self) -> list[TaskSet]:
         """For each task, those that must run before it."""

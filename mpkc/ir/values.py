@@ -156,6 +156,7 @@ class Constant:
     rows: int
     columns: int
     pieces: tuple[Piece, ...]
+    packed: bool = False  # a matrix, in 12 bits a weight
 
     @staticmethod
     def of(kind: ConstantKind, weight: Weight, transposed: bool = False) -> "Constant":
@@ -189,22 +190,26 @@ class Constant:
 
     @property
     def size_in_bytes(self) -> int:
+        if self.packed:
+            return ceil_div(self.rows, 8) * ceil_div(self.columns, _runtime.UNIT_COLUMNS) * _runtime.PACKED_UNIT_BYTES
         if self.kind == "matrix":
             return round_up(self.rows, 8) * round_up(self.columns, 32) * 2
         return round_up(self.rows * self.columns, 8) * (4 if self.kind == "table" else 2)
 
-    def read(self) -> Array:
-        """As rank 0 has it."""
-        values = np.zeros((self.rows, self.columns))
+    def read(self, rows: Array | None = None) -> Array:
+        """All its rows or some, as rank 0 has them."""
+        rows = np.arange(self.rows) if rows is None else rows
+        values = np.zeros((len(rows), self.columns))
         for piece in self.pieces:
             rank, column, columns = piece.slice or (0, 0, self.columns)
-            if rank:
+            places, rest = np.divmod(rows - piece.destination, piece.step)
+            inside = (rest == 0) & (places >= 0) & (places < piece.count)
+            if rank or not inside.any():
                 continue
             stored = piece.weight.read().reshape(piece.weight.matrix_shape)
             matrix, start = divmod(piece.start, stored.shape[1]) if piece.transposed else (0, piece.start)
             stored = stored[matrix * columns : (matrix + 1) * columns].T if piece.transposed else stored
-            rows = stored[start : start + piece.count, column : column + self.columns]
-            values[piece.destination :: piece.step][: piece.count] = rows.astype(np.float64)
+            values[inside] = stored[start + places[inside], column : column + self.columns].astype(np.float64)
         return values[:, 0] if self.kind != "matrix" and self.columns == 1 else values
 
     def __str__(self) -> str:

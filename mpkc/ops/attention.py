@@ -55,6 +55,8 @@ class Attention(Operator):
     window: int = 0  # the positions that a query sees, its own included; 0 for all
     cap: float = 0.0  # if it isn't 0, a score is this times the tanh of the scaled product
     slopes: Constant | None = None  # for each head, what a score loses with each position of distance
+    polls: bool = False
+    least_spans: int = 4  # as in Choices
 
     @property
     def group(self) -> int:
@@ -91,6 +93,9 @@ class Attention(Operator):
         gains: Sequence[Constant | None] = self.gains() or (None, None)
         return [self.cache, *self.projections, self.output, self.table, *gains, partials, counts, self.slopes]
 
+    def polled_inputs(self) -> list[Activation]:
+        return self.inputs() if self.polls else []
+
     def gains(self) -> list[Constant]:
         return [norm.gain for norm in self.norms]
 
@@ -125,7 +130,9 @@ class Attention(Operator):
 
     def settings(self, rows: int, workers: int) -> Settings:
         own: Settings = {"Heads": self._heads_a_task, "Shares": self._shares(workers), "Scale": self.scale}
-        return self.cache_settings() | self.norm_settings() | own
+        return (
+            self.cache_settings() | self.norm_settings() | own | {"Polls": self.polls, "LeastSpans": self.least_spans}
+        )
 
     def rotated(self, values: Values) -> tuple[Array, Array, Array]:
         """Queries [position, KV head, group, size], keys and values [position, KV head, size]."""

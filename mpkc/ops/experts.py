@@ -16,7 +16,7 @@ from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Array, Constant, Operand, Workspace, ceil_div, round_up
 from mpkc.ops.linear import GROUP_ROWS, Linear
 from mpkc.ops.routing import Router
-from mpkc.ops.wide import PASS_GROUPS, Wide, pass_groups
+from mpkc.ops.wide import PASS_GROUPS, SHORT_PASS_GROUPS, Wide
 
 OWN_OPERANDS = 3  # that end the list of each of these operators
 MOST_AHEAD_BYTES = 20 << 20  # they must stay in L2 while the experts stream through it
@@ -156,7 +156,8 @@ class WideExpertLinear(Wide, ExpertLinear):
 
     def settings(self, rows: int, workers: int) -> Settings:
         groups = min(ceil_div(self.router.experts * self.expert_groups, workers), self.expert_groups)
-        own: Settings = {"Groups": pass_groups(groups), "Products": len(self.matrices)}
+        size = PASS_GROUPS if groups > SHORT_PASS_GROUPS else SHORT_PASS_GROUPS
+        own: Settings = {"Groups": size, "Products": len(self.matrices), "Packed": self.matrices[0].packed}
         has_bias = isinstance(self, ExpertDown) and bool(self.bias)
         return self.formula_settings() | self._expert_settings(workers) | own | {"HasBias": has_bias}
 
@@ -171,4 +172,4 @@ class WideExpertDown(WideExpertLinear, ExpertDown):
     def _workspaces(self) -> tuple[Operand | None, Operand | None]:
         # No two of these operators run at once, so all layers share them.
         terms = Workspace("terms", "activation", self.router.chosen * self.expert_rows * 2, for_each_row=True)
-        return terms, replace(terms, kind="counts", size_in_bytes=ceil_div(self.expert_groups, PASS_GROUPS[0]) * 4)
+        return terms, replace(terms, kind="counts", size_in_bytes=ceil_div(self.expert_groups, SHORT_PASS_GROUPS) * 4)

@@ -1,7 +1,7 @@
 """A matmul with constant weights, with a norm before it and a formula after it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mpkc._runtime import MAX_ROWS
@@ -28,6 +28,9 @@ class Linear(FormulaOperator):
     norm: InputNorm | None = None
     segments: int = 1  # equal parts of the output that no tile straddles, so that each has its own event
     argmax: bool = False  # each tile stores only its best column
+    polls: bool = False
+    most_groups: int = 0  # if they aren't 0, as in Choices
+    most_tiles: int = 0
 
     def operands(self) -> list[Operand | None]:
         gain = self.norm.gain if self.norm else None
@@ -39,6 +42,10 @@ class Linear(FormulaOperator):
     def borrows(self) -> bool:
         return self.matrices[0].borrowed
 
+    @property
+    def shape(self) -> str:
+        return f"{self.output.width * len(self.matrices)}x{self.input.width}"
+
     @cached_property
     def streamed(self) -> Constant:
         """Its matrices, with their rows interleaved."""
@@ -46,10 +53,13 @@ class Linear(FormulaOperator):
         if count == 1:
             return self.matrices[0]
         pieces = [piece for i, matrix in enumerate(self.matrices) for piece in matrix.moved(0, width, i, count)]
-        return Constant("matrix", width * count, self.input.width, tuple(pieces))
+        return replace(self.matrices[0], rows=width * count, pieces=tuple(pieces))
 
     def whole_inputs(self) -> list[Activation]:
         return [self.input]
+
+    def polled_inputs(self) -> list[Activation]:
+        return self.inputs() if self.polls else []
 
     def gains(self) -> list[Constant]:
         return super().gains() + ([self.norm.gain] if self.norm else [])
@@ -59,6 +69,7 @@ class Linear(FormulaOperator):
         bands = [(row, min(rows - row, MAX_ROWS)) for row in range(0, rows, MAX_ROWS)]
         segment = self.output.width // self.segments
         granule = GROUP_ROWS if self.borrows else GROUP_ROWS // len(self.matrices)
+        workers = min(workers, self.most_tiles or workers)
         cuts = split_columns(segment, granule, max(workers // (self.segments * len(bands)), 1))
         return [
             Region(*band, i * segment + first, count)
@@ -85,7 +96,7 @@ class Linear(FormulaOperator):
         turn = len(self.matrices) if self.borrows else 1
         groups = ceil_div(task_groups, turn)
         # With many rows, the staged input leaves fewer registers for weights.
-        passes = ceil_div(groups, (8 if rows <= 2 else 6) // turn)
+        passes = ceil_div(groups, max(min(8 if rows <= 2 else 6, self.most_groups or groups * turn) // turn, 1))
         return {
             **self.formula_settings(),
             "Rows": rows,
@@ -94,6 +105,8 @@ class Linear(FormulaOperator):
             "Fixed": bool(self.output.rows),
             "Float": self.output.element == "fp32",
             "Borrowed": self.borrows,
+            "Packed": self.matrices[0].packed,
+            "Polls": self.polls,
             "Products": len(self.matrices),
             "Norm": bool(self.norm and not self.norm.bias),
             "LayerNorm": bool(self.norm and self.norm.bias),

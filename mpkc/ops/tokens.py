@@ -26,7 +26,7 @@ class Embed(Operator):
         return [self.table, self.output]
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Width": self.output.width}
+        return {"Width": self.output.width, "Packed": self.table.packed}
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return np.asarray(self.table.read()[feeds[TOKENS_PORT]])
@@ -61,6 +61,33 @@ class Publish(Operator):
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]
+
+
+@dataclass(frozen=True)
+class Rearm(Operator):
+    """Makes the polled values unwritten again, once its input is there. It has no result."""
+
+    header = "polling"
+    pooled = True
+    beside_next = True
+
+    input: Activation
+    values: tuple[Activation, ...]
+
+    def operands(self) -> list[Operand | None]:
+        return [self.input]
+
+    def overwritten(self) -> tuple[Activation, ...]:
+        return self.values
+
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        return [Region(0, rows, 0, 1)] * max(workers - 1, 1)
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return {"Tasks": len(self.tiles(rows, workers))}
+
+    def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
+        return np.empty(0)
 
 
 @dataclass(frozen=True)

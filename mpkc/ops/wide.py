@@ -19,12 +19,8 @@ from mpkc.ops.tokens import Embed
 
 PIECE_COLUMNS = 8  # that a thread moves at once
 LEAST_ROWS = 8  # of a task that gives each warp a row
-PASS_GROUPS = (4, 8, 12, 16, 24, 32)  # that the warps of a linear can divide
-
-
-def pass_groups(task_groups: int) -> int:
-    """Loading its input costs a pass about as much as eight more groups."""
-    return min(PASS_GROUPS, key=lambda size: ceil_div(task_groups, size) * (size + 8))
+LEAST_GROUPS = 4  # of a linear's tile
+SHORT_PASS_GROUPS, PASS_GROUPS = 16, 32  # a pass gives each warp two groups, once or twice
 
 
 def _row_tiles(rows: int, most: int) -> list[tuple[int, int]]:
@@ -94,7 +90,7 @@ class WideLinear(Wide, Linear):
         # The head mostly has a few rows, so only its columns are cut.
         bands = [(0, rows)] if self.argmax else _row_tiles(rows, min(rows // PANEL_ROWS, workers))
         segment = self.output.width // self.segments
-        granule = max(PIECE_COLUMNS, PASS_GROUPS[0] * GROUP_ROWS // len(self.matrices))
+        granule = max(PIECE_COLUMNS, LEAST_GROUPS * GROUP_ROWS // len(self.matrices))
         cuts = split_columns(segment, granule, max(workers // (len(bands) * self.segments), 1))
         # Tasks that read the same weights are neighbours, and so run at the same time.
         return [
@@ -108,8 +104,8 @@ class WideLinear(Wide, Linear):
         return 2 * PIECE_COLUMNS if self.argmax else super().output_row_bytes(workers)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        size = pass_groups(self._task_groups(rows, workers))
-        own: Settings = {"Depth": self.input.width, "Groups": size, "Products": len(self.matrices)}
+        own: Settings = {"Depth": self.input.width, "Groups": PASS_GROUPS, "Products": len(self.matrices)}
+        own["Packed"] = self.matrices[0].packed
         return self.formula_settings() | own | {"Logits": self.argmax, "Float": self.output.element == "fp32"}
 
     def fault(self) -> str | None:

@@ -12,13 +12,16 @@ from mpkc.ops.all_reduce import RankSum
 class MemoryPlan:
     buffers: dict[Activation, int]
     row_bytes: tuple[int, ...]  # of each buffer; in a general program, all its bytes
+    polled: frozenset[int] = frozenset()
 
 
 def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
     """Only values of one shape share a buffer, so equal regions are equal addresses.
 
-    A buffer is not reused by the `rest` operators that follow its last reader.
+    A buffer is not reused by the `rest` operators that follow its last reader, and not at all where tasks poll.
     """
+    polled = {value for operator in graph.operators for value in operator.polled_inputs()}
+    rest = len(graph.operators) if polled else rest
     held = _held_values(graph)
     last_use = {value: operator for operator in graph.operators for value in held[operator.output]}
     buffers: dict[Activation, int] = {}
@@ -37,7 +40,7 @@ def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
         for value in held[reader.output] if index >= rest else ():
             if last_use[value] is reader and value.element != "none":
                 free[value.width, row_bytes[buffers[value]]].append(buffers[value])
-    return MemoryPlan(buffers, tuple(row_bytes))
+    return MemoryPlan(buffers, tuple(row_bytes), frozenset(buffers[value] for value in polled))
 
 
 def _held_values(graph: Graph) -> dict[Activation, list[Activation]]:

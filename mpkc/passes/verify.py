@@ -1,28 +1,91 @@
 """Proves, on every compile, that a finished TGraph has no race and no deadlock."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from itertools import combinations, pairwise
+from operator import or_
 
 import networkx as nx
 
 from mpkc.errors import InternalError
 from mpkc.ir.regions import Access, TaskSet, earlier_conflicts
-from mpkc.ir.tgraph import Event, Node, TGraph
+from mpkc.ir.tgraph import Node, Task, TGraph
+from mpkc.passes.tile import EXPERT_LISTS
 
 
 def verify(tgraph: TGraph) -> None:
     network = tgraph.network()
     _check_form(tgraph, network)
-    queues = defaultdict(list)
-    for task in tgraph.order:
-        if task not in tgraph.jit:
-            queues[tgraph.workers[task]].append(task)
-    _check_progress(queues.values(), network.copy())
-    _check_routing(tgraph, queues.values())
-    _check_order(tgraph, network)
-    _check_ranks(tgraph, network)
+    queues = tgraph.queues()
+    _check_progress(queues, network.copy())
+    _check_routing(tgraph, queues)
+    waits = _Waits(tgraph, through_queues=False)
+    _check_order(waits, tgraph.conflicts())
+    _check_ranks(tgraph, waits)
     _check_tiles(tgraph)
+
+
+def verify_lowered(tgraph: TGraph) -> None:
+    """Checks a verified TGraph again after `lower_events`, when a poll orders nothing but its own data.
+
+    A poll ends when the event in its place would have fired or sooner, so there is still no deadlock.
+    """
+    polled = frozenset[int]().union(*(task.polls for task in tgraph.tasks))
+    writers: defaultdict[int, set[int | None]] = defaultdict(set)
+    for task in tgraph.tasks:
+        for access in task.accesses:
+            writers[access.buffer].update([task.operator] if access.writes else [])
+    rearms = {tgraph.tasks[task].operator for task in tgraph.events[-1].producers}
+    once = all(len(writers[buffer] - rearms) == len(writers[buffer] & rearms) == 1 for buffer in polled)
+    _require(once, "a polled buffer is not written once, and rearmed at the step's end")
+
+    def conflicts(skips: Callable[[Task, Access], bool]) -> list[TaskSet]:
+        # A list of experts stays in its worker, and `_check_routing` has seen to it.
+        return earlier_conflicts(
+            [
+                (task.operator, [own for own in task.accesses if own.buffer != EXPERT_LISTS and not skips(task, own)])
+                for task in tgraph.tasks
+            ]
+        )
+
+    every, unpolled = (
+        conflicts(lambda *_: False),
+        conflicts(lambda task, own: own.buffer in task.polls and not own.writes),
+    )
+    waits = _Waits(tgraph, through_queues=True)
+    ended = _check_order(waits, [(unpolled if task.polls else every)[index] for index, task in enumerate(tgraph.tasks)])
+    _require(ended.bit_count() == len(tgraph.tasks), "a task may run after its step has ended")
+    _check_ranks(tgraph, waits)
+
+
+class _Waits:
+    """Passes sets of tasks along the events, and if asked along the workers' queues."""
+
+    def __init__(self, tgraph: TGraph, through_queues: bool) -> None:
+        self.order, self.end = tgraph.order, len(tgraph.events) - 1
+        # Events are their index, and a queue is negative.
+        self.sources: defaultdict[int, list[int]] = defaultdict(list)
+        self.sinks: defaultdict[int, list[int]] = defaultdict(list)
+        places = {task: place for place, task in enumerate(tgraph.order)}
+        for number, event in enumerate(tgraph.events):
+            last = max(map(places.__getitem__, event.producers))
+            _require(all(places[task] > last for task in event.consumers), "a task comes before one that it waits for")
+            for task in event.consumers:
+                self.sources[task].append(number)
+            for task in event.producers:
+                self.sinks[task].append(number)
+        for number, queue in enumerate(tgraph.queues() if through_queues else ()):
+            for task in queue:
+                self.sources[task].append(~number)
+                self.sinks[task].append(~number)
+
+    def before(self, task: int, sets: defaultdict[int, TaskSet]) -> TaskSet:
+        return reduce(or_, (sets[source] for source in self.sources[task]), 0)
+
+    def pass_on(self, task: int, sets: defaultdict[int, TaskSet], tasks: TaskSet) -> None:
+        for sink in self.sinks[task]:
+            sets[sink] |= tasks
 
 
 def _require(holds: bool, fault: str) -> None:
@@ -68,19 +131,18 @@ def _check_routing(tgraph: TGraph, queues: Iterable[list[int]]) -> None:
             _require(task.routing != "follows" or task.operator == wanted, "a worker lacks the list of its experts")
 
 
-def _check_order(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
-    conflicts = tgraph.conflicts()
-    before: dict[Event, TaskSet] = defaultdict(int)
-    for node in nx.topological_sort(network):
-        if isinstance(node, int):
-            done = sum(before[event] for event in _events(network.predecessors(node)))
-            if missing := conflicts[node] & ~done:
-                _require(False, f"task {node} may run before task {missing.bit_length() - 1}, whose region it shares")
-            for event in _events(network.successors(node)):
-                before[event] |= done | 1 << node
+def _check_order(waits: _Waits, conflicts: list[TaskSet]) -> TaskSet:
+    """Returns the tasks that have run when the step ends."""
+    before: defaultdict[int, TaskSet] = defaultdict(int)
+    for task in waits.order:
+        done = waits.before(task, before)
+        if missing := conflicts[task] & ~done:
+            _require(False, f"task {task} may run before task {missing.bit_length() - 1}, whose region it shares")
+        waits.pass_on(task, before, done | 1 << task)
+    return before[waits.end]
 
 
-def _check_ranks(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
+def _check_ranks(tgraph: TGraph, waits: _Waits) -> None:
     """All ranks as one graph. They run the same one, so what precedes a put has run on all of them after its sum.
 
     A sum follows its own rank's put too, so the edges between ranks add no cycle.
@@ -94,25 +156,20 @@ def _check_ranks(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
     conflicts = earlier_conflicts([(task.operator, own) for task, own in zip(tgraph.tasks, accesses, strict=True)])
     sums = sum(1 << index for index, own in exchanges.items() if not own.puts)
     puts = {(own.name, tgraph.tasks[index].tile): index for index, own in exchanges.items() if own.puts}
-    here: dict[Node, TaskSet] = defaultdict(int)  # of events and puts
-    everywhere: dict[Event, TaskSet] = defaultdict(int)
-    for node in (node for node in nx.topological_sort(network) if isinstance(node, int)):
-        waits, task = _events(network.predecessors(node)), tgraph.tasks[node]
-        done, known = sum(here[event] for event in waits), sum(everywhere[event] for event in waits)
+    here: defaultdict[int, TaskSet] = defaultdict(int)
+    everywhere: defaultdict[int, TaskSet] = defaultdict(int)
+    before_put = {}
+    for node in tgraph.order:
+        task, done, known = tgraph.tasks[node], waits.before(node, here), waits.before(node, everywhere)
         if task.exchange and task.exchange.puts:
-            here[node] = done
+            before_put[node] = done
             _require(not conflicts[node] & sums & ~known, f"task {node} may overwrite what another rank has not read")
         elif task.exchange:
             put = puts[task.exchange.name, task.tile]
             _require(bool(done >> put & 1) and tgraph.tasks[put].region == task.region, f"task {node} lacks its put")
-            known |= here.pop(put)
-        for event in _events(network.successors(node)):
-            here[event] |= done | 1 << node
-            everywhere[event] |= known
-
-
-def _events(nodes: Iterable[Node]) -> list[Event]:
-    return [node for node in nodes if isinstance(node, Event)]
+            known |= before_put.pop(put)
+        waits.pass_on(node, here, done | 1 << node)
+        waits.pass_on(node, everywhere, known)
 
 
 def _check_tiles(tgraph: TGraph) -> None:

@@ -19,10 +19,9 @@ from mpkc.ir.values import Array
 from mpkc.loading import load
 from mpkc.model import Model
 from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
-from mpkc.verification.compare import Run, distance
+from mpkc.verification.compare import TOLERANCES, Run, distance
 from mpkc.verification.locate import locate
 
-TOLERANCES = {"bf16": 0.1, "fp16": 0.02, "fp32": 1e-3}
 TOKENS, ROWS = 12, 3
 
 

@@ -8,6 +8,8 @@ from mpkc.ir.values import Array
 from mpkc.model import Model
 from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
 
+TOLERANCES = {"bf16": 0.1, "fp16": 0.02, "fp32": 1e-3}
+
 
 @dataclass(frozen=True)
 class Run:

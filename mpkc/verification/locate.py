@@ -8,6 +8,7 @@ import numpy as np
 
 from mpkc import _runtime
 from mpkc.codegen import blob
+from mpkc.codegen.source import EMPTY_VARIANT
 from mpkc.codegen.weights import NUMPY_TYPES
 from mpkc.errors import NotFiniteError
 from mpkc.frontend import Imported
@@ -119,7 +120,11 @@ class _Probe:
         first, self.rows = int(graphs["task_count"][:number].sum()), int(graphs["rows"][number])
         used = np.unique(self.sections["tasks"]["operator_index"][first : first + graphs["task_count"][number]])
         kinds = {int(i): text[self.sections["operators"]["kind"][i] :].partition(b"\0")[0].decode() for i in used}
-        self.records = [index for index, kind in kinds.items() if kind != "empty"]
+        self.records = [index for index, kind in kinds.items() if kind not in ("empty", "rearm")]
+        # Polled values must outlast their step. Each launch rearms them too.
+        self.sections["operators"]["variant"][[index for index, kind in kinds.items() if kind == "rearm"]] = (
+            EMPTY_VARIANT
+        )
         self.kinds = [kinds[index] for index in self.records]
 
     def values(self, graph: Graph, feeds: dict[str, Array], device: int) -> dict[Activation, Array]:
@@ -131,7 +136,7 @@ class _Probe:
             Path(scratch, "graph.bin").write_bytes(
                 blob.assemble(self.sections, self.sections["header"]["build_id"][0].decode())
             )
-            with load(scratch, device=device) as compiled:
+            with load(scratch, device=device, steps_a_launch=1) as compiled:
                 parts = self._steps(compiled, graph, feeds, buffers)
         return {value: np.concatenate([part[value] for part in parts]) for value in buffers}
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "device/layout.h"
+#include "device/packed.h"
 
 namespace mpkc {
 
@@ -28,9 +28,9 @@ enum class Element : uint32_t { kBf16, kFp16, kFp32, kInt32, kInt64, kBool };
 struct alignas(16) Task {
   uint32_t variant;  // which instantiation in the generated source runs it
   uint32_t row, column, columns, rows;
-  uint32_t index;  // among the blob's tasks
-  uint32_t tile;   // among its operator's tasks
-  uint32_t wait_event, wait_count, trigger_event;
+  uint32_t index;                                  // among the blob's tasks
+  uint32_t tile;                                   // among its operator's tasks
+  uint32_t wait_event, wait_count, trigger_event;  // either event may be kNone
   void* operands[kMaxOperands];
 };
 static_assert(sizeof(Task) == 128);
@@ -98,6 +98,11 @@ struct Port {
   MPKC_ANYWHERE Element element() const { return Element(bits >> 60); }
 };
 
+// In nanoseconds of the GPU's clock; as mpkc_task_times.
+struct TaskTimes {
+  uint64_t begun, ready, ended, load_begun, load_ended, worker;
+};
+
 struct Serving;  // see serving.h
 struct Mailbox;
 struct Record;
@@ -124,7 +129,13 @@ struct Launch {
   uint32_t max_steps;
   uint32_t loads_in_flight;
   uint32_t jitter_seed;
+  uint32_t no_run_ahead;  // for comparison: a task's loads wait for its event
   uint64_t deadline_ns;
+  Spills spills;
+  Words4* polled;  // all buffers of that kind
+  uint32_t polled_pieces;
+  uint32_t trace_step;  // counted from 1; 0 for none
+  TaskTimes* trace;     // for each of the blob's tasks
 
   JitSignals* jit;
   const JitEvent* jit_events;

@@ -70,7 +70,7 @@ class Compute {
       if (rows() == 0) return;
       const uint32_t jit_pages = Program::kHasJit ? shared.jit_pages : 0;
       if (shared.era_step == step) cursor_ = RingCursor::of(false, jit_pages), other = RingCursor::of(true, jit_pages);
-      if constexpr (!Program::kHasJit) cursor_.first = 0, cursor_.end = kRingPages;
+      if constexpr (!Program::kHasJit) cursor_.first = 0, cursor_.end = kUsedPages;
       uint32_t left = shared.queue_length;
       if (left == 0 && !jit_pages) report_done();  // or the controller could replace what was just read
 

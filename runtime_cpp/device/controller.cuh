@@ -9,7 +9,7 @@
 
 namespace mpkc {
 
-template <bool kHasJit, bool kIsSplit>
+template <bool kHasJit>
 class Controller {
  public:
   MPKC_DEVICE Controller(const Launch& launch, Shared& shared)
@@ -45,22 +45,36 @@ class Controller {
     return task.wait_event == kNone || has_fired(launch_, task.wait_event, task.wait_count, epoch_);
   }
 
+  MPKC_DEVICE void note(uint64_t TaskTimes::* moment) const {
+    if (!is_traced(launch_, step_) || lane_) return;
+    stamp(launch_, shared_.task_index, moment);
+    launch_.trace[shared_.task_index].worker = ptx::block_index();
+  }
+
+  MPKC_DEVICE void await_task() const {
+    note(&TaskTimes::ready);
+    ptx::sync_warp();
+    ptx::barrier_sync<kDoneBarrier, kControlledThreads>();
+    note(&TaskTimes::ended);
+  }
+
   MPKC_DEVICE void run_queue() {
     if (length_ == 0) ptx::barrier_sync<kDoneBarrier, kControlledThreads>();
     for (uint32_t i = 0; i < length_; ++i, slot_ ^= 1) {
       const Task& task = shared_.tasks[slot_];
       prefetch(slot_ ^ 1);
-      const bool triggers = !kIsSplit || task.trigger_event != kNone;
+      const bool triggers = task.trigger_event != kNone;
       uint32_t* const trigger = launch_.counters + (triggers ? task.trigger_event : 0) * kCounterStride;
       if (lane_ == 0) {
         ptx::flag_set(&shared_.task_index, task.index);
+        note(&TaskTimes::begun);
         if (const uint32_t event = task.wait_event, count = task.wait_count; event != kNone) {
           wait_until(shared_, [&] { return has_fired(launch_, event, count, epoch_); });
         }
       }
       ptx::sync_warp();
       ptx::barrier_arrive<kGateBarrier, kControlledThreads>();
-      ptx::barrier_sync<kDoneBarrier, kControlledThreads>();
+      await_task();
       jitter(launch_, i);
       if (lane_ == 0 && triggers && !halted()) ptx::increment_release(trigger);
       ptx::sync_warp();
@@ -83,7 +97,8 @@ class Controller {
 
       const uint32_t event = shared_.tasks[slot].trigger_event;
       const JitEvent released = launch_.jit_events[event];
-      ptx::barrier_sync<kDoneBarrier, kControlledThreads>();
+      note(&TaskTimes::begun);
+      await_task();
       jitter(launch_, left);
       bool fires = false;
       if (lane_ == 0 && !halted()) {

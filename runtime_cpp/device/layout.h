@@ -15,7 +15,22 @@
 #define MPKC_ANYWHERE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define MPKC_UNROLL _Pragma("unroll")
+#define MPKC_NO_UNROLL _Pragma("unroll 1")
+#else
+#define MPKC_UNROLL
+#define MPKC_NO_UNROLL
+#endif
+
 namespace mpkc {
+
+struct alignas(8) Words2 {
+  uint32_t x, y;
+};
+struct alignas(16) Words4 {
+  uint32_t x, y, z, w;
+};
 
 constexpr int kGroupRows = 8;
 constexpr int kBlockColumns = 32;
@@ -35,7 +50,8 @@ MPKC_ANYWHERE uint64_t fragment_offset(uint32_t row, uint32_t column, uint32_t d
 MPKC_ANYWHERE constexpr int row_stride(int width) { return round_up(width, 8); }
 
 // In a wide step, an activation is cut into panels of 128 rows by 64 columns, so that each is one bulk copy. A row's
-// pieces of 8 columns are permuted within its panel, so that ldmatrix meets no bank conflict.
+// pieces of 8 columns are permuted within its panel, so that ldmatrix meets no bank conflict; that is also an
+// order in which wgmma reads.
 constexpr int kPanelRows = 128, kPanelColumns = 64;
 
 MPKC_ANYWHERE uint64_t wide_offset(uint32_t row, uint32_t column, uint32_t width) {

@@ -96,7 +96,10 @@ class Loader {
         if (!jit) next = *queued(i + 1 < shared_.queue_length ? i + 1 : 0);
         jitter(launch, i);
         task_pages_ = 0;
+        if (__builtin_expect(launch.no_run_ahead, 0) && !(await_plan() && await_inputs())) break;
+        if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_begun);
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::load(task, *this); });
+        if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_ended);
         if (jit) ptx::flag_release(&shared_.jit_loaded, shared_.jit_loaded + 1);
       }
       drain();
@@ -143,7 +146,7 @@ class Loader {
   // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
   // Past a ring's worth of pages the task's own hand-over is done, and one more keeps the bus full.
   MPKC_DEVICE bool await_turn() {
-    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_pages_ > kRingPages));
+    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_pages_ > kUsedPages));
     return await_empty() && wait([&] { return has_landed(earlier); });
   }
   MPKC_DEVICE bool await_empty() const {

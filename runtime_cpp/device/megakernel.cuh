@@ -37,7 +37,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
     const int helper = ptx::shuffle((thread - kComputeThreads) / 32, 0);
     const bool loads_jit = Program::kHasJit && helper == 3;
     if (helper == 0) {
-      Controller<Program::kHasJit, Program::kIsSplit>(launch, shared).run();
+      Controller<Program::kHasJit>(launch, shared).run();
     } else if (helper == 1 || loads_jit) {
       if (ptx::elect()) Loader(launch, shared).run<Program>(loads_jit);
     } else if (thread == kComputeThreads + 64) {

@@ -2,17 +2,11 @@
 // functions in emulator/ptx.h; no other device code differs between the two.
 #pragma once
 
-#include <cstdint>
+#include "device/layout.h"
 
 namespace mpkc {
 struct Bf16 {};
 struct Fp16 {};
-struct alignas(8) Words2 {
-  uint32_t x, y;
-};
-struct alignas(16) Words4 {
-  uint32_t x, y, z, w;
-};
 }  // namespace mpkc
 
 #ifndef __CUDACC__
@@ -25,8 +19,6 @@ struct alignas(16) Words4 {
 #define MPKC_DEVICE __device__ __forceinline__
 #define MPKC_KERNEL(threads) __global__ __launch_bounds__(threads, 1)
 #define MPKC_GRID_CONSTANT __grid_constant__
-#define MPKC_UNROLL _Pragma("unroll")
-#define MPKC_NO_UNROLL _Pragma("unroll 1")
 
 namespace mpkc::ptx {
 
@@ -39,7 +31,7 @@ MPKC_DEVICE int thread_index() {
 }
 MPKC_DEVICE int block_index() { return blockIdx.x; }
 MPKC_DEVICE void* shared_memory() {
-  extern __shared__ __align__(128) uint8_t dynamic_shared[];
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];  // as wgmma needs its panels
   return dynamic_shared;
 }
 MPKC_DEVICE uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
@@ -208,6 +200,8 @@ MPKC_DEVICE uint32_t increment_acquire_release(uint32_t* p) {
 MPKC_DEVICE void increment_release(uint32_t* p) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory");
 }
+// The count before; for jobs at load.
+MPKC_DEVICE uint32_t take_number(uint32_t* p) { return atomicAdd(p, 1); }
 MPKC_DEVICE void atomic_max(uint64_t* p, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
 }
@@ -240,6 +234,26 @@ MPKC_DEVICE Words4 load(const Words4* p) {
                : "memory");
   return value;
 }
+
+// ---- Data that is polled ----
+
+MPKC_DEVICE uint16_t load_polled(const uint16_t* p) {
+  uint16_t value;
+  asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(value) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE Words2 load_polled(const Words2* p) {
+  Words2 value;
+  asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE void store_polled(uint16_t* p, uint16_t value) {
+  asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(p), "h"(value));
+}
+MPKC_DEVICE void store_polled(uint32_t* p, uint32_t value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(value));
+}
+MPKC_DEVICE uint32_t max_of_halves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
 
 // ---- Words in mapped host memory ----
 
@@ -327,6 +341,51 @@ MPKC_DEVICE Words4 load_matrices_transposed(const void* row) {
 MPKC_MMA(Bf16, "bf16")
 MPKC_MMA(Fp16, "f16")
 #undef MPKC_MMA
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
+#endif
+
+// By a warpgroup: c[64x128] += a[64x16] b[128x16]^T. Each warp has 16 rows, in the fragments of an mma.
+#define MPKC_TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define MPKC_TILES(i) MPKC_TILE(i), MPKC_TILE(i + 1), MPKC_TILE(i + 2), MPKC_TILE(i + 3)
+#define MPKC_SUMS MPKC_TILES(0), MPKC_TILES(4), MPKC_TILES(8), MPKC_TILES(12)
+#define MPKC_WGMMA(Tag, type)                                                                                        \
+  MPKC_DEVICE void wgmma(Tag, float (&c)[16][4], Words4 a, uint64_t b) {                                             \
+    asm volatile(                                                                                                    \
+        "{ .reg .pred p; setp.eq.u32 p, 0, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type            \
+        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21,"      \
+        " %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42,"  \
+        " %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}," \
+        " {%64, %65, %66, %67}, %68, p, 1, 1, 0; }"                                                                  \
+        : MPKC_SUMS                                                                                                  \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));                                                           \
+  }
+MPKC_WGMMA(Bf16, "bf16")
+MPKC_WGMMA(Fp16, "f16")
+
+// The same over whole panels of layout.h, whose order is wgmma's 128-byte swizzle. It returns when the sums are there.
+template <int kPanels, class T>
+MPKC_DEVICE void multiply_panels(T, float (&c)[16][4], Words4 (*a)[4], const uint8_t* const (&panels)[kPanels]) {
+  // In units of 16 bytes, a descriptor has the address, an unused stride, and the stride of 8 rows; then the swizzle.
+  constexpr uint64_t kDescriptor = 1ull << 16 | 64ull << 32 | 1ull << 62;
+  MPKC_UNROLL
+  for (int i = 0; i < 4 * kPanels; ++i) {
+    Words4& own = a[i / 4][i % 4];
+    asm volatile("" : "+r"(own.x), "+r"(own.y), "+r"(own.z), "+r"(own.w));  // written before the fence
+  }
+  asm volatile("wgmma.fence.sync.aligned;" : MPKC_SUMS::"memory");
+  MPKC_UNROLL
+  for (int i = 0; i < 4 * kPanels; ++i)
+    wgmma(T{}, c, a[i / 4][i % 4], kDescriptor | (shared_address(panels[i / 4]) / 16 % 0x4000 + i % 4 * 2));
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : MPKC_SUMS::"memory");
+}
+#undef MPKC_WGMMA
+#undef MPKC_SUMS
+#undef MPKC_TILES
+#undef MPKC_TILE
 
 // ---- Arithmetic ----
 

@@ -3,13 +3,15 @@
 
 #include "device/abi.h"
 #include "device/math.cuh"
+#include "device/trace.cuh"
 
 namespace mpkc {
 
 constexpr int kComputeWarps = 8;
 constexpr int kComputeThreads = 32 * kComputeWarps;
 constexpr int kPageBytes = 16384;
-constexpr int kWarpScratchBytes = 4352;  // 16 rows of 128 activations, padded against bank conflicts
+constexpr int kUsedPages = MPKC_RING_PAGES;  // the generated source sets it; just-in-time tasks use all
+constexpr int kWarpScratchBytes = 4352;      // 16 rows of 128 activations, padded against bank conflicts
 constexpr int kBlockScratchBytes = 4096;
 
 // Named barriers. The controller warp joins the compute warps on the last two.
@@ -77,7 +79,7 @@ struct RingCursor {
   uint32_t first = 0, end = kRingPages, page = 0, parity = 0;
 
   static MPKC_DEVICE RingCursor of(bool jit, uint32_t jit_pages) {
-    const uint32_t border = kRingPages - jit_pages;
+    const uint32_t border = jit_pages ? kRingPages - jit_pages : kUsedPages;
     return jit ? RingCursor{border, kRingPages, border} : RingCursor{0, border};
   }
   // At most a whole turn.

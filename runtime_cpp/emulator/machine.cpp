@@ -108,7 +108,7 @@ Warp* Machine::choose_warp() {
   return nullptr;
 }
 
-// The clock moves only while every thread waits, and then ever faster: a deadlock meets its deadline at once,
+// The clock runs only while every thread waits, and then ever faster: a deadlock meets its deadline at once,
 // and a slow host never does. Other ranks take real time, so where there are some, the waiting does too.
 bool Machine::pass_time() {
   const bool has_peers = launch_.ranks.count > 1;

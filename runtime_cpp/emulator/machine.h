@@ -52,7 +52,7 @@ class Machine {
   static Machine& current() { return *current_; }
   Warp& warp() { return *warp_; }
   int lane() const { return lane_; }
-  uint64_t now() const { return now_; }
+  uint64_t now() { return ++now_; }  // so that a trace has its order
 
   // Stops the calling thread until `wake` names it.
   void suspend();

@@ -40,9 +40,12 @@ void synchronize(Stream) {}
 void synchronize_device() {}
 bool is_capturing(Stream) { return false; }
 
-void pack(const PackJob& job) {
-  for (uint64_t item = 0; item < job.size(); ++item) job.move(item);
+template <class Job>
+void run(const Job& job) {
+  for (uint64_t item = 0; item < job.size(); ++item) job.run(item);
 }
+template void run(const PlaceJob&);
+template void run(const PackJob&);
 
 void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream) {
   emulator::Machine(kernel, blocks, arguments).run(std::atomic<bool>(false));

@@ -9,8 +9,6 @@
 #define MPKC_DEVICE inline
 #define MPKC_KERNEL(threads)
 #define MPKC_GRID_CONSTANT
-#define MPKC_UNROLL
-#define MPKC_NO_UNROLL
 
 namespace mpkc::emulator {
 void barrier(int id, int threads, bool wait);
@@ -101,7 +99,21 @@ inline uint32_t increment_relaxed(uint32_t* p) { return emulator::signal(), ++*p
 inline uint32_t increment_acquire_release(uint32_t* p) { return increment_relaxed(p); }
 inline void count_relaxed(uint32_t* p, uint32_t amount = 1) { *p += amount, emulator::signal(); }
 inline void increment_release(uint32_t* p) { increment_relaxed(p); }
+inline uint32_t take_number(uint32_t* p) { return (*p)++; }
 inline void atomic_max(uint64_t* p, uint64_t value) { *p = value > *p ? value : *p; }
+
+// Whoever polls data wakes when nothing else can run.
+template <class T>
+T load_polled(const T* p) {
+  return load(p);
+}
+template <class T>
+void store_polled(T* p, T value) {
+  *in_global(p) = value;
+}
+inline uint32_t max_of_halves(uint32_t a, uint32_t b) {
+  return (std::max(a, b) & ~0xFFFFu) | std::max(a & 0xFFFF, b & 0xFFFF);
+}
 
 // The host's threads really do run meanwhile.
 inline uint32_t host_load(const void* p) { return __atomic_load_n(static_cast<const uint32_t*>(p), __ATOMIC_RELAXED); }
@@ -130,6 +142,9 @@ Words4 load_matrices(const void* row);
 Words4 load_matrices_transposed(const void* row);
 void mma(Bf16, float (&c)[4], Words4 a, uint32_t b0, uint32_t b1);
 void mma(Fp16, float (&c)[4], Words4 a, uint32_t b0, uint32_t b1);
+constexpr bool kHasWgmma = false;
+template <int kPanels, class T>
+void multiply_panels(T, float (&c)[16][4], Words4 (*a)[4], const uint8_t* const (&panels)[kPanels]);
 
 inline float exp2(float x) { return std::exp2(x); }
 inline float log2(float x) { return std::log2(x); }

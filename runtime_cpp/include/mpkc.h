@@ -88,7 +88,8 @@ typedef struct mpkc_options {
    * `group`: a text of up to 64 bytes that no other group has, such as mpkc_make_group_id gives. */
   const char* group;
   int32_t rank;
-  int32_t alone; /* for timing only: runs rank 0 without the others, so its results are wrong */
+  int32_t alone;        /* for timing only: runs rank 0 without the others, so its results are wrong */
+  int32_t no_run_ahead; /* for comparison: a task that has an event loads nothing before it */
 } mpkc_options;
 
 typedef struct mpkc_info {
@@ -154,6 +155,13 @@ typedef struct mpkc_request {
   float top_p;       /* then only the most likely that hold this share of what is left; 0 or 1 for all */
 } mpkc_request;
 
+/* In nanoseconds of the GPU's clock. All are 0 for a task that didn't run in the traced step. */
+typedef struct mpkc_task_times {
+  uint64_t begun, ready, ended;    /* it waits for its inputs until `ready` */
+  uint64_t load_begun, load_ended; /* while the loader issues its copies */
+  uint64_t worker;
+} mpkc_task_times;
+
 typedef enum mpkc_finish {
   MPKC_RUNNING = 0,
   MPKC_FINISH_LENGTH = 1, /* max_new_tokens, or the context is full */
@@ -186,6 +194,10 @@ MPKC_API mpkc_status mpkc_enqueue(mpkc_model* model, const mpkc_named_tensor* te
                                   mpkc_error* error);
 /* For debugging: copies the start of one of graph.bin's buffers to the host, while no run or request is under way. */
 MPKC_API mpkc_status mpkc_read_buffer(mpkc_model* model, uint32_t buffer, void* data, size_t bytes, mpkc_error* error);
+/* The next launch notes the times of one step, counted from 0. That changes no result. */
+MPKC_API mpkc_status mpkc_trace_step(mpkc_model* model, uint32_t step, mpkc_error* error);
+/* Once that launch has ended, gives an entry for each of graph.bin's `count` tasks. */
+MPKC_API mpkc_status mpkc_read_trace(mpkc_model* model, mpkc_task_times* times, size_t count, mpkc_error* error);
 
 /* Queues a request. A busy kernel admits it between two steps. An idle one starts at the next poll or wait, so requests
  * that are submitted together are always scheduled alike. */

@@ -28,12 +28,14 @@ class LoadedModel {
     take(given, "steps_a_launch", options.steps_a_launch), take(given, "fill", options.fill);
     std::string group;
     take(given, "group", group), take(given, "rank", options.rank), take(given, "alone", options.alone);
+    take(given, "no_run_ahead", options.no_run_ahead);
+    if (options.no_run_ahead) require(library_.follow);
     options.group = group.empty() ? nullptr : group.c_str();
     options.interrupted = [](void*) {
       const py::gil_scoped_acquire locked;
       return PyErr_CheckSignals();
     };
-    if (options.kv_positions || options.step_rows || options.steps_a_launch || options.fill) require_serving();
+    if (options.kv_positions || options.step_rows || options.steps_a_launch || options.fill) require(serves());
     options.size = library_.follow ? sizeof options
                    : serves()      ? offsetof(mpkc_options, group)
                                    : offsetof(mpkc_options, kv_positions);
@@ -102,6 +104,14 @@ class LoadedModel {
     call(library_.read_buffer, handle_, buffer, to.mutable_data(), size_t(to.size()));
   }
 
+  void trace_step(uint32_t step) { call(library_.trace_step, handle_, step); }
+
+  py::array_t<mpkc_task_times> read_trace(size_t tasks) {
+    py::array_t<mpkc_task_times> times(tasks);
+    call(library_.read_trace, handle_, times.mutable_data(), tasks);
+    return times;
+  }
+
   uint64_t submit(const Tokens& tokens, const Tokens& stops, const py::kwargs& given) {
     mpkc_request request = {};
     request.tokens = tokens.data(), request.token_count = tokens.size();
@@ -110,7 +120,7 @@ class LoadedModel {
     take(given, "sequence", request.sequence), take(given, "seed", request.seed);
     take(given, "temperature", request.temperature), take(given, "top_k", request.top_k);
     take(given, "top_p", request.top_p);
-    if (request.temperature != 0) require_serving();
+    if (request.temperature != 0) require(serves());
     request.size = serves() ? sizeof request : offsetof(mpkc_request, sequence);
     uint64_t id;
     call(library_.submit, handle_, &request, &id);
@@ -173,9 +183,9 @@ class LoadedModel {
 
  private:
   bool serves() const { return library_.wait; }
-  void require_serving() const {
-    if (!serves())
-      fail(MPKC_BAD_ARTIFACT, "that needs a library of format 2, and this one is older; compile the model again");
+  static void require(bool is_there) {
+    if (!is_there)
+      fail(MPKC_BAD_ARTIFACT, "the model's library is of too old a format for that; compile the model again");
   }
 
   template <class T>
@@ -185,8 +195,7 @@ class LoadedModel {
 
   template <class Function, class... Arguments>
   void call(Function function, Arguments... arguments) const {
-    if (!function)
-      require_serving(), fail(MPKC_BAD_ARTIFACT, "that needs a library of format 3; compile the model again");
+    require(function);
     try {
       const py::gil_scoped_release unlocked;
       checked(function, arguments...);

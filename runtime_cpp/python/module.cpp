@@ -3,8 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "device/layout.h"
 #include "python/loaded_model.h"
+#include "python/packing.h"
 #include "src/blob.h"
 #include "src/builder.h"
 #include "src/error.h"
@@ -57,7 +57,8 @@ void define_format(py::module_& module) {
   module.attr("BUFFER_KINDS") =
       py::dict("activation"_a = +format::kActivation, "cache"_a = +format::kCache, "matrix"_a = +format::kMatrix,
                "vector"_a = +format::kVector, "table"_a = +format::kTable, "counts"_a = +format::kCounts,
-               "port"_a = +format::kPort, "borrowed"_a = +format::kBorrowed, "symmetric"_a = +format::kSymmetric);
+               "port"_a = +format::kPort, "borrowed"_a = +format::kBorrowed, "symmetric"_a = +format::kSymmetric,
+               "packed"_a = +format::kPacked, "polled"_a = +format::kPolled);
   module.attr("ELEMENTS") = py::dict("bf16"_a = uint32_t(Element::kBf16), "fp16"_a = uint32_t(Element::kFp16),
                                      "fp32"_a = uint32_t(Element::kFp32), "int32"_a = uint32_t(Element::kInt32),
                                      "int64"_a = uint32_t(Element::kInt64), "bool"_a = uint32_t(Element::kBool),
@@ -81,6 +82,10 @@ void define_format(py::module_& module) {
   module.attr("MAX_PORTS") = kMaxPorts;
   module.attr("MAX_STOP_TOKENS") = kMaxStopTokens;
   module.attr("KV_PAGE_POSITIONS") = kKvPagePositions;
+  module.attr("RING_PAGES") = kRingPages;
+  module.attr("UNIT_COLUMNS") = kUnitColumns;
+  module.attr("PACKED_UNIT_BYTES") = sizeof(PackedUnit);
+  module.attr("MOST_ESCAPES") = PackedUnit::kMostEscapes;
   module.def("read_blob", read_blob);
   module.def("checksum", [](const py::array_t<uint8_t, py::array::c_style>& bytes, uint64_t offset) {
     return format::checksum(bytes.data(), bytes.size(), offset);
@@ -101,6 +106,8 @@ PYBIND11_MODULE(_runtime, module) {
     }
   });
   define_format(module);
+  PYBIND11_NUMPY_DTYPE(mpkc_task_times, begun, ready, ended, load_begun, load_ended, worker);
+  module.def("pack_and_widen", pack_and_widen);
 
   using Words = std::vector<std::string>;
   module.def(
@@ -122,6 +129,8 @@ PYBIND11_MODULE(_runtime, module) {
       .def("run", &LoadedModel::run)
       .def("run_at", &LoadedModel::run_at)
       .def("read_buffer", &LoadedModel::read_buffer)
+      .def("trace_step", &LoadedModel::trace_step)
+      .def("read_trace", &LoadedModel::read_trace)
       .def("submit", &LoadedModel::submit)
       .def("wait", &LoadedModel::wait)
       .def("poll", &LoadedModel::poll)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "device/layout.h"
 #include "src/file.h"
 
 namespace mpkc {
@@ -112,10 +111,12 @@ class BlobReader {
     }
     for (const format::Buffer& buffer : blob_.buffers) {
       const size_t choices = buffer.kind == format::kPort ? blob_.ports.size() : blob_.weights.size();
-      require(buffer.kind < format::kSymmetric + (blob_.split.ranks > 1u), "a buffer's kind is unknown");
+      require(buffer.kind <= format::kPolled && (buffer.kind != format::kSymmetric || blob_.split.ranks > 1),
+              "a buffer's kind is unknown");
       require(is_callers(buffer) ? !buffer.bytes && buffer.columns < choices
                                  : buffer.bytes - 1 < 1ull << 40 && buffer.columns < 1u << 30,
               "a buffer is malformed");
+      require(!is_matrix(buffer) || buffer.columns, "a matrix has no columns");
     }
     for (const format::Piece& piece : blob_.pieces) {
       require(piece.weight < blob_.weights.size() && piece.buffer < blob_.buffers.size(), "a piece names no weight");
@@ -131,9 +132,8 @@ class BlobReader {
                                            : piece.start + count <= weight.rows && slice.columns == weight.columns;
       require(count && buffer.columns && inside, "a piece lies outside its weight");
       const uint64_t rows =
-          buffer.kind == format::kMatrix
-              ? buffer.bytes / (uint64_t(ceil_div(buffer.columns, kBlockColumns)) * kBlockBytes) * kGroupRows
-              : buffer.bytes / (uint64_t(buffer.columns) * (buffer.kind == format::kTable ? 4 : 2));
+          is_matrix(buffer) ? buffer.bytes / group_bytes(buffer.columns, buffer.kind == format::kPacked) * kGroupRows
+                            : buffer.bytes / (uint64_t(buffer.columns) * (buffer.kind == format::kTable ? 4 : 2));
       require(is_constant(buffer) && piece.destination + uint64_t(piece.count - 1) * piece.step < rows,
               "a piece lies outside its buffer");
     }
@@ -166,15 +166,17 @@ class BlobReader {
 
   void check_graph(const format::Graph& graph, const format::Task* tasks, const format::Event* events) const {
     std::vector<uint32_t> triggers(graph.event_count);
+    const bool has_jit =
+        std::any_of(tasks, tasks + graph.task_count, [](const auto& task) { return task.worker == kNone; });
     for (uint32_t i = 0; i < graph.task_count; ++i) {
       const format::Task& task = tasks[i];
       require(task.operator_index < blob_.operators.size() &&
                   (task.worker < blob_.model.workers || task.worker == kNone) &&
                   uint64_t(task.row) + task.rows <= graph.rows,
               "a task's operator, worker or rows are out of range");
-      require(
-          task.trigger_event < graph.event_count && (task.wait_event == kNone || task.wait_event < graph.event_count),
-          "a task names no event");
+      require((task.trigger_event < graph.event_count || (task.trigger_event == kNone && !has_jit)) &&
+                  (task.wait_event == kNone || task.wait_event < graph.event_count),
+              "a task names no event");
       require(task.wait_event == kNone ||
                   (events[task.wait_event].first_task <= i && i <= events[task.wait_event].last_task),
               "a task lies outside its event's range");
@@ -183,7 +185,7 @@ class BlobReader {
       require((task.worker == kNone) == (tasks[first].worker == kNone) &&
                   (task.worker != kNone || i == first || tasks[i - 1].wait_event == task.wait_event),
               "an event's tasks are not launched alike");
-      ++triggers[task.trigger_event];
+      if (task.trigger_event != kNone) ++triggers[task.trigger_event];
     }
     for (uint32_t i = 0; i < graph.event_count; ++i) {
       require(triggers[i] && triggers[i] == events[i].trigger_count, "an event's count differs from its tasks");

@@ -170,6 +170,14 @@ mpkc_status mpkc_read_buffer(mpkc_model* model, uint32_t buffer, void* data, siz
   return mpkc::with_model(model, error, [&] { model->session.read_buffer(buffer, mpkc::given(data, "data"), bytes); });
 }
 
+mpkc_status mpkc_trace_step(mpkc_model* model, uint32_t step, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] { model->session.tracer.request(step); });
+}
+
+mpkc_status mpkc_read_trace(mpkc_model* model, mpkc_task_times* times, size_t count, mpkc_error* error) {
+  return mpkc::with_model(model, error, [&] { model->session.tracer.read(mpkc::given(times, "times"), count); });
+}
+
 mpkc_status mpkc_submit(mpkc_model* model, const mpkc_request* request, uint64_t* id, mpkc_error* error) {
   return mpkc::with_model(model, error, [&] {
     mpkc::given(id, "id");

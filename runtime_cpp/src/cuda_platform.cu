@@ -22,9 +22,10 @@ int current_device() {
   return device;
 }
 
-__global__ void pack_kernel(const PackJob job) {
+template <class Job>
+__global__ void job_kernel(const Job job) {
   const uint64_t threads = uint64_t(gridDim.x) * blockDim.x;
-  for (uint64_t item = blockIdx.x * blockDim.x + threadIdx.x; item < job.size(); item += threads) job.move(item);
+  for (uint64_t item = blockIdx.x * blockDim.x + threadIdx.x; item < job.size(); item += threads) job.run(item);
 }
 
 }  // namespace
@@ -105,10 +106,13 @@ bool is_capturing(Stream stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-void pack(const PackJob& job) {
-  pack_kernel<<<std::min<uint64_t>(job.size() / 256 + 1, 4096), 256>>>(job);
-  check(cudaGetLastError(), "pack a weight");
+template <class Job>
+void run(const Job& job) {
+  job_kernel<<<std::min<uint64_t>(job.size() / 256 + 1, 4096), 256>>>(job);
+  check(cudaGetLastError(), "load a weight");
 }
+template void run(const PlaceJob&);
+template void run(const PackJob&);
 
 void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream stream) {
   void* pointers[] = {const_cast<Launch*>(&arguments)};

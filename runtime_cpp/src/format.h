@@ -32,7 +32,19 @@ enum Section {
   kSlices,
   kSections
 };
-enum BufferKind : uint32_t { kActivation, kCache, kMatrix, kVector, kTable, kCounts, kPort, kBorrowed, kSymmetric };
+enum BufferKind : uint32_t {
+  kActivation,
+  kCache,
+  kMatrix,
+  kVector,
+  kTable,
+  kCounts,
+  kPort,
+  kBorrowed,
+  kSymmetric,
+  kPacked,
+  kPolled
+};
 // Beside those of Element: the caller may choose.
 constexpr uint32_t kAnyFloat = 6, kAnyInt = 7;
 
@@ -80,7 +92,10 @@ struct Buffer {
   uint64_t bytes;    // for a cache, of one page
 };
 
-inline bool is_constant(const Buffer& buffer) { return buffer.kind >= kMatrix && buffer.kind <= kTable; }
+inline bool is_matrix(const Buffer& buffer) { return buffer.kind == kMatrix || buffer.kind == kPacked; }
+inline bool is_constant(const Buffer& buffer) {
+  return is_matrix(buffer) || buffer.kind == kVector || buffer.kind == kTable;
+}
 inline bool is_callers(const Buffer& buffer) { return buffer.kind == kPort || buffer.kind == kBorrowed; }
 
 // Row `start + i` of a weight becomes row `destination + i * step` of a buffer. If it is transposed, the weight is a
@@ -116,7 +131,7 @@ struct Graph {
 struct Task {
   uint32_t operator_index, tile;
   uint32_t row, rows, column, columns;
-  uint32_t wait_event, trigger_event;  // within the graph; the first may be kNone
+  uint32_t wait_event, trigger_event;  // within the graph; either may be kNone
   uint32_t worker;                     // kNone if it is handed out just in time
 };
 

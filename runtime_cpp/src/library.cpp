@@ -67,7 +67,10 @@ Library::Library(const std::string& path) {
   find(describe_shape, "mpkc_describe_shape");
   find(enqueue, "mpkc_enqueue");
   find(read_buffer, "mpkc_read_buffer");
-  if (dlsym(handle, "mpkc_follow")) find(follow, "mpkc_follow");
+  if (!dlsym(handle, "mpkc_follow")) return;
+  find(follow, "mpkc_follow");
+  find(trace_step, "mpkc_trace_step");
+  find(read_trace, "mpkc_read_trace");
 }
 
 }  // namespace mpkc

@@ -35,8 +35,10 @@ struct Library {
   decltype(&mpkc_enqueue) enqueue = nullptr;
   decltype(&mpkc_read_buffer) read_buffer = nullptr;
 
-  // Nor has one of format 3 this.
+  // Nor has one of format 3 these.
   decltype(&mpkc_follow) follow = nullptr;
+  decltype(&mpkc_trace_step) trace_step = nullptr;
+  decltype(&mpkc_read_trace) read_trace = nullptr;
 };
 
 }  // namespace mpkc

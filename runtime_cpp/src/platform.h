@@ -56,7 +56,9 @@ void synchronize_device();
 // Whether work on the stream is being recorded into a CUDA graph, rather than run.
 bool is_capturing(Stream stream);
 
-void pack(const PackJob& job);
+// Each item of a job of pack.cuh.
+template <class Job>
+void run(const Job& job);
 void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream stream);
 
 // A stream that waits for no other, on which a launch runs while the host goes on. Destroying it waits for that.

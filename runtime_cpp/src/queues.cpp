@@ -84,7 +84,7 @@ Task Queues::resolve(uint32_t index, uint32_t first_event) const {
   Task task = {};
   task.variant = op.variant, task.index = index, task.tile = record.tile;
   task.row = record.row, task.rows = record.rows, task.column = record.column, task.columns = record.columns;
-  task.trigger_event = first_event + record.trigger_event;
+  task.trigger_event = record.trigger_event == kNone ? kNone : first_event + record.trigger_event;
   task.wait_event = record.wait_event == kNone ? kNone : first_event + record.wait_event;
   task.wait_count = record.wait_event == kNone ? 0 : blob_.events[task.wait_event].trigger_count;
   for (int k = 0; k < kMaxOperands; ++k)

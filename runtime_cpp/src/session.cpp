@@ -33,6 +33,7 @@ Session::Session(const std::string& folder, const mpkc_options& options)
 
 void Session::load(const std::string& folder, const mpkc_options& options) {
   common_.loads_in_flight = options.loads_in_flight ? options.loads_in_flight : blob.model.loads_in_flight;
+  common_.no_run_ahead = options.no_run_ahead;
   common_.jitter_seed = options.jitter_seed, common_.deadline_ns = deadline_ms_ * uint64_t(1000000);
   if (common_.loads_in_flight >= kRingPages) fail(MPKC_INVALID_ARGUMENT, "loads_in_flight must be below ", kRingPages);
   if (options.fill > MPKC_FILL_NAN) fail(MPKC_INVALID_ARGUMENT, "fill must be an mpkc_fill, not ", options.fill);
@@ -44,13 +45,7 @@ void Session::load(const std::string& folder, const mpkc_options& options) {
   common_.kv_pages = kv_pages_, common_.pages_per_slot = pages_per_slot();
   common_.max_context = blob.model.max_context, common_.vocabulary = blob.model.vocabulary;
 
-  const std::vector<Tensor> bound(options.weights, options.weights + options.weight_count);
-  for (const format::Buffer& buffer : blob.buffers)
-    buffers_.push_back(is_callers(buffer) || buffer.kind == format::kSymmetric ? nullptr : allocate(size_of(buffer)));
-  addresses_ = load_weights(blob, folder, bound, buffers_, options.rank, [&] { group ? group->keep_alive() : void(); });
-  for (size_t i = 0; i < addresses_.size(); ++i) {
-    if (blob.buffers[i].kind == format::kSymmetric) addresses_[i] = group->at(group->layout.buffers[i]);
-  }
+  allocate_buffers(folder, options);
   queues_.emplace(blob, addresses_).describe(common_);
   if (kernel.has_jit)
     signal_bytes_ += sizeof(JitSignals) + uint64_t(common_.schedulers) * common_.scheduler_capacity * 8;
@@ -58,6 +53,30 @@ void Session::load(const std::string& folder, const mpkc_options& options) {
   common_.counters = reinterpret_cast<uint32_t*>(counters_.get());
   common_.signals = reinterpret_cast<Signals*>(signals_.get());
   common_.jit = reinterpret_cast<JitSignals*>(common_.signals + 1);
+}
+
+void Session::allocate_buffers(const std::string& folder, const mpkc_options& options) {
+  constexpr uint64_t kLineBytes = 128;
+  std::vector<uint64_t> polled_starts;
+  uint64_t polled_bytes = 0;
+  for (const format::Buffer& buffer : blob.buffers) {
+    const bool is_own = !is_callers(buffer) && buffer.kind != format::kSymmetric && buffer.kind != format::kPolled;
+    buffers_.push_back(is_own ? allocate(size_of(buffer)) : nullptr);
+    polled_starts.push_back(polled_bytes);
+    if (buffer.kind == format::kPolled) polled_bytes += (buffer.bytes + kLineBytes - 1) / kLineBytes * kLineBytes;
+  }
+  if (polled_bytes >> 32) fail(MPKC_BAD_ARTIFACT, folder, "/graph.bin is damaged: its polled buffers are too large");
+  if (polled_bytes) polled_ = platform::allocate(polled_bytes);
+  common_.polled = reinterpret_cast<Words4*>(polled_.get()), common_.polled_pieces = polled_bytes / sizeof(Words4);
+
+  const std::vector<Tensor> bound(options.weights, options.weights + options.weight_count);
+  addresses_ =
+      load_weights(blob, folder, bound, buffers_, packer_, options.rank, [&] { group ? group->keep_alive() : void(); });
+  common_.spills = packer_.spills();
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    if (blob.buffers[i].kind == format::kSymmetric) addresses_[i] = group->at(group->layout.buffers[i]);
+    if (blob.buffers[i].kind == format::kPolled) addresses_[i] = polled_.get() + polled_starts[i];
+  }
 }
 
 platform::Memory Session::allocate(uint64_t bytes) const {
@@ -70,10 +89,10 @@ platform::Memory Session::allocate(uint64_t bytes) const {
 }
 
 void Session::read_buffer(uint32_t index, void* to, uint64_t bytes) const {
-  if (index >= buffers_.size() || !buffers_[index] || bytes > size_of(blob.buffers[index])) {
+  if (index >= buffers_.size() || is_callers(blob.buffers[index]) || bytes > size_of(blob.buffers[index])) {
     fail(MPKC_INVALID_ARGUMENT, "the model has no buffer ", index, " of ", bytes, " bytes");
   }
-  platform::download(to, buffers_[index].get(), bytes, nullptr);
+  platform::download(to, addresses_[index], bytes, nullptr);
 }
 
 uint64_t Session::size_of(const format::Buffer& buffer) const {
@@ -81,7 +100,7 @@ uint64_t Session::size_of(const format::Buffer& buffer) const {
 }
 
 uint64_t Session::device_bytes() const {
-  uint64_t bytes = blob.tasks.size() * sizeof(Task) + counter_bytes();
+  uint64_t bytes = blob.tasks.size() * sizeof(Task) + counter_bytes() + packer_.bytes();
   bytes += group ? group->layout.bytes : uint64_t(blob.max_batch()) * blob.model.vocabulary * 4;
   for (const format::Buffer& buffer : blob.buffers) bytes += buffer.kind == format::kSymmetric ? 0 : size_of(buffer);
   return bytes;
@@ -113,9 +132,12 @@ void Session::size_cache(uint64_t positions, const platform::Properties& device)
     fail(MPKC_INVALID_ARGUMENT, "kv_positions must be from the context of ", blob.model.max_context, " to 2^32, not ",
          positions);
   }
-  const uint64_t others = device_bytes() + kStagingBytes;
-  uint64_t page_bytes = 0;
-  for (const format::Buffer& buffer : blob.buffers) page_bytes += buffer.kind == format::kCache ? buffer.bytes : 0;
+  uint64_t page_bytes = 0, unpacked_bytes = 0;
+  for (const format::Buffer& buffer : blob.buffers) {
+    if (buffer.kind == format::kCache) page_bytes += buffer.bytes;
+    if (buffer.kind == format::kPacked) unpacked_bytes = std::max(unpacked_bytes, plain_bytes(buffer));
+  }
+  const uint64_t others = device_bytes() + kStagingBytes + unpacked_bytes;
   const uint64_t room = device.free_bytes > others ? (device.free_bytes - others) / 10 * 9 : 0;
   const uint64_t one = pages_per_slot(),
                  fitting = std::clamp(room / std::max<uint64_t>(page_bytes, 1), one, one * blob.max_batch());
@@ -136,7 +158,9 @@ Launch Session::prepare_launch(bool afresh, platform::Stream stream) {
   }
   // Without a manager, only a failure leaves anything there.
   if (afresh || blocks() > blob.model.workers) platform::fill(signals_.get(), 0, signal_bytes_, stream);
+  if (polled_) platform::fill(polled_.get(), 0xFF, common_.polled_pieces * sizeof(Words4), stream);
   if (group) group->describe(common_);
+  tracer.describe(common_, stream);
   return common_;
 }
 

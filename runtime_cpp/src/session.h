@@ -5,8 +5,10 @@
 
 #include "src/error.h"
 #include "src/group.h"
+#include "src/packer.h"
 #include "src/queues.h"
 #include "src/tensor.h"
+#include "src/tracer.h"
 
 namespace mpkc {
 
@@ -33,6 +35,7 @@ class Session {
   const Blob blob;
   const Kernel kernel = generated_kernel();
   std::string device_name;
+  Tracer tracer{blob.tasks.size()};
   std::optional<Group> group;  // of a split model
 
  private:
@@ -40,6 +43,7 @@ class Session {
   uint64_t size_of(const format::Buffer& buffer) const;
   uint64_t counter_bytes() const { return blob.events.size() * kCounterStride * 4; }
   platform::Properties check_device(const std::string& folder) const;
+  void allocate_buffers(const std::string& folder, const mpkc_options& options);
   void size_cache(uint64_t positions, const platform::Properties& device);
 
   const uint32_t deadline_ms_;
@@ -47,8 +51,9 @@ class Session {
   uint32_t kv_pages_ = 0;
   std::vector<platform::Memory> buffers_;
   std::vector<void*> addresses_;  // that tasks get for each buffer
+  Packer packer_;
   std::optional<Queues> queues_;
-  platform::Memory counters_, signals_;
+  platform::Memory counters_, signals_, polled_;
   uint64_t signal_bytes_ = sizeof(Signals);
   Launch common_ = {};
 };

@@ -46,18 +46,26 @@ void* borrow(const Blob& blob, uint32_t index, const Tensor* tensor) {
 
 class WeightLoader {
  public:
-  WeightLoader(const Blob& blob, const std::string& folder, const std::vector<platform::Memory>& buffers, uint32_t rank)
-      : blob_(blob), path_(folder + "/weights.safetensors"), buffers_(buffers), pieces_(blob.weights.size()) {
+  WeightLoader(const Blob& blob, const std::string& folder, const std::vector<platform::Memory>& buffers,
+               Packer& packer, uint32_t rank)
+      : blob_(blob),
+        path_(folder + "/weights.safetensors"),
+        buffers_(buffers),
+        packer_(packer),
+        pieces_(blob.weights.size()) {
     for (size_t i = 0; i < blob.pieces.size(); ++i) {
-      if (const uint32_t own = blob.slice_of(i).rank; own == kNone || own == rank)
-        pieces_[blob.pieces[i].weight].push_back(i);
+      if (const uint32_t own = blob.slice_of(i).rank; own != kNone && own != rank) continue;
+      const format::Piece& piece = blob.pieces[i];
+      pieces_[piece.weight].push_back(i);
+      if (blob.buffers[piece.buffer].kind == format::kPacked) ++unpacked_[piece.buffer].pieces_left;
     }
   }
 
   void load(size_t index, const Tensor* bound, const std::function<void()>& progress) {
     const format::Weight& weight = blob_.weights[index];
     if (pieces_[index].empty()) return;
-    PackJob job = {};
+    for (size_t piece : pieces_[index]) begin_piece(blob_.pieces[piece].buffer);
+    PlaceJob job = {};
     job.weight_columns = weight.columns, job.seed = index, job.mean = weight.mean, job.deviation = weight.deviation;
     job.source_element = bound ? bound->element() : Element(weight.element);
     const uint64_t row_bytes = weight.columns * bytes_of(job.source_element);
@@ -82,16 +90,38 @@ class WeightLoader {
         job.source = bound->local ? bound->data + offset : stage(bound->data + offset, bytes);
       }
       for (size_t piece : pieces_[index]) {
-        if (const PackJob own = narrowed(job, piece); own.rows) platform::pack(own);
+        if (const PlaceJob own = narrowed(job, piece); own.rows) platform::run(own);
       }
     }
     if (stored && checksum != weight.checksum) {
       fail(MPKC_BAD_ARTIFACT, path_, " is damaged or from another build: '", blob_.text_at(weight.name),
            "' doesn't match its checksum; copy the folder or compile the model again");
     }
+    for (size_t piece : pieces_[index]) end_piece(blob_.pieces[piece].buffer);
   }
 
  private:
+  // A packed matrix is put together plain. Weights come in the order of their use, so few are at a time.
+  struct Unpacked {
+    size_t pieces_left = 0;
+    platform::Memory plain;
+  };
+
+  void begin_piece(uint32_t buffer) {
+    const auto found = unpacked_.find(buffer);
+    if (found == unpacked_.end() || found->second.plain) return;
+    const uint64_t bytes = plain_bytes(blob_.buffers[buffer]);
+    found->second.plain = platform::allocate(bytes);
+    platform::fill(found->second.plain.get(), 0, bytes, nullptr);
+  }
+
+  void end_piece(uint32_t buffer) {
+    const auto found = unpacked_.find(buffer);
+    if (found == unpacked_.end() || --found->second.pieces_left) return;
+    packer_.pack(blob_.buffers[buffer], found->second.plain.get(), buffers_[buffer].get());
+    unpacked_.erase(found);
+  }
+
   const void* stage(const void* from, uint64_t bytes) {
     if (staged_bytes_ < bytes) {
       platform::synchronize(nullptr);
@@ -103,7 +133,7 @@ class WeightLoader {
   }
 
   // `job` covers a chunk of whole rows; this narrows it to the piece.
-  PackJob narrowed(PackJob job, size_t index) const {
+  PlaceJob narrowed(PlaceJob job, size_t index) const {
     const format::Piece& piece = blob_.pieces[index];
     const format::Slice slice = blob_.slice_of(index);
     const format::Buffer& buffer = blob_.buffers[piece.buffer];
@@ -118,9 +148,9 @@ class WeightLoader {
     const uint64_t skipped = uint64_t(first - job.row) * job.weight_columns * bytes_of(job.source_element);
     if (job.source) job.source = static_cast<const char*>(job.source) + skipped;
     job.row = first, job.rows = end - first;
-    job.target = buffers_[piece.buffer].get();
+    job.target = (buffer.kind == format::kPacked ? unpacked_.at(piece.buffer).plain : buffers_[piece.buffer]).get();
     job.target_element = buffer.kind == format::kTable ? Element::kFp32 : Element(blob_.model.element);
-    job.target_columns = buffer.columns, job.fragments = buffer.kind == format::kMatrix;
+    job.target_columns = buffer.columns, job.fragments = is_matrix(buffer);
     job.transposed = piece.transposed;
     job.destination = piece.destination, job.step = piece.step;
     return job;
@@ -129,7 +159,9 @@ class WeightLoader {
   const Blob& blob_;
   const std::string path_;
   const std::vector<platform::Memory>& buffers_;
+  Packer& packer_;
   std::vector<std::vector<size_t>> pieces_;
+  std::map<uint32_t, Unpacked> unpacked_;
   std::optional<File> file_;
   std::vector<char> host_;
   platform::Memory staged_;
@@ -139,7 +171,7 @@ class WeightLoader {
 }  // namespace
 
 std::vector<void*> load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
-                                const std::vector<platform::Memory>& buffers, uint32_t rank,
+                                const std::vector<platform::Memory>& buffers, Packer& packer, uint32_t rank,
                                 const std::function<void()>& progress) {
   const std::vector<const Tensor*> matches = match_names(blob, bound);
   std::vector<void*> addresses;
@@ -151,7 +183,7 @@ std::vector<void*> load_weights(const Blob& blob, const std::string& folder, con
     // Tasks multiply the padding too.
     if (is_constant(buffer)) platform::fill(buffers[i].get(), 0, buffer.bytes, nullptr);
   }
-  WeightLoader loader(blob, folder, buffers, rank);
+  WeightLoader loader(blob, folder, buffers, packer, rank);
   for (size_t i = 0; i < matches.size(); ++i) loader.load(i, matches[i], progress);
   platform::synchronize(nullptr);
   return addresses;

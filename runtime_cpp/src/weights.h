@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "src/blob.h"
-#include "src/platform.h"
+#include "src/packer.h"
 #include "src/tensor.h"
 
 namespace mpkc {
@@ -14,7 +14,7 @@ constexpr uint64_t kStagingBytes = 32 << 20;
 
 // Takes the pieces of this rank, and calls `progress` now and then. Returns what tasks get for each buffer.
 std::vector<void*> load_weights(const Blob& blob, const std::string& folder, const std::vector<Tensor>& bound,
-                                const std::vector<platform::Memory>& buffers, uint32_t rank,
+                                const std::vector<platform::Memory>& buffers, Packer& packer, uint32_t rank,
                                 const std::function<void()>& progress);
 
 }  // namespace mpkc

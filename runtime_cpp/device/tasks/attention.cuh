@@ -7,11 +7,12 @@
 // Rows of a narrow step belong to different requests, so the only key of this step that a row needs is its own.
 #pragma once
 
+#include "device/tasks/polling.cuh"
 #include "device/tasks/shares.cuh"
 
 namespace mpkc {
 
-// Op: those of KvCache, and Type, kHeads, kShares, kScale, kNorm, kEpsilon.
+// Op: those of KvCache, and Type, kHeads, kShares, kLeastSpans, kScale, kNorm, kEpsilon, kPolls.
 // Operands: cache, input, output, rotary table [position][cos, signed sin][kRotaryDims], Q gain, K gain,
 //           partial results [heads' task][share + row][kHeads][kStride], their counts [heads' task][row], slopes.
 template <class Op>
@@ -96,11 +97,20 @@ struct Attention {
       if (index > kValue || (index >= heads && index < kKey)) continue;
       const uint16_t* source = segment + (index < kKey ? first_head + index : Op::kGroup + index - kKey) * kDim;
       uint16_t own[kDimsALane], other[kDimsALane];
-      MPKC_UNROLL
-      for (int i = 0; i < kDimsALane; ++i) {
-        const int dim = least(i * 32 + self.lane, kDim - 1);
-        own[i] = ptx::load(source + dim), other[i] = ptx::load(source + Cache::partner_of(dim));
-      }
+      load_when_written<Op::kPolls>(self, [&] {
+        const auto load = [&](int dim) {
+          return Op::kPolls ? ptx::load_polled(source + dim) : ptx::load(source + dim);
+        };
+        uint32_t top = 0;
+        MPKC_UNROLL
+        for (int i = 0; i < kDimsALane; ++i) {
+          const int dim = least(i * 32 + self.lane, kDim - 1);
+          own[i] = load(dim), other[i] = load(Cache::partner_of(dim));
+        }
+        MPKC_UNROLL
+        for (int i = 0; i < kDimsALane; ++i) top = most<uint32_t>(top, most(own[i], other[i]));
+        return top;
+      });
       float scale = 1;
       if constexpr (Op::kNorm) {
         float squares = 0;
@@ -234,7 +244,7 @@ struct Attention {
         value += weight * partial(warp, dim);
       }
       if (part.first_share == part.last_share) {
-        output_of(task, part)[item] = ptx::narrow(T{}, value * ptx::reciprocal(sum));
+        ptx::store_polled(output_of(task, part) + item, ptx::narrow(T{}, value * ptx::reciprocal(sum)));
       } else {
         float* stored = partial_of(task, part, task.tile % Op::kShares) + head * kStride;
         stored[dim] = value;
@@ -288,7 +298,8 @@ struct Attention {
       MPKC_UNROLL
       for (int i = 0; i < 4; ++i) {
         if (dim + i < kDim)
-          output_of(task, part)[head * kDim + dim + i] = ptx::narrow(T{}, values[i] * ptx::reciprocal(sum));
+          ptx::store_polled(output_of(task, part) + head * kDim + dim + i,
+                            ptx::narrow(T{}, values[i] * ptx::reciprocal(sum)));
       }
     }
   }

@@ -1,7 +1,9 @@
-// Looks up each row's token. The table lies in fragment order, so a tied output head shares it.
+// Looks up each row's token. The table lies as a matrix does, so a tied output head shares it.
 #pragma once
 
 #include "device/loader.cuh"
+#include "device/tasks/matrix.cuh"
+#include "device/tasks/polling.cuh"
 #include "device/tasks/wide.cuh"
 
 namespace mpkc {
@@ -12,25 +14,44 @@ MPKC_DEVICE int token_of(const Segment& segment, int row) {
   return ptx::host_load(segment.tokens + segment.position + within);
 }
 
-// Op: kWidth. Operands: table, output.
+// By kThreads threads. Each takes what a lane has of a unit: pairs of columns, 8 columns apart.
+// Op: kWidth, kPacked. Operands: table, output.
+template <class Op, bool kWide, int kThreads>
+MPKC_DEVICE void embed_row(const Task& task, const Compute& self, int row, int token) {
+  using Table = Matrix<Op::kWidth, Op::kPacked>;
+  const uint8_t* group = operand<uint8_t>(task, 0) + uint64_t(token / kGroupRows) * Table::kGroupBytes;
+  MPKC_NO_UNROLL
+  for (int item = self.thread % kThreads; item < Table::kUnits * 4; item += kThreads) {
+    const int unit = item / 4, lane = token % kGroupRows * 4 + item % 4, first = unit * kUnitColumns + item % 4 * 2;
+    const uint8_t* from = ptx::in_global(group + unit * Table::kUnitBytes);
+    Words4 blocks[kUnitBlocks] = {};
+    if constexpr (Op::kPacked) {
+      Table::read(from, lane, self.launch, blocks);
+    } else {
+      MPKC_UNROLL
+      for (int b = 0; b < kUnitBlocks; ++b) {
+        if (unit * kUnitBlocks + b < Table::kBlocks) blocks[b] = reinterpret_cast<const Words4*>(from)[b * 32 + lane];
+      }
+    }
+    MPKC_UNROLL
+    for (int i = 0; i < 4 * kUnitBlocks; ++i) {
+      const Words4 words = blocks[i / 4];
+      const uint32_t pair = i % 4 == 0 ? words.x : i % 4 == 1 ? words.y : i % 4 == 2 ? words.z : words.w;
+      if (const int column = first + i * 8; column < Op::kWidth) {
+        uint16_t* const to = operand(task, 1) + activation_offset<kWide>(row, column, Op::kWidth);
+        ptx::store_polled(reinterpret_cast<uint32_t*>(to), as_written(pair));
+      }
+    }
+  }
+}
+
 template <class Op>
 struct Embed : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     self.await_inputs();
     if (int(task.row) >= self.rows()) return;
-    const int token = token_of(self.shared.plan.segments[task.row], task.row);
-    uint32_t* output = reinterpret_cast<uint32_t*>(operand(task, 1) + task.row * row_stride(Op::kWidth));
-    // Each 16 bytes of the table are pairs of columns, 8 columns apart.
-    for (int piece = self.thread; piece < ceil_div(Op::kWidth, kBlockColumns) * 4; piece += kComputeThreads) {
-      const int column = piece / 4 * kBlockColumns + piece % 4 * 2;
-      const Words4 words =
-          *reinterpret_cast<const Words4*>(operand(task, 0) + fragment_offset(token, column, Op::kWidth));
-      const uint32_t pairs[] = {words.x, words.y, words.z, words.w};
-      MPKC_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if (column + i * 8 < Op::kWidth) output[column / 2 + i * 4] = pairs[i];
-      }
-    }
+    embed_row<Op, false, kComputeThreads>(task, self, task.row,
+                                          token_of(self.shared.plan.segments[task.row], task.row));
   }
 };
 
@@ -38,17 +59,7 @@ template <class Op>
 struct WideEmbed : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     for_each_row(task, self, self.rows(), [&](int row) {
-      const int token = token_of(segment_of_row(self.shared.plan, row), row);
-      const auto load = [&](int column) {
-        const auto pair = [&](int offset) {
-          const uint16_t* at = operand(task, 0) + fragment_offset(token, column + offset, Op::kWidth);
-          return ptx::load(reinterpret_cast<const uint32_t*>(at));
-        };
-        return Words4{pair(0), pair(2), pair(4), pair(6)};
-      };
-      for_each_piece<Op::kWidth>(self, load, [&](int column, Words4 piece) {
-        store_piece(operand(task, 1) + wide_offset(row, column, Op::kWidth), piece);
-      });
+      embed_row<Op, true, 32>(task, self, row, token_of(segment_of_row(self.shared.plan, row), row));
     });
   }
 };

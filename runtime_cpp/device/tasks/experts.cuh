@@ -159,13 +159,15 @@ struct ExpertDown {
       self.sync();
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
         const float product = Pass::total(self, row, at) + biases[i];
-        operand(task, 2)[row * row_stride(Op::kWidth) + column + at] = ptx::narrow(T{}, operands[i].apply(&product));
+        ptx::store_polled(operand(task, 2) + row * row_stride(Op::kWidth) + column + at,
+                          ptx::narrow(T{}, operands[i].apply(&product)));
       });
     }
   }
 
  private:
-  static constexpr int kOwnBlocks = ceil_div(Pass::kChunks > 1 ? Pass::kChunkBlocks : Pass::kBlocks, kComputeWarps);
+  static constexpr int kOwnBlocks =
+      Op::kPacked || Pass::kChunks > 1 ? kUnitBlocks : ceil_div(Pass::kBlocks, kComputeWarps);
   static constexpr int kHalves = Op::kRows > 8 ? 2 : 1;  // a lane has a row in each half of an mma's 16
   // A unit is a chunk of one expert. The inputs of several are loaded at once, so that they wait for L2 together.
   static constexpr int kRoundUnits = Op::kGroups * kHalves > 4 ? 2 : 4;
@@ -225,10 +227,15 @@ struct ExpertDown {
   static MPKC_DEVICE void multiply(Compute& self, int chunk, const Words4 (&inputs)[kOwnBlocks][2],
                                    float (&sums)[Pass::kChains][4]) {
     const Page page = self.take_page();
-    Words4 weights[kOwnBlocks];
-    MPKC_UNROLL
-    for (int b = 0; b < kOwnBlocks; ++b)
-      weights[b] = reinterpret_cast<const Words4*>(page.data)[block_of(self, 0, b) * 32 + self.lane];
+    Words4 weights[kOwnBlocks] = {};
+    if constexpr (Op::kPacked) {
+      if (block_of(self, chunk, 0) < Pass::kBlocks)
+        Pass::Weights::read(page.data + self.warp * sizeof(PackedUnit), self.lane, self.launch, weights);
+    } else {
+      MPKC_UNROLL
+      for (int b = 0; b < kOwnBlocks; ++b)
+        weights[b] = reinterpret_cast<const Words4*>(page.data)[block_of(self, 0, b) * 32 + self.lane];
+    }
     self.release_pages(page);
     MPKC_UNROLL
     for (int b = 0; b < kOwnBlocks; ++b) {

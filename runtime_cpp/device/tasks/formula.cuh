@@ -1,8 +1,7 @@
 // The operands of a generated elementwise formula, for one element.
 #pragma once
 
-#include "device/compute.cuh"
-#include "device/layout.h"
+#include "device/tasks/polling.cuh"
 
 namespace mpkc {
 
@@ -13,11 +12,24 @@ struct FormulaOperands {
   static constexpr int kCount = Op::kTensors + Op::kVectors;
   uint16_t bits[kCount + 1];
 
+  template <bool kPolls = false>
   MPKC_DEVICE void load(const Task& task, int row, int column) {
     MPKC_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      bits[i] = ptx::load(operand(task, kFirst + i) + (i < Op::kTensors ? row * row_stride(Op::kWidth) : 0) + column);
+      const uint16_t* from = operand(task, kFirst + i) + (i < Op::kTensors ? row * row_stride(Op::kWidth) : 0) + column;
+      bits[i] = kPolls ? ptx::load_polled(from) : ptx::load(from);
     }
+  }
+
+  // After a load that polls. They come from earlier operators than the input does, so they are rarely late.
+  MPKC_DEVICE void await(const Task& task, const Compute& self, int row, int column) {
+    wait_until(self.shared, [&] {
+      bool is_there = true;
+      MPKC_UNROLL
+      for (int i = 0; i < Op::kTensors; ++i) is_there &= bits[i] != kUnwritten;
+      if (!is_there) load<true>(task, row, column);
+      return is_there;
+    });
   }
 
   MPKC_DEVICE float apply(const float* products) const {

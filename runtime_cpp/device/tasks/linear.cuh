@@ -43,10 +43,11 @@ struct Linear {
       Pass::run(task, self, first_row(task), rows, is_live, groups - group, group == 0, gain_bound, squares, [&] {
         group == 0 ? self.await_inputs() : self.sync();
         Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
-          operands[i].load(task, first_row(task) + row, column + at);
+          operands[i].template load<Op::kPolls>(task, first_row(task) + row, column + at);
         });
       });
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+        if constexpr (Op::kPolls) operands[i].await(task, self, row, column + at);
         const float value = Pass::finish(self, row, at, operands[i]);
         const int place = (first_row(task) + row) * row_stride(Op::kWidth) + column + at;
         if constexpr (Op::kArgmax) {
@@ -55,7 +56,7 @@ struct Linear {
         } else if constexpr (Op::kFloat) {
           operand<float>(task, 2)[place] = value;
         } else {
-          operand(task, 2)[place] = ptx::narrow(typename Op::Type{}, value);
+          ptx::store_polled(operand(task, 2) + place, ptx::narrow(typename Op::Type{}, value));
         }
       });
     }

@@ -17,20 +17,24 @@
 
 #include "device/loader.cuh"
 #include "device/tasks/formula.cuh"
+#include "device/tasks/matrix.cuh"
 #include "device/tasks/moments.cuh"
+#include "device/tasks/polling.cuh"
 
 namespace mpkc {
 
 // Op: Type, kRows (a power of two), kDepth, kWidth, kGroups, kProducts (weight rows an output: 2 when gated),
-//     kBorrowed, kNorm (RMS), kLayerNorm, kEpsilon, kTensors, kVectors, formula().
+//     kBorrowed, kPacked, kPolls, kNorm (RMS), kLayerNorm, kEpsilon, kTensors, kVectors, formula().
 // Operands: weights, input, output, gain, then those of the formula, a second borrowed matrix, a LayerNorm's bias.
 template <class Op>
 struct NarrowPass {
   using T = typename Op::Type;
   using Operands = FormulaOperands<Op, 4>;
+  using Weights = Matrix<Op::kDepth, Op::kPacked>;
   static constexpr int kRows = Op::kRows, kGroups = Op::kGroups;
 
-  static constexpr int kChunkBlocks = kPageBytes / kBlockBytes, kWarpBlocks = kChunkBlocks / kComputeWarps;
+  static constexpr int kWarpBlocks = kUnitBlocks, kChunkBlocks = kComputeWarps * kWarpBlocks;
+  static_assert(kChunkBlocks * kBlockBytes == kPageBytes);
   static constexpr int kChunkColumns = kChunkBlocks * kBlockColumns;
   static constexpr int kBlocks = ceil_div(Op::kDepth, kBlockColumns), kChunks = ceil_div(kBlocks, kChunkBlocks);
 
@@ -61,15 +65,16 @@ struct NarrowPass {
   static constexpr int kExtraOperand = 4 + Op::kTensors + Op::kVectors;
   static constexpr int kBiasOperand = kExtraOperand + (Op::kBorrowed ? Op::kProducts - 1 : 0);
   static constexpr int kRowBytes = (kChunks > 1 ? kChunkColumns : Op::kDepth) * 2;  // of borrowed weights in a page
-  static constexpr uint64_t kGroupBytes = uint64_t(kBlocks) * kBlockBytes;
+  static constexpr uint64_t kGroupBytes = Weights::kGroupBytes;
 
   static MPKC_DEVICE bool load(Loader& loader, const uint8_t* weights, int groups) {
     MPKC_NO_UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const uint32_t bytes = least(kBlocks - chunk * kChunkBlocks, +kChunkBlocks) * kBlockBytes;
+      const uint32_t bytes = Weights::template bytes_from<kComputeWarps>(chunk * kComputeWarps);
       MPKC_NO_UNROLL
       for (int group = 0; group < least(groups, +kGroups); ++group) {
-        if (!loader.load_page(weights + group * kGroupBytes + chunk * kPageBytes, bytes)) return false;
+        if (!loader.load_page(weights + group * kGroupBytes + chunk * kComputeWarps * Weights::kUnitBytes, bytes))
+          return false;
       }
     }
     return true;
@@ -182,10 +187,12 @@ struct NarrowPass {
   }
 
   // The thread's four columns of a chunk, with zeros past the depth: padding may hold anything.
+  template <bool kPolls = false>
   static MPKC_DEVICE Words2 load_columns(const uint16_t* row, Compute& self, int chunk) {
     const int column = chunk * kChunkColumns + self.thread * 4;
     if (Op::kDepth % (kChunkColumns * kStageChunks) != 0 && column >= Op::kDepth) return {0, 0};
-    Words2 words = ptx::load(reinterpret_cast<const Words2*>(row + column));
+    const Words2* from = reinterpret_cast<const Words2*>(row + column);
+    Words2 words = kPolls ? ptx::load_polled(from) : ptx::load(from);
     if (Op::kDepth % 4 != 0 && column + 4 > Op::kDepth) {
       if (Op::kDepth % 4 == 1) words.x &= 0xFFFF;
       words.y &= Op::kDepth % 4 == 3 ? 0xFFFF : 0;
@@ -206,10 +213,13 @@ struct NarrowPass {
       for (int g = 0; g < kGroups; ++g) {
         if (has_chunk(first, c) && (g == 0 || g < groups)) {
           const Page page = self.take_page();
-          const Words4* mine = reinterpret_cast<const Words4*>(page.data) + self.warp * kWarpBlocks * 32;
-          MPKC_UNROLL
-          for (int b = 0; b < kWarpBlocks; ++b)
-            weights[c][g][b] = Op::kBorrowed ? borrowed_piece(self, page, first + c, b) : mine[b * 32 + self.lane];
+          if (Op::kBorrowed || (Op::kPacked && !has_block(self, first + c, 0))) {
+            MPKC_UNROLL
+            for (int b = 0; b < kWarpBlocks; ++b)
+              weights[c][g][b] = Op::kBorrowed ? borrowed_piece(self, page, first + c, b) : Words4{};
+          } else {
+            Weights::read(page.data + self.warp * Weights::kUnitBytes, self.lane, self.launch, weights[c][g]);
+          }
           self.release_pages(page);
         } else {
           MPKC_UNROLL
@@ -237,12 +247,17 @@ struct NarrowPass {
                                 bool is_first_pass, const Words2 (&gains)[kStageChunks],
                                 const Words2 (&biases)[kStageChunks], float gain_scale, float (&squares)[kRows]) {
     Words2 slots[kStageChunks * kRows];
-    MPKC_UNROLL
-    for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
-      const int row = slot % kRows;
-      slots[slot] =
-          is_live(row) ? load_columns(input + row * row_stride(Op::kDepth), self, first + slot / kRows) : Words2{};
-    }
+    load_when_written<Op::kPolls>(self, [&] {
+      uint32_t top = 0;
+      MPKC_UNROLL
+      for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
+        const uint16_t* row = input + slot % kRows * row_stride(Op::kDepth);
+        slots[slot] = is_live(slot % kRows) ? load_columns<Op::kPolls>(row, self, first + slot / kRows) : Words2{};
+      }
+      MPKC_UNROLL
+      for (const Words2& words : slots) top = ptx::max_of_halves(top, ptx::max_of_halves(words.x, words.y));
+      return top;
+    });
     using Moments = RowMoments<T, kRows, Op::kDepth>;
     if (Op::kLayerNorm && is_first_pass && first == 0) Moments::measure(self, input, rows);
     ptx::sync_warp();  // the last stage has been read

@@ -52,7 +52,7 @@ class Share {
   using Cache = KvCache<Op>;
   static constexpr int kSpan = Cache::kSpanPositions;
   // In the time that a span takes.
-  static constexpr int kRowCost = 4, kMergeCost = 8, kLeastQuota = 4;
+  static constexpr int kRowCost = 4, kLeastQuota = Op::kLeastSpans, kMergeCost = 2 * kLeastQuota;
 
   static MPKC_DEVICE int spans_of(int position) {
     return position / kSpan - Cache::first_seen_from(position) / kSpan + 1;

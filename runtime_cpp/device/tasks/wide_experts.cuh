@@ -99,42 +99,41 @@ class ExpertPasses {
     return least(found, +kPanelRows);
   }
 
-  // A chunk passes through registers into one of two panels in the warps' scratch, while the last is multiplied.
+  // A round's panels pass through registers into the warps' scratch. They are fetched while the last are multiplied.
   class GatheredInput {
    public:
     MPKC_DEVICE GatheredInput(const Task& task, Compute& self, int rows) : task_(task), rows_(rows) { fetch(self, 0); }
 
-    MPKC_DEVICE const uint8_t* take(Compute& self, int chunk) {
-      uint16_t* const panel = self.scratch<uint16_t>(0) + chunk % 2 * kPanelRows * kPanelColumns;
-      for_each_piece(self, chunk, [&](int i, int row, int column) {
-        store_piece(panel + wide_offset(row, column % kPanelColumns, kPanelColumns), pieces_[i]);
+    MPKC_DEVICE Panels take(Compute& self, int round) {
+      uint16_t* const panels = self.scratch<uint16_t>(0);
+      if (round) self.sync();
+      for_each_piece(self, round, [&](int i, int row, int column) {
+        store_piece(panels + wide_offset(row, column % kUnitColumns, kUnitColumns), pieces_[i]);
       });
-      fetch(self, chunk + 1);
+      ptx::fence_proxy_async_shared();  // wgmma reads as bulk copies do
+      fetch(self, round + 1);
       self.sync();
-      return reinterpret_cast<const uint8_t*>(panel);
+      return {self.scratch<uint8_t>(0), self.scratch<uint8_t>(0) + kPageBytes};
     }
-    template <class... Pages>
-    MPKC_DEVICE void release(Compute& self, Pages... weights) const {
-      if constexpr (sizeof...(Pages) > 0) self.release_pages(weights...);
-    }
+    MPKC_DEVICE void release(Compute&, int) const {}
     // The sums pass through the same scratch.
     MPKC_DEVICE void close(Compute& self) const { self.sync(); }
 
    private:
-    static constexpr int kRowThreads = kPanelColumns / 8, kPieces = kPanelRows * kRowThreads / kComputeThreads;
+    static constexpr int kRowThreads = kUnitColumns / 8, kPieces = kPanelRows * kRowThreads / kComputeThreads;
     static_assert(2 * kPanelRows * kPanelColumns * 2 <= sizeof(Shared::warp_scratch));
 
     template <class Visit>
-    MPKC_DEVICE void for_each_piece(Compute& self, int chunk, Visit visit) const {
-      const int column = chunk * kPanelColumns + self.thread % kRowThreads * 8;
+    MPKC_DEVICE void for_each_piece(Compute& self, int round, Visit visit) const {
+      const int column = round * kUnitColumns + self.thread % kRowThreads * 8;
       MPKC_UNROLL
       for (int i = 0; i < kPieces; ++i) {
         const int row = (i * kComputeThreads + self.thread) / kRowThreads;
         if (row < rows_ && column < Op::kDepth) visit(i, row, column);
       }
     }
-    MPKC_DEVICE void fetch(Compute& self, int chunk) {
-      for_each_piece(self, chunk, [&](int i, int row, int column) {
+    MPKC_DEVICE void fetch(Compute& self, int round) {
+      for_each_piece(self, round, [&](int i, int row, int column) {
         const Member& member = members(self).of[row];
         const int start = kReadsSlots ? member.slot * Op::kSlotWidth : 0;
         pieces_[i] = load_piece(operand(task_, 1) + wide_offset(member.row, start + column, kInputWidth));

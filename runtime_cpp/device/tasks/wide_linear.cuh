@@ -62,11 +62,13 @@ struct WideLinear {
 
  private:
   struct PagedInput {
-    Page page;
-    MPKC_DEVICE const uint8_t* take(Compute& self, int) { return (page = self.take_page()).data; }
-    template <class... Pages>
-    MPKC_DEVICE void release(Compute& self, Pages... weights) const {
-      self.release_pages(weights..., page);
+    Page front, back;
+    MPKC_DEVICE Panels take(Compute& self, int round) {
+      front = self.take_page(), back = Pass::has_back_panel(round) ? self.take_page() : front;
+      return {front.data, back.data};
+    }
+    MPKC_DEVICE void release(Compute& self, int round) const {
+      Pass::has_back_panel(round) ? self.release_pages(front, back) : self.release_pages(front);
     }
     MPKC_DEVICE void close(Compute&) const {}
   };

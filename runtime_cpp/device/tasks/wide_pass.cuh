@@ -1,170 +1,192 @@
-// Multiplies a panel of 128 rows by Op::kGroups groups of weight rows, over the whole depth, on the weights that narrow
-// steps use. The input comes in chunks of 64 columns, and ahead of those the weights of a round of chunks. Warps divide
-// the rows and the groups, so each output has one owner.
+// Multiplies a panel of 128 rows by up to Op::kGroups groups of weight rows, over the whole depth, on the weights that
+// narrow steps use.
+//
+// A round is 128 columns: two panels of the input, and up to four pages with a unit of 8 groups each. The two
+// warpgroups take those pages in turn, and each warp two of the groups. The weights are operand A, from registers, so
+// each is widened once; while one warpgroup does that, the other has the tensor cores.
 #pragma once
 
 #include "device/loader.cuh"
+#include "device/tasks/matrix.cuh"
 #include "device/tasks/wide.cuh"
 
 namespace mpkc {
 
-// Op: Type, kDepth, kGroups, kProducts.
+struct Panels {
+  const uint8_t *front, *back;
+};
+
+// Op: Type, kDepth, kPacked, kGroups (16 or 32), kProducts.
 template <class Op>
 struct WidePass {
   using T = typename Op::Type;
-  static constexpr int kGroups = Op::kGroups, kTileRows = 16, kPanelRowBytes = kPanelColumns * 2;
-  static constexpr int kBlocks = ceil_div(Op::kDepth, kBlockColumns), kChunks = ceil_div(kBlocks, 2);
+  using Weights = Matrix<Op::kDepth, Op::kPacked>;
+  static constexpr int kGroups = Op::kGroups, kPageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
+  static constexpr int kTurns = kGroups / (2 * kPageGroups), kGroupBytes = Weights::kGroupBytes;
+  static_assert(kGroups == 16 || kGroups == 32);
 
-  static constexpr int kWeightPages = kGroups > 16 ? 2 : 1, kPageGroups = kGroups / kWeightPages;
-  static constexpr int kRoundChunks = 16 / kPageGroups, kPieceBytes = kRoundChunks * 2 * kBlockBytes;
+  static MPKC_DEVICE bool has_back_panel(int round) {
+    return Op::kDepth % kUnitColumns == 0 || round * kUnitColumns + kPanelColumns < Op::kDepth;
+  }
 
-  static constexpr int kColumnWarps = 2 * kWeightPages, kRowWarps = kComputeWarps / kColumnWarps;
-  static constexpr int kWarpGroups = kGroups / kColumnWarps, kWarpTiles = kPanelRows / kTileRows / kRowWarps;
-  static constexpr int kStride = 68;  // of a tile's sums in scratch
-  static_assert(kGroups % (2 * kColumnWarps) == 0 && kWarpGroups <= 8,
-                "a warp takes an even number of groups, up to 8");
-  static constexpr int kGroupBytes = kBlocks * kBlockBytes;
-
-  // `load_input` is called for each chunk, after its weights.
-  template <class LoadInput>
-  static MPKC_DEVICE bool load(Loader& loader, const uint8_t* from, int groups, LoadInput load_input) {
+  // `load_panel` is called for each panel of the input in turn.
+  template <class LoadPanel>
+  static MPKC_DEVICE bool load(Loader& loader, const uint8_t* from, int groups, LoadPanel load_panel) {
     MPKC_NO_UNROLL
-    for (uint32_t chunk = 0; chunk < kChunks; ++chunk, from += 2 * kBlockBytes) {
-      const uint32_t bytes =
-          kBlocks % (2 * kRoundChunks) ? least<int>(kBlocks - 2 * chunk, 2 * kRoundChunks) * kBlockBytes : kPieceBytes;
-      MPKC_UNROLL
-      for (int first = 0; first < kGroups && chunk % kRoundChunks == 0; first += kPageGroups) {
-        if (!loader.load_wide<kPageGroups, kGroupBytes, kPieceBytes>(from + uint64_t(first) * kGroupBytes, bytes,
-                                                                     groups - first))
+    for (int round = 0; round < Weights::kUnits; ++round, from += Weights::kUnitBytes) {
+      const uint32_t bytes = Weights::template bytes_from<1>(round);
+      MPKC_NO_UNROLL
+      for (int first = 0; first < kGroups; first += kPageGroups) {
+        if (first < groups && !loader.load_wide<kPageGroups, kGroupBytes, Weights::kUnitBytes>(
+                                  from + uint64_t(first) * kGroupBytes, bytes, groups - first))
           return false;
+        if (first == kPageGroups && !(load_panel() && (!has_back_panel(round) || load_panel()))) return false;
       }
-      if (!load_input()) return false;
     }
     return true;
   }
 
-  // `input.take(self, chunk)` gives the panel, `input.release(self, pages...)` follows its use, and `input.close(self)`
+  // `input.take(self, round)` gives the Panels, `input.release(self, round)` follows their use, and `input.close(self)`
   // the last. For each row and each piece of 8 outputs below `columns`, it calls `prepare(row, column)`, and then
   // `finish(row, column, products, prepared)`.
   template <class Input, class Prepare, class Finish>
   static MPKC_DEVICE void run(Compute& self, int rows, int columns, Input input, Prepare prepare, Finish finish) {
     self.locate();
-    // Tiles are dealt to the warps in turn, so that a few rows still spread over them.
-    const int first_row = self.warp / kColumnWarps * kTileRows;
-    const int tiles = least(ceil_div(rows - first_row, kRowWarps * kTileRows), +kWarpTiles);
+    const int groups = ceil_div(columns * Op::kProducts, kGroupRows);
     Sums sums = {};
-    accumulate(self, tiles, input, sums);
+    MPKC_NO_UNROLL
+    for (int round = 0; round < Weights::kUnits; ++round) {
+      Panels panels;
+      MPKC_UNROLL
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const int left = groups - turn * 2 * kPageGroups;
+        if (turn && left <= 0) break;
+        Words4 weights[2][kUnitBlocks];
+        take_weights(self, left, weights);
+        if (turn == 0) panels = input.take(self, round);
+        multiply(self, round, rows, left, weights, panels, sums[turn]);
+      }
+      input.release(self, round);
+    }
     input.close(self);
     MPKC_NO_UNROLL
-    for (int tile = 0; tile < tiles; ++tile) {
+    for (int first = 0; first < least(rows, +kPanelRows); first += kStageRows) {
       self.locate();
-      stage(self, tile, sums);
-      finish_tile(self, first_row + tile * kRowWarps * kTileRows, rows, columns, prepare, finish);
+      finish_rows(self, first, rows, columns, sums, prepare, finish);
     }
   }
 
  private:
-  using Sums = float[kWarpTiles][kWarpGroups][4];
+  // Of each 8 rows of the input, with the warp's 16 weight rows.
+  using Sums = float[kTurns][kPanelRows / 8][4];
+  static constexpr int kStageRows = 32, kStageColumns = 32;
+  // wgmma can't mask the input past its depth, which may hold anything.
+  static constexpr bool kByWarpgroups = ptx::kHasWgmma && Op::kDepth % kPanelColumns == 0;
 
-  template <class Input>
-  static MPKC_DEVICE void accumulate(Compute& self, int tiles, Input& input, Sums& sums) {
-    const int first_group = self.warp % kColumnWarps * kWarpGroups;
-    MPKC_NO_UNROLL
-    for (int round = 0; round < kChunks; round += kRoundChunks) {
-      const Page front = self.take_page(), back = kWeightPages > 1 ? self.take_page() : front;
-      const uint8_t* weights = self.shared.ring[first_group < kPageGroups ? front.index : back.index] +
-                               first_group % kPageGroups * kPieceBytes;
-      MPKC_NO_UNROLL
-      for (int c = 0; c < kRoundChunks; ++c) {
-        const int chunk = round + c;
-        const uint8_t* const panel = input.take(self, chunk);
+  static MPKC_DEVICE void take_weights(Compute& self, int groups, Words4 (&weights)[2][kUnitBlocks]) {
+    const bool has_two = groups > kPageGroups;
+    const Page first = self.take_page(), second = has_two ? self.take_page() : first;
+    const uint8_t* units =
+        self.shared.ring[self.warp < 4 ? first.index : second.index] + self.warp % 4 * 2 * Weights::kUnitBytes;
+    MPKC_UNROLL
+    for (int g = 0; g < 2; ++g) {
+      if (2 * self.warp + g < groups) {
+        Weights::read(units + g * Weights::kUnitBytes, self.lane, self.launch, weights[g]);
+      } else {
         MPKC_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          if (kBlocks % 2 && 2 * chunk + half == kBlocks) break;
-          multiply(self, panel, weights + (2 * c + half) * kBlockBytes, chunk, half, tiles, sums);
-        }
-        if (c + 1 < kRoundChunks && chunk + 1 < kChunks) {
-          input.release(self);
-        } else {
-          kWeightPages > 1 ? input.release(self, front, back) : input.release(self, front);
-          break;
-        }
+        for (Words4& block : weights[g]) block = {};
       }
     }
+    has_two ? self.release_pages(first, second) : self.release_pages(first);
   }
 
-  // One block of 32 columns. Rows and groups that weren't loaded give sums that nobody reads.
-  static MPKC_DEVICE void multiply(Compute& self, const uint8_t* panel, const uint8_t* block, int chunk, int half,
-                                   int tiles, Sums& sums) {
-    if (tiles <= 0) return;
-    Words4 weights[kWarpGroups];
+  // Rows that weren't loaded give sums that nobody reads.
+  static MPKC_DEVICE void multiply(Compute& self, int round, int rows, int groups,
+                                   const Words4 (&weights)[2][kUnitBlocks], Panels panels,
+                                   float (&sums)[kPanelRows / 8][4]) {
+    if ((kByWarpgroups ? self.warp / 4 * kPageGroups : 2 * self.warp) >= groups) return;
+    Words4 steps[2][4];
     MPKC_UNROLL
-    for (int g = 0; g < kWarpGroups; ++g)
-      weights[g] = reinterpret_cast<const Words4*>(block + g * kPieceBytes)[self.lane];
-    const uint8_t* rows = panel + (self.warp / kColumnWarps * kTileRows + self.lane % 16) * kPanelRowBytes;
-    MPKC_UNROLL
-    for (int tile = 0; tile < kWarpTiles; ++tile) {
-      if (tile >= tiles) break;
+    for (int b = 0; b < kUnitBlocks; ++b) {
+      const Words4 upper = weights[0][b], lower = weights[1][b];
+      steps[b / 2][b % 2 * 2] = {upper.x, lower.x, upper.y, lower.y};
+      steps[b / 2][b % 2 * 2 + 1] = {upper.z, lower.z, upper.w, lower.w};
+    }
+    if constexpr (kByWarpgroups && Op::kDepth % kUnitColumns == 0) {
+      ptx::multiply_panels<2>(T{}, sums, steps, {panels.front, panels.back});
+    } else if constexpr (kByWarpgroups) {
+      ptx::multiply_panels<1>(T{}, sums, steps, {panels.front});
+      if (has_back_panel(round)) ptx::multiply_panels<1>(T{}, sums, steps + 1, {panels.back});
+    } else {
       MPKC_UNROLL
-      for (int step = 0; step < 2; ++step) {
-        const int piece = half * 4 + step * 2;
-        Words4 input = ptx::load_matrices(rows + tile * kRowWarps * kTileRows * kPanelRowBytes +
-                                          ((piece + self.lane / 16) ^ self.lane % 8) * 16);
-        if constexpr (Op::kDepth % kBlockColumns != 0) {
-          const int left = Op::kDepth - (chunk * kPanelColumns + piece * 8 + self.lane % 4 * 2);
-          const auto mask = [](int columns) { return columns > 1 ? ~0u : columns > 0 ? 0xFFFFu : 0u; };
-          input = {input.x & mask(left), input.y & mask(left), input.z & mask(left - 8), input.w & mask(left - 8)};
-        }
-        MPKC_UNROLL
-        for (int g = 0; g < kWarpGroups; ++g) {
-          ptx::mma(T{}, sums[tile][g], input, step ? weights[g].z : weights[g].x, step ? weights[g].w : weights[g].y);
-        }
+      for (int b = 0; b < kUnitBlocks; ++b) {
+        const int left = Op::kDepth - round * kUnitColumns - b * kBlockColumns;
+        if (Op::kDepth % kUnitColumns && left <= 0) break;
+        multiply_block(self, rows, left, steps[b / 2] + b % 2 * 2, b < 2 ? panels.front : panels.back, b % 2, sums);
       }
     }
   }
 
-  // Through scratch, so that a lane gets 8 neighbouring outputs.
-  static MPKC_DEVICE void stage(Compute& self, int tile, const Sums& sums) {
-    float* mine = self.scratch<float>(self.warp) + self.lane / 4 * kStride + self.lane % 4 * 2;
+  static MPKC_DEVICE void multiply_block(Compute& self, int rows, int columns, const Words4* steps,
+                                         const uint8_t* panel, int half, float (&sums)[kPanelRows / 8][4]) {
+    const uint8_t* own = panel + self.lane % 8 * kPanelRowBytes + ((half * 4 + self.lane / 8) ^ self.lane % 8) * 16;
+    MPKC_UNROLL
+    for (int tile = 0; tile < kPanelRows / 8; ++tile) {
+      if (tile % 2 == 0 && tile * 8 >= rows) break;
+      Words4 input = ptx::load_matrices(own + tile * 8 * kPanelRowBytes);
+      if constexpr (Op::kDepth % kBlockColumns != 0) {
+        const int left = columns - self.lane % 4 * 2;
+        const auto mask = [](int count) { return count > 1 ? ~0u : count > 0 ? 0xFFFFu : 0u; };
+        input = {input.x & mask(left), input.y & mask(left - 8), input.z & mask(left - 16), input.w & mask(left - 24)};
+      }
+      ptx::mma(T{}, sums[tile], steps[0], input.x, input.y);
+      ptx::mma(T{}, sums[tile], steps[1], input.z, input.w);
+    }
+  }
+
+  // Sums pass through scratch, so that a lane gets 8 neighbouring outputs. This order meets no bank conflict.
+  static MPKC_DEVICE float* staged(Compute& self, int row, int column) {
+    return self.scratch<float>(self.warp) + row * kStageColumns + (column ^ row % 8 * 4);
+  }
+
+  static MPKC_DEVICE void stage(Compute& self, int first_row, const Sums& sums) {
     ptx::sync_warp();
     MPKC_UNROLL
-    for (int t = 0; t < kWarpTiles; ++t) {
-      if (t != tile) continue;
+    for (int tile = 0; tile < kPanelRows / 8; ++tile) {
+      if (tile * 8 / kStageRows * kStageRows != first_row) continue;
       MPKC_UNROLL
-      for (int i = 0; i < 2 * kWarpGroups; ++i) {
-        const float* pair = sums[t][i / 2] + i % 2 * 2;
-        *reinterpret_cast<Words2*>(mine + i % 2 * 8 * kStride + i / 2 * kGroupRows) = {ptx::bits_of(pair[0]),
-                                                                                       ptx::bits_of(pair[1])};
-      }
+      for (int i = 0; i < 4 * kTurns; ++i)
+        *staged(self, tile * 8 % kStageRows + self.lane % 4 * 2 + i % 2, i / 2 * 8 + self.lane / 4) =
+            sums[i / 4][tile][i % 4];
     }
     ptx::sync_warp();
   }
 
   template <class Prepare, class Finish>
-  static MPKC_DEVICE void finish_tile(Compute& self, int first_row, int rows, int columns, Prepare prepare,
-                                      Finish finish) {
-    constexpr int kRowPieces = kWarpGroups / Op::kProducts, kTurns = ceil_div(kTileRows * kRowPieces, 32);
-    const int first_column = self.warp % kColumnWarps * kRowPieces * 8;
+  static MPKC_DEVICE void finish_rows(Compute& self, int first_row, int rows, int columns, const Sums& sums,
+                                      Prepare prepare, Finish finish) {
+    constexpr int kPieceSums = 8 * Op::kProducts, kRowPieces = 16 * kTurns / kPieceSums;
+    const int place = self.lane % kRowPieces * kPieceSums;
+    const int column = (place / 16 * 2 * kPageGroups * kGroupRows + self.warp * 16 + place % 16) / Op::kProducts;
     const auto for_each_item = [&](auto visit) {
       MPKC_UNROLL
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const int item = turn * 32 + self.lane, row = item / kRowPieces, column = item % kRowPieces * 8;
-        if (row < least(rows - first_row, +kTileRows) && column < columns - first_column) visit(turn, row, column);
+      for (int i = 0; i < kRowPieces; ++i) {
+        if (const int row = (i * 32 + self.lane) / kRowPieces; first_row + row < rows && column < columns)
+          visit(i, row);
       }
     };
-    decltype(prepare(0, 0)) prepared[kTurns] = {};
-    for_each_item(
-        [&](int turn, int row, int column) { prepared[turn] = prepare(first_row + row, first_column + column); });
-    for_each_item([&](int turn, int row, int column) {
-      float products[8 * Op::kProducts];
+    decltype(prepare(0, 0)) prepared[kRowPieces] = {};
+    for_each_item([&](int i, int row) { prepared[i] = prepare(first_row + row, column); });
+    stage(self, first_row, sums);
+    for_each_item([&](int i, int row) {
+      float products[kPieceSums];
       MPKC_UNROLL
-      for (int i = 0; i < 8 * Op::kProducts; i += 4) {
-        const Words4 quad = *reinterpret_cast<const Words4*>(self.scratch<float>(self.warp) + row * kStride +
-                                                             column * Op::kProducts + i);
-        products[i] = ptx::float_of(quad.x), products[i + 1] = ptx::float_of(quad.y);
-        products[i + 2] = ptx::float_of(quad.z), products[i + 3] = ptx::float_of(quad.w);
+      for (int at = 0; at < kPieceSums; at += 4) {
+        const Words4 quad = *reinterpret_cast<const Words4*>(staged(self, row, place + at));
+        products[at] = ptx::float_of(quad.x), products[at + 1] = ptx::float_of(quad.y);
+        products[at + 2] = ptx::float_of(quad.z), products[at + 3] = ptx::float_of(quad.w);
       }
-      finish(first_row + row, first_column + column, products, prepared[turn]);
+      finish(first_row + row, column, products, prepared[i]);
     });
   }
 };

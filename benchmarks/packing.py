@@ -1,0 +1,35 @@
+"""Packs and widens every tensor of a published model with the kernel's own code, and fails if a bit changes."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+
+from mpkc import _runtime
+from mpkc.tensor_file import DTYPES, read_weights
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    folder = Path(snapshot_download(parser.parse_args().model, allow_patterns=["*.safetensors"]))
+    exact, sizes, escapes = [], [], []
+    for weight in (own for path in folder.glob("*.safetensors") for own in read_weights(path).values()):
+        bits = weight.read().astype(DTYPES["BF16"]).reshape(weight.matrix_shape).view(np.uint16)
+        widened, own = _runtime.pack_and_widen(bits)
+        exact.append(np.array_equal(widened, bits))
+        if len(weight.shape) > 1:
+            sizes.append(bits.size)
+            escapes.append(own)
+    spills = [own > _runtime.MOST_ESCAPES for own in escapes]
+    print(f"{sum(exact)} of {len(exact)} tensors come back exactly")
+    print(f"escapes: {sum(own.sum() for own in escapes) / sum(sizes):.4%} of the matrices' weights")
+    print(f"spills: {sum(map(np.sum, spills)) / sum(map(np.size, spills)):.4%} of their units")
+    print(f"in the worst matrix: {max(map(np.mean, spills)):.2%}")
+    return 0 if exact and all(exact) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,92 @@
+"""How tasks are implemented. No choice changes what they compute, beyond rounding."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+
+from mpkc import _runtime
+from mpkc.arguments import require_range
+from mpkc.codegen.toolchain import cache_folder
+from mpkc.errors import InputError
+
+if TYPE_CHECKING:
+    from mpkc.ir.graph import Graph
+
+log = logging.getLogger("mpkc")
+
+HandOver: TypeAlias = Literal["data", "tile", "operator"]
+Weights: TypeAlias = Literal["auto", "plain", "packed"]
+LEAST_RING_PAGES = 5  # a wide linear holds four at once
+MOST_PASS_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The last two are for the linears of each shape, such as "4096x12288"."""
+
+    workers: int | None = None  # as many as suit the GPU
+    weights: Weights = "auto"
+    hand_over: HandOver = "data"
+    loads_in_flight: int = 2
+    ring_pages: int = _runtime.RING_PAGES
+    attention_spans: int = 4  # the fewest pages of KV that are worth a task of their own
+    pass_groups: Mapping[str, int] = field(default_factory=dict)  # the most groups of 8 weight rows in a pass
+    tiles: Mapping[str, int] = field(default_factory=dict)  # the most in a narrow step
+
+    def __post_init__(self) -> None:
+        if self.hand_over not in get_args(HandOver):
+            raise InputError(f"--hand-over must be data, tile or operator, not {self.hand_over}")
+        if self.weights not in get_args(Weights):
+            raise InputError(f"--weights must be auto, plain or packed, not {self.weights}")
+        require_range("--workers", 1 if self.workers is None else self.workers, 1, _runtime.MAX_WORKERS)
+        require_range("ring_pages", self.ring_pages, LEAST_RING_PAGES, _runtime.RING_PAGES)
+        require_range("loads_in_flight", self.loads_in_flight, 1, self.ring_pages - 1)
+        require_range("attention_spans", self.attention_spans, 1, 1 << 16)
+        for count in self.pass_groups.values():
+            require_range("pass_groups", count, 1, MOST_PASS_GROUPS)
+        for count in self.tiles.values():
+            require_range("tiles", count, 1, _runtime.MAX_WORKERS)
+
+    def changed(self, **changes: Any) -> "Choices":
+        """None changes nothing, and a mapping adds its entries."""
+        merged: dict[str, Any] = {
+            name: {**getattr(self, name), **own} if isinstance(own, Mapping) else own for name, own in changes.items()
+        }
+        return replace(self, **{name: own for name, own in merged.items() if own is not None})
+
+    def save(self, path: Path, **facts: object) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{os.getpid()}-{path.name}")
+        partial.write_text(json.dumps({"choices": asdict(self), **facts}, indent=1) + "\n")
+        partial.replace(path)
+
+    @staticmethod
+    def read(path: Path) -> "Choices":
+        try:
+            return Choices(**json.loads(path.read_bytes())["choices"])
+        except OSError as error:
+            raise InputError(f"can't read {path}: {error.strerror}") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is not a result of `mpkc tune`: {error}; mend it, or delete it") from error
+
+
+def tuning_key(graph: "Graph", *options: object) -> str:
+    """The same for models that differ only in their weights' values, their names or their context."""
+    shapes = sorted((own.kind, own.output.width, [value.width for value in own.inputs()]) for own in graph.operators)
+    return hashlib.sha256(repr((options, shapes)).encode()).hexdigest()[:24]
+
+
+def saved_path(key: str) -> Path:
+    return cache_folder() / "tuned" / f"{key}.json"
+
+
+def saved_choices(key: str) -> Choices:
+    if not (path := saved_path(key)).is_file():
+        return Choices()
+    log.warning("using the tuning in %s; --tuning none ignores it", path)
+    return Choices.read(path)
