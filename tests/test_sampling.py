@@ -50,8 +50,20 @@ def test_a_vocabulary_of_many_tokens_a_thread(compile_model, tmp_path):
     ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_context=8, dtype="fp16"))
     # Among so many, rounding could move the filters' borders, so they are applied to the kernel's own logits.
     logits = ours.sequence().logits([5])[0]
-    for options in ({"temperature": 0.2}, {"temperature": 2, "top_k": 20}, {"temperature": 0.5, "top_p": 0.2}):
+    for options in (
+        {"temperature": 0.2},
+        {"temperature": 2, "top_k": 20},
+        {"temperature": 2, "top_k": 4},
+        {"temperature": 0.5, "top_p": 0.2},
+    ):
         assert p_value(ours.generate([[5]] * 320, 1, seed=1, **options), exact(logits, **options)) > 1e-3
+
+
+def test_the_heads_tiles_draw_what_a_pass_over_all_logits_does(server_folder):
+    ours, prompts = mpkc.load(server_folder, fill="nan"), [[token] for token in range(48)]
+    by_tiles = ours.generate(prompts, 3, temperature=0.7, seed=2)
+    assert by_tiles == ours.generate(prompts, 3, temperature=0.7, top_p=1 - 1e-7, seed=2)
+    assert by_tiles != ours.generate(prompts, 3)
 
 
 def test_each_position_has_a_draw_of_its_own_and_ties_stay(decoder, server_folder):

@@ -27,7 +27,7 @@ class Linear(FormulaOperator):
     matrices: tuple[Constant, ...]
     norm: InputNorm | None = None
     segments: int = 1  # equal parts of the output that no tile straddles, so that each has its own event
-    argmax: bool = False  # each tile stores only its best column
+    argmax: bool = False  # each tile stores only its best column, and the one that it draws
     polls: bool = False
     most_groups: int = 0  # if they aren't 0, as in Choices
     most_tiles: int = 0
@@ -83,7 +83,7 @@ class Linear(FormulaOperator):
 
     def output_row_bytes(self, workers: int) -> int:
         if self.argmax:
-            return row_stride(len(self.tiles(1, workers))) * CANDIDATE_BYTES
+            return row_stride(2 * len(self.tiles(1, workers))) * CANDIDATE_BYTES
         return super().output_row_bytes(workers)
 
     def _task_groups(self, rows: int, workers: int) -> int:

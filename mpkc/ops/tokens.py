@@ -108,7 +108,7 @@ class Sample(Operator):
 
     def settings(self, rows: int, workers: int) -> Settings:
         tiles = 1 if self.is_published else len(split_columns(self.input.width, GROUP_ROWS, workers))
-        return {"Tiles": tiles, "Workers": workers}
+        return {"Tiles": tiles, "Workers": workers, "Draws": not self.is_published}
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]

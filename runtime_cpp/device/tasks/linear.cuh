@@ -1,13 +1,14 @@
 // output = formula(norm(input) W^T, ...) for 1 to 16 rows.
 #pragma once
 
+#include "device/tasks/draw.cuh"
 #include "device/tasks/narrow_pass.cuh"
 
 namespace mpkc {
 
 // Op and operands: as for NarrowPass, with kFixed (the rows are the task's own, not the step's), kFloat (the output is
 // float32), kArgmax and kTiles.
-// With kArgmax the output is one Candidate a row and tile, and logits are stored only where a row asks.
+// With kArgmax the output is Candidates [row][best, drawn][tile], and logits are stored only where a row asks.
 template <class Op>
 struct Linear {
   using Pass = NarrowPass<Op>;
@@ -96,8 +97,32 @@ struct Linear {
       Candidate winner;
       for (int at = self.lane; at < kPassOutputs; at += 32) winner.keep_best(all[row * kPassOutputs + at]);
       winner.keep_best_of_warp();
-      if (self.lane == 0) operand<Candidate>(task, 2)[row * row_stride(Op::kTiles) + task.tile] = winner;
+      Candidate* const to = operand<Candidate>(task, 2) + row * row_stride(2 * Op::kTiles) + task.tile;
+      if (self.lane == 0) *to = winner;
+      if (const Segment& segment = self.shared.plan.segments[row]; Draw::is_by_tiles(self.launch, segment)) {
+        const Candidate drawn = draw_in_tile(task, self, segment);
+        if (self.lane == 0) to[Op::kTiles] = drawn;
+      }
     }
+  }
+
+  // By a warp, from the logits that this task has stored.
+  static MPKC_DEVICE Candidate draw_in_tile(const Task& task, Compute& self, const Segment& segment) {
+    constexpr int kBatch = 8;
+    const Draw draw(self.launch.serving->sampling[segment.slot], segment.position);
+    const int last = task.column + task.columns - 1;
+    Candidate best;
+    MPKC_NO_UNROLL
+    for (int first = task.column + self.lane; first <= last; first += 32 * kBatch) {
+      float logits[kBatch];
+      MPKC_UNROLL
+      for (int i = 0; i < kBatch; ++i) logits[i] = load_float(segment.logits + least(first + 32 * i, last));
+      MPKC_UNROLL
+      for (int i = 0; i < kBatch; ++i) best.keep_best(draw.candidate(logits[i], least(first + 32 * i, last)));
+    }
+    ptx::sync_warp();
+    best.keep_best_of_warp();
+    return best;
   }
 };
 

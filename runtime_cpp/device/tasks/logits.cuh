@@ -1,11 +1,9 @@
 // One row of logits in global memory, worked on by all compute threads: the best token, a draw, the log-softmax.
 //
-// Every sum that decides a token is of integers, and a token's noise is a hash of its number. So no order of the
-// threads changes a result.
+// Every sum that decides a token is of integers, so no order of the threads changes a result.
 #pragma once
 
-#include "device/compute.cuh"
-#include "device/serving.h"
+#include "device/tasks/draw.cuh"
 
 namespace mpkc {
 
@@ -30,22 +28,24 @@ class Logits {
   }
 
   // Applies the temperature, then top-k, then top-p to what is left; tokens that tie with the last one kept stay too.
-  // Of those, the one wins whose weight divided by exponential noise is greatest.
-  MPKC_DEVICE int draw(float top, const Sampling& sampling, int position) {
+  // No logit below `floor` can stay.
+  MPKC_DEVICE int draw(float top, float floor, const Sampling& sampling, int position) {
     top_ = top, slope_ = fminf(kLog2E / sampling.temperature, 1e30f);
+    if (floor > -INFINITY) {
+      last_rank_ = rank_of(floor);
+      self_.sync();
+      if (self_.thread == 0) work_.listed = 0;
+      self_.sync();
+      make_list();
+    }
     MPKC_NO_UNROLL
     for (int by_mass = 0; by_mass < 2; ++by_mass) {
-      if (by_mass ? sampling.top_p < 1 : sampling.top_k > 0 && sampling.top_k < count_) cut(by_mass, sampling);
+      if (by_mass ? sampling.top_p < 1 : Draw::has_top_k(sampling, count_)) cut(by_mass, sampling);
     }
-    const uint64_t stream = mix(mix(sampling.seed) + position);
+    const Draw draw(sampling, position);
     Candidate best;
     for_each([&](float logit, int token) {
-      if (rank_of(logit) > last_rank_) return;
-      const float uniform = (mix(mix(token ^ uint32_t(stream)) + uint32_t(stream >> 32)) + 0.5f) * 0x1p-32f;
-      // Small noise wins, and there the logarithm of 1 - u has too few digits.
-      const float noise =
-          uniform < 0x1p-6f ? uniform * (1 + uniform * (0.5f + uniform / 3)) * kLog2E : -ptx::log2(1 - uniform);
-      best.keep_best(Candidate::ranked((logit - top_) * slope_ - ptx::log2(noise), token));
+      if (rank_of(logit) <= last_rank_) best.keep_best(draw.candidate(logit, token));
     });
     return best_of_block(best).token();
   }
@@ -60,15 +60,6 @@ class Logits {
     uint32_t bin, listed;
   };
   static_assert(sizeof(Work) <= kComputeWarps * kWarpScratchBytes);
-
-  static MPKC_DEVICE uint32_t mix(uint32_t x) {
-    x = (x ^ x >> 16) * 0x85EBCA6Bu, x = (x ^ x >> 13) * 0xC2B2AE35u;
-    return x ^ x >> 16;
-  }
-  static MPKC_DEVICE uint64_t mix(uint64_t x) {
-    x += 0x9E3779B97F4A7C15ull, x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull, x = (x ^ x >> 27) * 0x94D049BB133111EBull;
-    return x ^ x >> 31;
-  }
 
   // Rises with the distance from the best logit, as finely as a float does. Distances above 65,534 all tie.
   MPKC_DEVICE uint32_t rank_of(float logit) const {

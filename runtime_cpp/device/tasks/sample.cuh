@@ -7,8 +7,9 @@
 
 namespace mpkc {
 
-// Op: kTiles, kWorkers. Operands: the candidates of a narrow step's head, which spare a pass over the logits.
-// A step has a task for each row, or for each worker if those are fewer.
+// Op: kTiles, kWorkers, kDraws (the head is a linear, whose tiles may draw). Operands: the candidates of a narrow
+// step's head, which spare a pass over the logits. A step has a task for each row, or for each worker if those are
+// fewer.
 template <class Op>
 struct Sample : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -39,7 +40,13 @@ struct Sample : LoadsNothing {
       } else if (purpose == Purpose::kLogProbabilities) {
         logits.to_log_probabilities(best.logit());
       } else if (purpose == Purpose::kTokens) {
-        const int32_t token = temperature > 0 ? logits.draw(best.logit(), sampling, position) : best.token();
+        int32_t token = best.token();
+        if (Op::kDraws && !wide && Draw::is_by_tiles(self.launch, segment)) {
+          token = best_of_tiles(task, self, output, Op::kTiles).token();
+        } else if (temperature > 0) {
+          const float floor = wide ? -INFINITY : floor_of(task, self, output, sampling.top_k);
+          token = logits.draw(best.logit(), floor, sampling, position);
+        }
         const bool stops = ptx::ballot(token == stop_token);
         if (self.thread == 0) choice.token = token, choice.stops = stops;
       }
@@ -56,16 +63,37 @@ struct Sample : LoadsNothing {
     }
   }
 
-  static MPKC_DEVICE Candidate best_of_tiles(const Task& task, Compute& self, int row) {
-    const Words2* candidates = operand<Words2>(task, 0) + row * row_stride(Op::kTiles);
+  static MPKC_DEVICE Candidate best_of_tiles(const Task& task, Compute& self, int row, int first = 0) {
     Candidate best;
     MPKC_UNROLL
-    for (int tile = 0; tile < Op::kTiles; tile += 32) {
-      const Words2 words = ptx::load(candidates + least(tile + self.lane, Op::kTiles - 1));
-      best.keep_best({uint64_t(words.y) << 32 | words.x});
-    }
+    for (int tile = 0; tile < Op::kTiles; tile += 32)
+      best.keep_best(candidate_at(task, row, first + least(tile + self.lane, Op::kTiles - 1)));
     best.keep_best_of_warp();
     return best;
+  }
+
+ private:
+  static MPKC_DEVICE Candidate candidate_at(const Task& task, int row, int place) {
+    const Words2 words = ptx::load(operand<Words2>(task, 0) + row * row_stride(2 * Op::kTiles) + place);
+    return {uint64_t(words.y) << 32 | words.x};
+  }
+
+  // The greatest logit that the best of `top_k` tiles reach, so that at least as many tokens do.
+  static MPKC_DEVICE float floor_of(const Task& task, Compute& self, int row, int top_k) {
+    if (top_k <= 0 || top_k > Op::kTiles) return -INFINITY;
+    uint32_t keys[ceil_div(Op::kTiles, 32)], floor = 0;
+    MPKC_UNROLL
+    for (int tile = 0; tile < Op::kTiles; tile += 32)
+      keys[tile / 32] = tile + self.lane < Op::kTiles ? candidate_at(task, row, tile + self.lane).key >> 32 : 0;
+    ptx::sync_warp();
+    MPKC_NO_UNROLL
+    for (uint32_t bit = 1u << 31; bit; bit /= 2) {
+      int count = 0;
+      MPKC_UNROLL
+      for (uint32_t key : keys) count += key >= (floor | bit);
+      if (int(ptx::reduce_add(count)) >= top_k) floor |= bit;
+    }
+    return Candidate{uint64_t(floor) << 32}.logit();
   }
 };
 
