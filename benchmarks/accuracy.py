@@ -76,6 +76,7 @@ def check(name: str, folder: Any, batch: int, length: int, step_rows: int) -> bo
         ids = tokens_without_ties(name)[:batch, :length].contiguous()
         batch, length = ids.shape
     runs = []
+    torch.cuda.empty_cache()  # mpkc can't use what PyTorch keeps
     for jitter_seed, fill, repeats in ((0, "zero", 2), (1, "nan", 1)):
         options: dict[str, Any] = {"jitter_seed": jitter_seed, "fill": fill, "step_rows": step_rows}
         with mpkc.load(folder, weights=model.state_dict(), kv_positions=MAX_CONTEXT, **options) as ours:

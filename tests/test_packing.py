@@ -121,6 +121,7 @@ def test_what_would_not_gain_stays_plain(mixed, decoder_file, caplog, monkeypatc
     # Half of the router's one group is padding, and so zeros.
     assert plain_matrices(graph, weights="packed")[0] == {"layers.0.out.weight", "layers.1.experts.router.weight"}
     monkeypatch.setattr(pack_weights, "L2_BYTES", 1 << 20)
+    monkeypatch.setattr(pack_weights, "HAND_OVER_BYTES", 1 << 16)
     assert "layers.1.experts.down" in (names := plain_matrices(graph)[0]) and len(names) == 3
     monkeypatch.undo()
     for names, count in (
@@ -132,12 +133,12 @@ def test_what_would_not_gain_stays_plain(mixed, decoder_file, caplog, monkeypatc
     assert "only bf16 can be packed" in caplog.text
 
 
-def test_a_decoder_that_outgrows_l2_is_packed_unless_told_otherwise(tmp_path):
+def test_by_default_a_large_head_is_packed_and_small_layers_are_not(tmp_path):
     model = Decoder(layers=1, width=256, vocabulary=110_000, tied=True)
     path, options = (
         save_pt2(model, tmp_path),
         {"build": False, "random_weights": True, "max_batch": 1, "max_context": 8},
     )
-    for weights, packed in ((None, True), ("plain", False)):
+    for weights, packed in ((None, 110_000 // 8 * 2 * 1552), ("plain", 0)):
         folder = mpkc.compile(path, tmp_path / "out", arch="host", weights=weights, **options)
-        assert bool(summarise(folder / "graph.bin")["packed_bytes"]) == packed
+        assert summarise(folder / "graph.bin")["packed_bytes"] == packed

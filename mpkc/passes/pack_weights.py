@@ -16,6 +16,7 @@ from mpkc.ops.tokens import Embed
 from mpkc.tensor_file import DTYPES
 
 L2_BYTES = 50 << 20  # of an H100 or H200
+HAND_OVER_BYTES = 10 << 20  # that their buses stream in the 3 microseconds from one linear to the next
 SAMPLED_GROUPS = 32
 # A unit that spills waits for a load of its own, which takes as long as streaming many others.
 MOST_SPILLS = 0.02
@@ -47,10 +48,15 @@ def candidates(graph: Graph, weights: Weights) -> set[Constant]:
     """For "auto", those whose time is that of crossing the memory bus."""
     linears = [own for own in graph.operators if isinstance(own, Linear) and weights != "plain"]
     if weights == "auto":
-        if not graph.is_decoder or sum(own.streamed.size_in_bytes for own in linears) <= L2_BYTES:
+        if not graph.is_decoder or not linears:
             return set()
+        *body, _ = sizes = [own.streamed.size_in_bytes for own in linears]
+        if sum(sizes) <= L2_BYTES:
+            return set()
+        # Where the hand-overs take longer than the bus does, widening would only add to them.
+        least = HAND_OVER_BYTES if sum(body) < len(body) * HAND_OVER_BYTES else 0
         # Each page of an ExpertDown has other inputs, so it can't widen its pages as fast as they come.
-        linears = [own for own in linears if not isinstance(own, ExpertDown)]
+        linears = [own for own in linears if own.streamed.size_in_bytes >= least and not isinstance(own, ExpertDown)]
     return {own.streamed for own in linears}
 
 
