@@ -17,4 +17,4 @@ target_include_directories(_runtime PRIVATE runtime_cpp runtime_cpp/include)
 target_link_libraries(_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 install(TARGETS _runtime DESTINATION mpkc)
-install(DIRECTORY templates runtime_cpp DESTINATION mpkc PATTERN python EXCLUDE)
+install(DIRECTORY cmake templates runtime_cpp DESTINATION mpkc PATTERN python EXCLUDE)

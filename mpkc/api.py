@@ -75,6 +75,8 @@ def compile(
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
         raise InputError(f"--name may have letters, digits, '_', '.' and '-', and '{name}' has more")
     target, library, output = choose_target(arch, choices.workers), f"lib{name}.so", Path(output)
+    if launch not in (None, "aot") and not target.design.allows_jit:
+        raise InputError(f"--launch {launch} needs sm_90a or sm_100a; on {target.design.name}, leave it out")
     # What would fail at the end fails now.
     folder.require_writable(output, ["graph.bin", "weights.safetensors", library])
     if build:
@@ -121,6 +123,7 @@ def compile(
         dims={name: list(dict.fromkeys(own[name] for own in imported.sizes)) for name in imported.sizes[0]},
         stop_tokens=imported.stop_tokens,
         tokenizer_files=imported.tokenizer_files,
+        notes=imported.notes,
         facts={"launch": launch, "tuning_key": key},
     )
     return output

@@ -14,7 +14,7 @@ from mpkc.codegen import folder, toolchain
 from mpkc.errors import ArtifactError, BuildError, InputError
 from mpkc.model import Model
 from mpkc.ranks import Followers, launched_place
-from mpkc.target import count_gpus
+from mpkc.target import count_gpus, is_emulated
 
 log = logging.getLogger("mpkc")
 
@@ -37,6 +37,8 @@ def load(
     rank: int = 0,
     alone: bool = False,
     run_ahead: bool = True,
+    steps_before: int = 0,
+    edited_graph: bool = False,
 ) -> Model:
     """Puts a compiled model on its device.
 
@@ -44,7 +46,9 @@ def load(
     kernel. A `jitter_seed` other than 0 injects random delays, and `fill` sets what activations and KV pages hold at
     first; neither may change a result. A decoder's requests share `kv_positions`, a step takes up to `step_rows`
     tokens, and a busy kernel lets others have the GPU after `steps_a_launch`. Without `run_ahead`, for comparison, a
-    task that has an event loads nothing before it.
+    task that has an event loads nothing before it. To test their wrap-around, event counters start as if
+    `steps_before` had run. With `edited_graph`, for debugging, graph.bin may have other tiles or buffers than the
+    library was built for.
 
     A split model takes the GPUs from `device` on, and starts its other ranks unless torchrun or mpirun has. Processes
     that were started otherwise each give the same `group`, and their own `rank` and `device`. `alone` is for timing:
@@ -59,6 +63,7 @@ def load(
         raise InputError(f"the deadline must be from 0.001 to 4,000,000 seconds, not {deadline}")
     require_range("the device", device, 0, 2**31 - 1)
     require_range("the jitter seed", jitter_seed, 0, 2**32 - 1)
+    require_range("steps_before", steps_before, 0, 2**32 - 1)
     require_range("the rank", rank, 0, ranks - 1)
     if ranks == 1 and (group or alone):
         raise InputError(f"{output} was compiled without --tp, so it has no group and no other ranks")
@@ -84,7 +89,7 @@ def load(
         if alone:
             log.warning("rank 0 runs alone, so its results are wrong")
         elif ranks > 1 and not group:
-            gpus = 0 if manifest["arch"] == "host" else count_gpus()
+            gpus = 0 if is_emulated(manifest["arch"]) else count_gpus()
             if place := launched_place(ranks):
                 group, rank = place
             elif weights:
@@ -110,6 +115,8 @@ def load(
             rank=rank,
             alone=alone,
             no_run_ahead=not run_ahead,
+            steps_before=steps_before,
+            edited_graph=edited_graph,
             **{name: count or 0 for name, count in counts.items()},
         )
     except BaseException:

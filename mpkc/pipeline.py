@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, update_wrapper
-from itertools import count
 from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.choices import Choices, HandOver
-from mpkc.codegen.plan import Bucket, Plan
+from mpkc.codegen.plan import Bucket, Plan, Stage
 from mpkc.errors import InternalError
 from mpkc.ir.graph import Graph
 from mpkc.ir.tgraph import TGraph
@@ -32,7 +31,7 @@ from mpkc.passes.normalize import normalize
 from mpkc.passes.pack_qkv import pack_qkv
 from mpkc.passes.pack_weights import pack_weights
 from mpkc.passes.place_experts import balance_statically, place_experts
-from mpkc.passes.plan_memory import plan_general_memory, plan_memory
+from mpkc.passes.plan_memory import MemoryPlan, plan_general_memory, plan_memory
 from mpkc.passes.schedule import schedule
 from mpkc.passes.shard import shard
 from mpkc.passes.tie_weights import tie_weights
@@ -49,6 +48,22 @@ TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, lin
 UNTUNED = Choices()
 
 Dump = Callable[[str, Graph | TGraph], None]
+
+
+class _Dumps:
+    """Counts the operators that each pass leaves, and writes the IR if there is a folder for it."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder, self.count = folder, 0
+        self.operators: dict[str, int] = {}
+
+    def __call__(self, name: str, ir: Graph | TGraph) -> None:
+        if isinstance(ir, Graph) and name != "widen":  # which is not on the way to the first bucket
+            self.operators.setdefault(name, len(ir.operators))
+        if self.folder:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / f"{self.count:02}-{name}.txt").write_text(str(ir), encoding="utf-8")
+            self.count += 1
 
 
 @contextmanager
@@ -77,7 +92,7 @@ def make_plan(
     choices: Choices = UNTUNED,
     random_weights: bool = False,
 ) -> Plan:
-    dump: Dump = partial(_dump, dump_folder, count())
+    dump = _Dumps(dump_folder)
     graph = rewrite(graph, dump, passes_for(graph, dtype, ranks, choices.hand_over))
     graph = balance_statically(graph) if balance == "static" else graph
     narrow = _powers_of_two(1, max_batch)
@@ -86,7 +101,8 @@ def make_plan(
     plan = plan_steps(
         graph, target, dtype, narrow, prefill_rows, dump, launch=launch, choices=choices, random_weights=random_weights
     )
-    return replace(plan, source=graph) if graph.is_decoder and ranks == 1 else plan
+    source = graph if graph.is_decoder and ranks == 1 else None
+    return replace(plan, source=source, rewrites=tuple(dump.operators.items()))
 
 
 @_rare_collections()
@@ -106,7 +122,13 @@ def plan_steps(
     choices = _completed(choices, target, dtype)
     graph = _implement(graph, choices, random_weights, dump)
     polls = graph.is_decoder and narrow[0] == 1 and (choices.hand_over, launch) == ("data", "aot")
-    buckets = [first] if polls and (first := _polling(graph, target, dump)) else []
+    buckets, notes = [], []
+    if polls and (first := _polling(graph, target, dump)):
+        try:
+            verify_lowered(first.tgraph)
+            buckets.append(first)
+        except InternalError as error:
+            notes.append(f"steps of one row keep their counters, because without them {error}")
     forms = [(graph, narrow[len(buckets) :], 0)]
     if graph.is_decoder:
         # The tasks for float32 take any number of rows. They compute logits for each, so their steps are kept small.
@@ -121,8 +143,8 @@ def plan_steps(
         memory = plan_memory(form, target.workers, rest)
         for rows in own_counts:
             tiled = tile(form, memory, rows, target.workers, whole_events=choices.hand_over == "operator")
-            buckets.append(Bucket(form, memory, _order(tiled, target, launch, dump)))
-    return Plan(tuple(buckets), target, dtype, choices)
+            buckets.append(_order(form, memory, tiled, target, launch, dump))
+    return Plan(tuple(buckets), target, dtype, choices, notes=tuple(notes))
 
 
 def _completed(choices: Choices, target: Target, dtype: str) -> Choices:
@@ -138,20 +160,16 @@ def _implement(graph: Graph, choices: Choices, random_weights: bool, dump: Dump)
 
 
 def _polling(graph: Graph, target: Target, dump: Dump) -> Bucket | None:
-    """The bucket of one row, if its tasks can poll, and that is proved safe."""
+    """The bucket of one row, if its tasks can poll. It is still to be proved safe."""
     if (form := poll_inputs(graph)) is graph:
         return None
     form.verify("poll_inputs")
     dump("poll_inputs", form)
     memory = plan_memory(form, target.workers)
-    tgraph = lower_events(_order(tile(form, memory, 1, target.workers), target, "aot", dump))
+    bucket = _order(form, memory, tile(form, memory, 1, target.workers), target, "aot", dump)
+    tgraph = lower_events(bucket.tgraph)
     dump("rows1-lower_events", tgraph)
-    try:
-        verify_lowered(tgraph)
-    except InternalError as error:
-        log.info("steps of one row keep their counters, because without them %s", error)
-        return None
-    return Bucket(form, memory, tgraph)
+    return replace(bucket, tgraph=tgraph, stages=(*bucket.stages, Stage.of("lower_events", tgraph)))
 
 
 @_rare_collections()
@@ -166,15 +184,15 @@ def make_general_plan(
     random_weights: bool = False,
 ) -> Plan:
     """A general program has a Graph for each set of sizes, and runs one of them in one step."""
-    dump: Dump = partial(_dump, dump_folder, count())
+    dump = _Dumps(dump_folder)
     buckets, choices = [], _completed(choices, target, dtype)
     for graph in graphs:
         graph = form_waves(_implement(rewrite(graph, dump), choices, random_weights, dump), target.workers)
         graph.verify("form_waves")
         dump("form_waves", graph)
         memory, rows = plan_general_memory(graph), max(operator.output.rows for operator in graph.operators)
-        buckets.append(Bucket(graph, memory, _order(tile(graph, memory, rows, target.workers), target, launch, dump)))
-    return Plan(tuple(buckets), target, dtype, choices)
+        buckets.append(_order(graph, memory, tile(graph, memory, rows, target.workers), target, launch, dump))
+    return Plan(tuple(buckets), target, dtype, choices, rewrites=tuple(dump.operators.items()))
 
 
 def passes_for(
@@ -196,22 +214,19 @@ def rewrite(graph: Graph, dump: Dump, passes: Sequence[Callable[[Graph], Graph]]
     return graph
 
 
-def _order(tgraph: TGraph, target: Target, launch: Launch, dump: Dump) -> TGraph:
+def _order(graph: Graph, memory: MemoryPlan, tgraph: TGraph, target: Target, launch: Launch, dump: Dump) -> Bucket:
+    log.info("ordering the %d tasks for %d rows", len(tgraph.tasks), tgraph.rows)
+    stages = [Stage.of("tile", tgraph)]
     for step in TGRAPH_PASSES:
         tgraph = step(tgraph)
+        stages.append(Stage.of(step.__name__, tgraph))
         dump(f"rows{tgraph.rows}-{step.__name__}", tgraph)
     tgraph = schedule(mark_jit(tgraph, launch), target.workers)
     dump(f"rows{tgraph.rows}-schedule", tgraph)
     verify(tgraph)
-    return tgraph
+    return Bucket(graph, memory, tgraph, tuple(stages))
 
 
 def _powers_of_two(first: int, last: int) -> list[int]:
     """From `first` to the one that holds `last`."""
     return [first << shift for shift in range((ceil_div(last, first) - 1).bit_length() + 1)]
-
-
-def _dump(folder: Path | None, numbers: "count[int]", name: str, ir: Graph | TGraph) -> None:
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{next(numbers):02}-{name}.txt").write_text(str(ir), encoding="utf-8")

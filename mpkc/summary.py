@@ -1,44 +1,52 @@
 """What a graph.bin holds, as plain data."""
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from mpkc import _runtime
 from mpkc.ir.values import Array
-from mpkc.target import COMPUTE_CAPABILITIES
+from mpkc.target import ARCHITECTURES
+
+
+def texts_at(blob: Mapping[str, Array], offsets: Array) -> list[str]:
+    text = blob["text"].tobytes()
+    return [text[at : text.index(0, at)].decode(errors="replace") for at in offsets]
+
+
+def graphs_of(blob: Mapping[str, Array]) -> Iterator[tuple[Array, Array, Array]]:
+    """Each tGraph's record, its tasks and its events."""
+    tasks, events = blob["tasks"], blob["events"]
+    for graph in blob["graphs"]:
+        yield graph, tasks[: graph["task_count"]], events[: graph["event_count"]]
+        tasks, events = tasks[graph["task_count"] :], events[graph["event_count"] :]
 
 
 def summarise(path: Path, full: bool = False) -> dict[str, Any]:
     blob = _runtime.read_blob(str(path))
-    header, model, buffers, text = blob["header"][0], blob["model"][0], blob["buffers"], blob["text"].tobytes()
-    kinds, ports = (
-        [text[at : text.index(0, at)].decode(errors="replace") for at in offsets]
-        for offsets in (blob["operators"]["kind"], blob["ports"]["name"])
-    )
+    header, model, buffers = blob["header"][0], blob["model"][0], blob["buffers"]
+    kinds, ports = texts_at(blob, blob["operators"]["kind"]), texts_at(blob, blob["ports"]["name"])
     shapes = iter(shape["sizes"][: shape["rank"]].tolist() for shape in blob["shapes"])
 
     def bytes_of(*names: str) -> int:
         return sum(int(buffers["bytes"][buffers["kind"] == _runtime.BUFFER_KINDS[name]].sum()) for name in names)
 
     graphs = []
-    tasks, events = blob["tasks"], blob["events"]
-    for graph in blob["graphs"]:
-        task_count, event_count = int(graph["task_count"]), int(graph["event_count"])
+    for graph, tasks, events in graphs_of(blob):
         graphs.append(
             {
                 "rows": int(graph["rows"]),
-                "task_count": task_count,
-                "event_count": event_count,
+                "task_count": len(tasks),
+                "event_count": len(events),
                 "events_before_fusion": int(graph["pairs"]),
                 "direct_pairs": int(graph["direct_pairs"]),
                 "empty_task_count": int(graph["empty_task_count"]),
-                "jit_task_count": int((tasks["worker"][:task_count] == _runtime.NONE).sum()),
+                "jit_task_count": int((tasks["worker"] == _runtime.NONE).sum()),
                 **({"shapes": dict(zip(ports, shapes, strict=False))} if len(blob["shapes"]) else {}),
-                **(_records(tasks[:task_count], events[:event_count], kinds) if full else {}),
+                **(_records(tasks, events, kinds) if full else {}),
             }
         )
-        tasks, events = tasks[task_count:], events[event_count:]
 
     operators = sorted(set(blob["tasks"]["operator_index"][: graphs[0]["task_count"]].tolist()))
     streamed = [blob["operators"]["operands"][index][0] for index in operators if kinds[index] == "linear"]
@@ -48,7 +56,7 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
     )
     constants = [_runtime.BUFFER_KINDS[kind] for kind in ("vector", "table")]
     streamed += [buffer for buffer in operands if buffer != _runtime.NONE and buffers["kind"][buffer] in constants]
-    arches = {number: name for name, number in COMPUTE_CAPABILITIES.items()}
+    arches = {own.compute_capability: name for name, own in ARCHITECTURES.items()}
     return {
         "format_version": int(header["version"]),
         "build_id": header["build_id"].decode(errors="replace"),
@@ -62,6 +70,7 @@ def summarise(path: Path, full: bool = False) -> dict[str, Any]:
         "operators": dict(Counter(kinds[index] for index in operators)),
         "weight_bytes": bytes_of("matrix", "packed", "vector", "table"),
         "packed_bytes": bytes_of("packed"),
+        "activation_bytes": bytes_of("activation", "polled", "counts", "symmetric"),
         "polled_buffers": int((buffers["kind"] == _runtime.BUFFER_KINDS["polled"]).sum()),
         "weight_bytes_a_step": sum(int(buffers["bytes"][index]) for index in streamed if index != _runtime.NONE),
         "expert_bytes": sum(int(buffers["bytes"][index]) for index in experts),

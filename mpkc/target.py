@@ -7,7 +7,6 @@ from typing import Literal, TypeAlias
 from mpkc import _runtime
 from mpkc.errors import InputError
 
-COMPUTE_CAPABILITIES = {"sm_90a": 90, "sm_100a": 100, "host": 0}
 # Model widths divide evenly by it, and it streams weights as fast as all 132 SMs of an H100.
 GPU_WORKERS = 128
 EMULATOR_WORKERS = 4
@@ -21,17 +20,67 @@ RANK_COUNTS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
+class Architecture:
+    name: str
+    compute_capability: int
+    shared_kb: int  # that one block may have
+    card: str  # that is planned for when none is at hand
+    multiprocessors: int
+    terabytes_a_second: float  # of its memory, by its data sheet
+
+    @property
+    def is_before_hopper(self) -> bool:
+        return 0 < self.compute_capability < 90
+
+    @property
+    def allows_jit(self) -> bool:
+        """That takes the warp that copies before Hopper, and a ring with room for both kinds of task."""
+        return self.shared_kb == ARCHITECTURES["sm_90a"].shared_kb
+
+
+ARCHITECTURES = {
+    own.name: own
+    for own in (
+        Architecture("sm_80", 80, 163, "A100", 108, 2.04),
+        Architecture("sm_86", 86, 99, "A10", 72, 0.6),
+        Architecture("sm_89", 89, 99, "L4", 58, 0.3),
+        Architecture("sm_90a", 90, 227, "H100", 132, 3.35),
+        Architecture("sm_100a", 100, 227, "B200", 148, 7.7),
+        Architecture("sm_120a", 120, 99, "RTX 5080", 84, 0.96),
+        Architecture("host", 0, 227, "H100", EMULATOR_WORKERS + 1, 3.35),
+    )
+}
+
+
+def parts_of(arch: str) -> tuple[Architecture, Architecture]:
+    """What the kernel is designed for, and what it runs on. They differ in a name such as sm_86:sm_90a."""
+    design, has_device, device = arch.partition(":")
+    names = [_full_name(design), _full_name(device if has_device else design)]
+    if not all(name in ARCHITECTURES for name in names):
+        raise InputError(f"--arch {arch} is not supported; choose --arch from {', '.join(ARCHITECTURES)}")
+    return ARCHITECTURES[names[0]], ARCHITECTURES[names[1]]
+
+
+def is_emulated(arch: str) -> bool:
+    return parts_of(arch)[1].name == "host"
+
+
+@dataclass(frozen=True)
 class Target:
     arch: str
     workers: int
 
     @property
+    def design(self) -> Architecture:
+        return parts_of(self.arch)[0]
+
+    @property
     def compute_capability(self) -> int:
-        return COMPUTE_CAPABILITIES[self.arch]
+        return parts_of(self.arch)[1].compute_capability
 
     @property
     def prefill_rows(self) -> int:
-        return _runtime.PANEL_ROWS if self.arch == "host" else GPU_PREFILL_ROWS
+        return _runtime.PANEL_ROWS if is_emulated(self.arch) else GPU_PREFILL_ROWS
 
 
 @dataclass(frozen=True)
@@ -46,6 +95,12 @@ def _driver() -> ctypes.CDLL | None:
     except OSError:
         return None
     return None if driver.cuInit(0) else driver
+
+
+def driver_version() -> int:
+    """The newest CUDA that it runs, as 13000 for 13.0; or 0."""
+    driver, version = _driver(), ctypes.c_int()
+    return 0 if not driver or driver.cuDriverGetVersion(ctypes.byref(version)) else version.value
 
 
 def count_gpus() -> int:
@@ -69,22 +124,26 @@ def find_gpu(index: int = 0) -> Gpu | None:
 
 
 def _full_name(arch: str) -> str:
-    return f"{arch}a" if f"{arch}a" in COMPUTE_CAPABILITIES else arch
+    return f"{arch}a" if f"{arch}a" in ARCHITECTURES else arch
 
 
 def choose_target(arch: str | None, workers: int | None, device: int = 0) -> Target:
     """`arch` may also be None (this GPU, else sm_90a) or "auto" (this GPU if it is supported, else the emulator)."""
-    gpu = None if arch == "host" else find_gpu(device)
+    gpu = None if arch and arch.endswith("host") else find_gpu(device)
     if arch == "auto":
-        arch = gpu.arch if gpu and gpu.arch in COMPUTE_CAPABILITIES else "host"
-    name = _full_name(arch) if arch else gpu.arch if gpu else "sm_90a"
-    if name not in COMPUTE_CAPABILITIES:
-        which = f"--arch {name}" if arch else f"this machine's GPU ({name})"
-        raise InputError(f"{which} is not supported; choose --arch from {', '.join(COMPUTE_CAPABILITIES)}")
+        arch = gpu.arch if gpu and gpu.arch in ARCHITECTURES else "host"
+    if not arch and gpu and gpu.arch not in ARCHITECTURES:
+        raise InputError(
+            f"this machine's GPU ({gpu.arch}) is not supported; choose --arch from {', '.join(ARCHITECTURES)}"
+        )
+    design, runner = parts_of(arch or (gpu.arch if gpu else "sm_90a"))
+    name = design.name if design == runner else f"{design.name}:{runner.name}"
+    is_older = runner.is_before_hopper and runner.compute_capability < design.compute_capability
+    if design != runner and (design.name == "host" or design.shared_kb > runner.shared_kb or is_older):
+        raise InputError(f"{runner.name} can't run the kernel of {design.name}")
     if workers is None:
-        # One SM is left for the manager.
-        available = gpu.multiprocessors - 1 if gpu and gpu.arch == name else GPU_WORKERS
-        workers = EMULATOR_WORKERS if name == "host" else min(available, GPU_WORKERS)
+        multiprocessors = (gpu if gpu and gpu.arch == runner.name else runner).multiprocessors
+        workers = min(multiprocessors - 1, GPU_WORKERS)  # one SM is left for the manager
     if not 1 <= workers <= MOST_WORKERS:
         raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {workers}")
     return Target(name, workers)

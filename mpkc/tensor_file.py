@@ -11,7 +11,9 @@ import ml_dtypes
 import numpy as np
 
 from mpkc.errors import ModelFileError
+from mpkc.files import refuse_lfs_pointer
 from mpkc.ir.values import Array, Weight
+from mpkc.limits import MOST_DESCRIPTION_BYTES
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -32,22 +34,23 @@ def map_array(path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, .
 def read_weights(path: Path) -> dict[str, Weight]:
     """The file's floating-point tensors."""
     try:
+        refuse_lfs_pointer(path)
         size = path.stat().st_size
         with path.open("rb") as file:
             start = 8 + int.from_bytes(file.read(8), "little")
-            if start > size:
-                raise ValueError("its header is longer than the file")
+            if start > min(size, MOST_DESCRIPTION_BYTES):
+                raise ValueError("its header is too long")
             entries = json.loads(file.read(start - 8))
         weights = {}
         for name, entry in entries.items():
             if name != "__metadata__" and entry["dtype"] in DTYPES:
                 dtype, shape, (first, end) = DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
-                if first < 0 or end - first != math.prod(shape) * dtype.itemsize or start + end > size:
+                if min(first, 0, *shape) < 0 or end - first != math.prod(shape) * dtype.itemsize or start + end > size:
                     raise ValueError(f"'{name}' is cut short")
                 weights[name] = Weight(name, shape, dtype.name, partial(map_array, path, start + first, dtype, shape))
     except OSError as error:
         raise ModelFileError(f"can't read {path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ModelFileError(f"{path} is not a whole safetensors file: {error}") from error
     return weights
 

@@ -1,4 +1,6 @@
-"""Runs the command line in this process."""
+"""Runs the command line in this process, and other programs."""
+
+import subprocess
 
 from click.testing import CliRunner
 
@@ -20,3 +22,9 @@ def fail(*arguments):
     assert (result.exit_code, result.stdout) == (1, "")
     assert "a fault in mpkc" not in result.stderr
     return result.stderr
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,10 @@ def test_a_missing_or_cut_file_is_named(name, folder):
         (folder / name).write_bytes(whole[:length])
         with pytest.raises(ArtifactError, match=name):
             mpkc.load(folder)
+    if name != "manifest.json":
+        (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+        with pytest.raises(ArtifactError, match=f"{name} is a Git LFS pointer"):
+            mpkc.load(folder)
     (folder / name).unlink()
     with pytest.raises(ArtifactError, match=name):
         mpkc.load(folder)
@@ -118,7 +123,15 @@ def test_parts_of_different_builds_are_refused(decoder_file, folder, compile_mod
         ("tasks", "worker"),
         ("tasks", "operator_index"),
         ("tasks", "trigger_event"),
+        ("tasks", "column"),
+        ("tasks", "columns"),
+        ("tasks", "tile"),
         ("events", "trigger_count"),
+        ("events", "last_task"),
+        ("buffers", "bytes"),
+        ("model", "stop_tokens"),
+        ("model", "vocabulary"),
+        ("ports", "row_shape"),
         ("pieces", "destination"),
         ("pieces", "weight"),
         ("operators", "operands"),
@@ -149,12 +162,16 @@ def test_a_device_that_is_too_small_or_absent(folder):
     with pytest.raises(DeviceError, match=r"there is no (GPU|device) 99"):
         mpkc.load(folder, device=99)
 
-    def enlarge_caches(sections):
-        sections["buffers"]["bytes"][sections["buffers"]["kind"] == _runtime.BUFFER_KINDS["cache"]] = 1 << 39
+    with pytest.raises(DeviceError, match=r"needs \d+ MiB.*fewer --kv-positions"):
+        mpkc.load(folder, kv_positions=2**32 - 1)
 
-    rewrite_blob(folder, enlarge_caches)
-    with pytest.raises(DeviceError, match=r"needs \d+ MiB.*--max-context"):
-        mpkc.load(folder)
+    def enlarge(kind, sections):
+        sections["buffers"]["bytes"][sections["buffers"]["kind"] == _runtime.BUFFER_KINDS[kind]] = 1 << 39
+
+    for kind, remedy in (("cache", "--max-context"), ("matrix", "--weights packed")):
+        rewrite_blob(folder, partial(enlarge, kind))
+        with pytest.raises(DeviceError, match=rf"needs \d+ MiB.*{remedy}"):
+            mpkc.load(folder, edited_graph=True)
 
 
 def never_written(sections):
@@ -176,7 +193,7 @@ def test_a_deadlock_ends_at_the_deadline_and_names_its_task(damage, rows, place,
     others = [[1]] * (3 - rows)
     before = mpkc.load(folder).generate(others, 2)
     rewrite_blob(folder, damage)
-    model = mpkc.load(folder, deadline=1)
+    model = mpkc.load(folder, deadline=1, edited_graph=True)
     with pytest.raises(DeadlineError, match=place):
         model.generate([[1]] * rows, 2)
     assert model.generate(others, 2) == before

@@ -1,12 +1,16 @@
 """The commands, as a user runs them."""
 
 import json
+import os
+import pty
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import fail, succeed
+from commands import fail, invoke, succeed
 from models import TOLERANCE, save_onnx, sequential, worst_error
 from torch import nn
 
@@ -28,25 +32,8 @@ def test_an_onnx_file_compiles_and_runs_without_torch(arch, tmp_path):
     assert [(run.returncode, run.stdout) for run in runs] == [(0, "")] * 3, [run.stderr for run in runs]
     assert "float32, and is compiled as bf16" in runs[0].stderr
     assert worst_error(np.load(tmp_path / "results")["file"], model(x)) < TOLERANCE["bf16"]
+    assert [len(run.stderr.splitlines()) for run in runs] == [1, 0, 0]  # a pipe gets no progress
     assert "erf(" in (tmp_path / "ir/00-import.txt").read_text()
-
-
-def test_inspect_lists_tasks_and_events_that_agree(arch, decoder_folder):
-    assert "1 embed, 9 linear, 2 attention, 1 rearm, 1 sample" in succeed("inspect", decoder_folder)
-    summary = json.loads(succeed("inspect", decoder_folder / "graph.bin", "--json", "--full"))
-    wide = [128] if arch == "host" else [128, 256, 512]  # the last holds four contexts of 80
-    assert (summary["format_version"], [graph["rows"] for graph in summary["graphs"]]) == (4, [1, 2, 4, *wide])
-    # Two layers of Q, K, V, O and three MLP matrices, then the head, in padded 16-bit blocks.
-    assert summary["weight_bytes_a_step"] == 2 * (2 * (128 * 64 + 48 * 64 + 144 * 64 + 48 * 96) + 104 * 64)
-    for graph in summary["graphs"]:
-        tasks = graph["tasks"]
-        assert (len(tasks), len(graph["events"])) == (graph["task_count"], graph["event_count"])
-        for index, event in enumerate(graph["events"]):
-            waiting = [i for i, task in enumerate(tasks) if task["wait_event"] == index]
-            assert waiting == (
-                [] if event["first_task"] is None else [*range(event["first_task"], event["last_task"] + 1)]
-            )
-            assert event["trigger_count"] == sum(task["trigger_event"] == index for task in tasks)
 
 
 def test_bench_reports_what_it_ran(decoder_folder):
@@ -69,7 +56,7 @@ def test_bench_reports_what_it_ran(decoder_folder):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--arch=sm_70", "choose --arch from sm_90a"),
+        ("--arch=sm_70", "choose --arch from sm_80"),
         ("--dtype=fp8", "bf16, fp16 or fp32"),
         ("--max-batch=17", "from 1 to 16"),
         ("--max-context=0", "--max-context must be"),
@@ -94,3 +81,40 @@ def test_run_names_a_bad_file(decoder_folder, tmp_path):
     assert "not a compiled model" in fail("run", tmp_path, "--inputs", inputs, "--outputs", outputs)
     assert "can't write" in fail("run", decoder_folder, "--inputs", inputs, "--outputs", tmp_path / "absent/out.npz")
     assert not outputs.exists()
+
+
+def test_a_terminal_shows_the_steps_and_then_clears_them(decoder_file, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-Pm", "mpkc", "compile", decoder_file, "-o", tmp_path, "--no-build", "--arch=host"]
+    command += ["--max-batch=1", "--max-context=8"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # which is how a terminal ends
+            while data := os.read(ours, 4096):
+                shown += data
+        assert (process.stdout.read(), process.wait()) == (b"", 0)
+    os.close(ours)
+    assert all(step in shown for step in (b"reading", b"ordering", b"writing the weights", b"compiled as bf16"))
+    assert shown.endswith(b"\x1b[2K")  # erases the line
+
+
+def test_doctor_says_what_is_missing_and_how_to_get_it(tmp_path, monkeypatch):
+    findings = {own["name"]: own for own in json.loads(succeed("doctor", "--json"))}
+    assert findings["C++ compiler"]["remedy"] is findings["Hugging Face"]["remedy"] is None
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CXX", "absent++")
+    monkeypatch.setenv("MPKC_CACHE", str(tmp_path / "file/cache"))
+    result = invoke("doctor")
+    assert result.exit_code == 1
+    assert "missing  C++ compiler" in result.stdout and "apt install g++" in result.stdout
+    assert "name another folder in MPKC_CACHE" in result.stdout
+    assert "without the C++ compiler and the build cache" in result.stderr
+
+
+def test_config_prints_paths():
+    assert Path(succeed("config", "--cmakedir").strip(), "mpkcConfig.cmake").is_file()
+    assert Path(succeed("config", "--includedir").strip(), "mpkc.h").is_file()
+    assert "either --cmakedir or" in fail("config")

@@ -107,6 +107,54 @@ def test_external_data_must_be_whole_and_inside_the_folder(tmp_path):
             imported(write_onnx(tmp_path / "inner", location))
 
 
+def test_a_link_may_not_lead_out_of_the_folder_but_for_a_hub_cache(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/0"
+    blobs.mkdir(), snapshot.mkdir(parents=True)
+    path = write_onnx(snapshot, "weights.data")
+    for name, blob in (("weights.data", "1"), ("model.onnx", "2")):
+        (snapshot / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+        if name == "weights.data":
+            with pytest.raises(ModelFileError, match="outside the folder"):
+                imported(path)
+    np.testing.assert_array_equal(imported(path).evaluate({"x": np.eye(6)})["y"], WEIGHT)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights.data", "model.pt2"])
+def test_a_git_lfs_pointer_is_named(name, tmp_path):
+    path = write_onnx(tmp_path, "weights.data")
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 96\n")
+    with pytest.raises(ModelFileError, match=f"{name} is a Git LFS pointer"):
+        imported(tmp_path / name if name == "model.pt2" else path)
+
+
+def test_a_small_file_that_stands_for_too_much_is_refused_at_once(tmp_path):
+    model = onnx.load(path := write_onnx(tmp_path))
+    model.opset_import.add(domain="own", version=1)
+    for level in range(40):
+        inner = (f"f{level - 1}", "own") if level else ("Relu", "")
+        nodes = [helper.make_node(inner[0], [a], [b], domain=inner[1]) for a, b in ("ab", "bc")]
+        model.functions.append(helper.make_function("own", f"f{level}", ["a"], ["c"], nodes, model.opset_import))
+    model.graph.node.append(helper.make_node("f39", ["y"], ["z"], domain="own"))
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(UnsupportedError, match=f"has {2**40 + 1:,} nodes, and mpkc takes 1,048,576 at most"):
+        imported(path)
+
+    model = onnx.load(path := write_onnx(tmp_path))
+    model.graph.initializer.append(numpy_helper.from_array(np.array([2**20, 2**20, 1, 4]), "shape"))
+    model.graph.node.append(helper.make_node("Expand", ["y", "shape"], ["z"]))
+    model.graph.output[0].name = "z"
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(UnsupportedError, match="elements at Expand"):
+        imported(path, dims={"n": 1})
+
+
+def test_too_many_tasks_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("mpkc.passes.tile.MOST_TASKS", 2)
+    with pytest.raises(UnsupportedError, match=r"a step has \d+ tasks or more, and mpkc takes 2 at most"):
+        mpkc.compile(write_onnx(tmp_path), tmp_path / "out", arch="host")
+
+
 def test_external_data_may_lie_beyond_4_gb(tmp_path):
     path, offset = write_onnx(tmp_path, "weights.data"), 5 * 2**30 + 16
     with open(tmp_path / "weights.data", "wb") as file:

@@ -1,13 +1,13 @@
-"""The library without Python, and the builds for GPUs."""
+"""The library without Python, and how it is built."""
 
 import importlib.util
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
+from commands import output_of
 from models import Decoder, save_pt2
 
 import mpkc
@@ -20,12 +20,6 @@ CLIENTS = {
     "C99": ["cc", "-std=c99", HERE / "c_client.c"],
     "C++": ["c++", "-std=c++11", "-pthread", HERE / "cpp_client.cpp"],
 }
-
-
-def output_of(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
 
 
 def run_client(language, folder, program, *flags):
@@ -56,18 +50,6 @@ def test_the_command_in_the_source_builds_a_library_that_is_clean_under_asan(tmp
     output_of(f"{command} -O1 -fsanitize=address", shell=True, cwd=folder)
     tokens = run_client("C99", folder, tmp_path / "client", "-fsanitize=address")
     assert tokens == model.logits([[1, 2, 3, *tokens[:-1]]])[0, 2:].argmax(-1).tolist()
-
-
-@pytest.mark.parametrize(("target", "weights"), [("sm_90a", "packed"), ("sm_100a", "plain")])
-def test_the_kernel_compiles_for_a_gpu_without_spills(target, weights, tmp_path):
-    model = Decoder(vocabulary=4096, width=2048, hidden=3072, layers=1, kv_heads=1, head_dim=128, head_norm=True)
-    options = {"arch": target, "max_context": 8, "random_weights": True, "build": False, "workers": 64}
-    folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", weights=weights, **options)
-    flags = [f"-gencode=arch=compute_{target[3:]},code={target}", "-Isrc/runtime", "-Xptxas=-v", "-cubin"]
-    report = output_of(*toolchain.find_compiler(target), *flags, "src/model.cu", cwd=folder)
-    assert " 0 bytes stack frame, 0 bytes spill stores" in report
-    assert "setmaxnreg" not in report
-    assert "wgmma" not in report  # it would say that they are serialized
 
 
 def has_nvcc_wheel():

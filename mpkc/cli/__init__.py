@@ -1,8 +1,6 @@
 """The command line. Results go to stdout, and notices and errors to stderr."""
 
-import logging
 import os
-import sys
 from typing import Any
 
 import click
@@ -11,24 +9,19 @@ from mpkc.cli.bench import bench
 from mpkc.cli.compile import build, compile
 from mpkc.cli.generate import generate
 from mpkc.cli.inspect import inspect
+from mpkc.cli.install import config, doctor
+from mpkc.cli.progress import reporting
 from mpkc.cli.run import run
 from mpkc.cli.tune import tune
 from mpkc.cli.verify import verify
 from mpkc.errors import MpkcError
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"mpkc: {record.getMessage()}", err=True)
-
-
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        log, handler = logging.getLogger("mpkc"), _Notices()
-        log.addHandler(handler)
-        log.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
         try:
-            return super().invoke(context)
+            with reporting():
+                return super().invoke(context)
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except (MpkcError, OSError) as error:
@@ -39,13 +32,11 @@ class _Commands(click.Group):
             if os.environ.get("MPKC_TRACEBACK"):
                 raise
             raise click.ClickException(f"a fault in mpkc: {error!r}; MPKC_TRACEBACK=1 shows where") from error
-        finally:
-            log.removeHandler(handler)
 
 
 @click.group(
     cls=_Commands,
-    commands=[compile, build, inspect, run, generate, verify, bench, tune],
+    commands=[compile, build, inspect, run, generate, verify, bench, tune, doctor, config],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="mpkc")

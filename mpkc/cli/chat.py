@@ -11,6 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mpkc.errors import ArtifactError, InputError
+from mpkc.files import read_text
 
 Messages: TypeAlias = list[dict[str, Any]]
 
@@ -52,7 +53,7 @@ class ChatTemplate:
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         path = folder / "chat_template.jinja"
         try:
-            source = path.read_text(encoding="utf-8-sig") if path.exists() else config.get("chat_template")
+            source = read_text(path) if path.exists() else config.get("chat_template")
             if isinstance(source, list):
                 source = {named["name"]: named["template"] for named in source}.get("default")
             if not source:

@@ -1,19 +1,24 @@
 """Options and files that several commands share."""
 
+import logging
+import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
+from mpkc.cli.progress import clear_progress
 from mpkc.errors import InputError
 from mpkc.ir.values import Array
 from mpkc.loading import load
 from mpkc.model import Model
+
+log = logging.getLogger("mpkc")
 
 PATH = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -39,11 +44,31 @@ def load_options(command: Callable[..., None]) -> Callable[..., None]:
 @contextmanager
 def loaded(folder: Path, **options: Any) -> Iterator[Model]:
     """Under torchrun or mpirun, the command goes on in rank 0 alone."""
+    log.info("loading %s", folder)
     with load(folder, **options) as model:
+        clear_progress()
         if model.rank:
             model.follow()
             raise click.exceptions.Exit
         yield model
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Where to write what then takes its place. A pipe or a device, such as /dev/stdout, is written as it is."""
+    is_stream = path.exists() and not path.is_file()
+    target = path if is_stream else path.resolve()
+    partial = path if is_stream else target.with_name(f".mpkc-{os.getpid()}.partial")
+    try:
+        yield partial
+        if not is_stream:
+            partial.replace(target)
+    except OSError as error:
+        raise InputError(f"can't write {path}: {error.strerror}") from error
+    finally:
+        if not is_stream:
+            with suppress(OSError):
+                partial.unlink()
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

@@ -13,7 +13,8 @@ from mpkc.errors import InputError
 @click.option("-o", "--output", required=True, metavar="DIR", type=PATH, help="The output folder.")
 @click.option(
     "--arch",
-    help="sm_90a, sm_100a, host (the CPU emulator), or auto (this GPU, else host).  [default: this GPU, else sm_90a]",
+    help="sm_80, sm_86, sm_89, sm_90a, sm_100a, sm_120a, host (the CPU emulator), or auto (this GPU, else host). "
+    "A:B builds the kernel of A to run on B.  [default: this GPU, else sm_90a]",
 )
 @click.option(
     "--dtype", metavar="bf16|fp16|fp32", help="Of weights and activations.  [default: the file's own, else bf16]"

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from mpkc.errors import InputError
+from mpkc.files import read_text
+from mpkc.limits import MOST_REQUESTS, require_within
 
 Fields: TypeAlias = dict[str, Any]
 T = TypeVar("T")
@@ -28,26 +30,31 @@ TYPES: dict[str, tuple[type, ...]] = {
 def read_requests(path: Path, make: Callable[[int, Fields], T]) -> dict[str, T]:
     """What `make` gives for the index and the fields of each request, by its place in the file."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = read_text(path).split("\n")
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: {error}") from error
+    except UnicodeDecodeError as error:
+        number = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {number}: it is not {error.encoding.upper()} text: {error.reason}") from error
+    require_within(sum(map(bool, map(str.strip, lines))), MOST_REQUESTS, "the file has {} requests")
     requests: dict[str, T] = {}
     for number, line in enumerate(lines, 1):
         place = f"{path}, line {number}"
         try:
             if line.strip():
                 requests[place] = make(len(requests), _parse(line))
-        except json.JSONDecodeError as error:
-            raise InputError(f"{place}: it is not JSON: {error.msg} at column {error.colno}") from error
         except InputError as error:
             raise InputError(f"{place}: {error}") from error
     return requests
 
 
 def _parse(line: str) -> Fields:
-    given = json.loads(line)
+    try:
+        given = json.loads(line.removeprefix("\ufeff"))  # files that were joined each bring their mark
+    except json.JSONDecodeError as error:
+        raise InputError(f"it is not JSON: {error.msg} at column {error.colno}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError("it has too long a number, or is nested too deeply") from error
     if not isinstance(given, dict):
         raise InputError("a request must be a JSON object")
     fields = {key: value for key, value in given.items() if value is not None}

@@ -1,4 +1,3 @@
-import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -6,8 +5,7 @@ from typing import Any
 import click
 import numpy as np
 
-from mpkc.cli.common import PATH, load_options, loaded, read_arrays
-from mpkc.errors import InputError
+from mpkc.cli.common import PATH, load_options, loaded, read_arrays, whole_file
 from mpkc.ir.values import Array
 
 
@@ -25,15 +23,8 @@ def run(folder: Path, inputs: Path, outputs: Path, **options: Any) -> None:
 
 
 def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:
-    """Whole or not at all. numpy.savez would take an array named "file" for its own argument."""
-    partial = path.with_name(f".mpkc-{os.getpid()}-{path.name}")
-    try:
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"can't write {path}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    """numpy.savez would take an array named "file" for its own argument."""
+    with whole_file(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

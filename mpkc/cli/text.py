@@ -11,6 +11,7 @@ from tokenizers.decoders import DecodeStream
 from mpkc.cli.chat import ChatTemplate, Messages
 from mpkc.codegen.folder import read_manifest
 from mpkc.errors import ArtifactError, InputError
+from mpkc.files import read_text, refuse_lfs_pointer
 
 
 class Text:
@@ -19,8 +20,9 @@ class Text:
         self.path = folder / "tokenizer.json"
         self.tokenizer: Any = None
         if self.path.exists():
+            refuse_lfs_pointer(self.path, ArtifactError)
             try:
-                self.tokenizer = Tokenizer.from_file(str(self.path))
+                self.tokenizer = Tokenizer.from_str(read_text(self.path))
             except Exception as error:  # the library raises nothing more exact
                 raise ArtifactError(f"{self.path} is damaged: {error}") from error
             self.tokenizer.no_truncation()

@@ -7,6 +7,7 @@ import click
 
 from mpkc import api
 from mpkc.cli.common import PATH, json_option
+from mpkc.cli.progress import clear_progress
 
 
 @click.command()
@@ -19,6 +20,7 @@ from mpkc.cli.common import PATH, json_option
 def tune(folder: Path, as_json: bool, **options: Any) -> None:
     """Search for a decoder's fastest kernel on this GPU, and save the choices for the next compile."""
     tuned = api.tune(folder, **options)
+    clear_progress()
     if as_json:
         click.echo(json.dumps(asdict(tuned), default=str))
         return

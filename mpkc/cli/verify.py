@@ -8,6 +8,7 @@ import click
 
 from mpkc import api
 from mpkc.cli.common import PATH, json_option, read_arrays
+from mpkc.cli.progress import clear_progress
 
 
 @click.command()
@@ -23,6 +24,7 @@ from mpkc.cli.common import PATH, json_option, read_arrays
 def verify(folder: Path, model: str, inputs: Path | None, as_json: bool, **options: Any) -> None:
     """Compare a compiled model with NumPy's evaluation of MODEL, and say where they part."""
     report = api.verify(folder, model, inputs=read_arrays(inputs) if inputs else None, **options)
+    clear_progress()
     if as_json:
         rows = [asdict(own) | {"error": own.error if math.isfinite(own.error) else None} for own in report.comparisons]
         click.echo(json.dumps(asdict(report) | {"comparisons": rows}))

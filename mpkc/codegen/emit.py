@@ -12,6 +12,7 @@ from mpkc import _runtime
 from mpkc.codegen import blob, folder, source, toolchain
 from mpkc.codegen.graph_file import write_graph
 from mpkc.codegen.plan import Plan
+from mpkc.codegen.report import write_report
 from mpkc.codegen.weights import reuse_weights, write_weights
 from mpkc.ops.experts import ExpertUp
 
@@ -29,12 +30,14 @@ def emit(
     stop_tokens: Sequence[int] = (),
     tokenizer_files: Sequence[Path] = (),
     weights_from: Path | None = None,
+    notes: Sequence[str] = (),
     facts: Mapping[str, object] | None = None,
 ) -> None:
-    """`facts` go into the manifest."""
+    """`notes` go into the report, and `facts` into the manifest."""
     arch, ranks = plan.target.arch, plan.graph.ranks
     with folder.staging(output) as scratch:
         graphs = [bucket.graph for bucket in plan.buckets]
+        log.info("writing the weights")
         path = scratch / "weights.safetensors"
         placements = (
             reuse_weights(path, graphs, weights_from)
@@ -53,8 +56,9 @@ def emit(
             digest.update((scratch / "src" / name).read_bytes())
         build_id = digest.hexdigest()[:32]
         (scratch / "graph.bin").write_bytes(blob.assemble(sections, build_id))
-        (scratch / "src/build_id.cu").write_text(source.render("build_id.cu", build_id=build_id))
-        _runtime.read_blob(str(scratch / "graph.bin"))
+        layout = _runtime.layout_checksum(str(scratch / "graph.bin"))
+        source.write_identity(scratch, library, build_id, layout)
+        write_report(scratch, plan, build_id, notes)
 
         for path in tokenizer_files:
             # In the model's own folder it stays the user's file.

@@ -6,20 +6,30 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from mpkc.errors import ArtifactError, BuildError
 
 MANIFEST = "manifest.json"
+_SCRATCH = ".mpkc-staging-"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    if "staged" in (manifest := _parse_manifest(folder)):
+        with suppress(OSError), _locked(folder):
+            _settle(folder)
+        if "staged" in (manifest := _parse_manifest(folder)):
+            raise ArtifactError(f"a compile into {folder} was cut short, and can't be finished; compile again")
+    return manifest
+
+
+def _parse_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
-        names = [manifest["library"], *manifest["files"]]
+        names = [manifest["library"], manifest.get("staged", ""), *manifest["files"]]
         inside = not any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
         if manifest["generator"] == "mpkc" and inside and {"arch", "build_id"} <= manifest.keys():
             return manifest
@@ -32,8 +42,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     partial = folder / f".mpkc-{os.getpid()}-{MANIFEST}"
-    partial.write_text(json.dumps(manifest, indent=1) + "\n")
-    partial.replace(folder / MANIFEST)
+    try:
+        partial.write_text(json.dumps(manifest, indent=1) + "\n")
+        partial.replace(folder / MANIFEST)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def files_in(folder: Path) -> list[str]:
@@ -42,7 +55,7 @@ def files_in(folder: Path) -> list[str]:
 
 def own_files(folder: Path) -> set[str]:
     try:
-        return {MANIFEST, *read_manifest(folder)["files"]}
+        return {MANIFEST, *_parse_manifest(folder)["files"]}
     except ArtifactError:
         return set()
 
@@ -64,12 +77,19 @@ def staging(folder: Path) -> Iterator[Path]:
     """A scratch folder on the same file system. What fails in it leaves `folder` as it was."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".mpkc-", dir=folder))
-        try:
-            yield scratch
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        with ExitStack() as stack:
+            folder.mkdir(parents=True, exist_ok=True)
+            with _locked(folder):
+                _settle(folder)
+                _sweep(folder)
+                scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
+                stack.enter_context(_locked(scratch))
+            try:
+                yield scratch
+            finally:
+                with _locked(folder):
+                    _settle(folder)
+                shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         raise BuildError(f"can't write to {folder}: {error.strerror or error}") from error
     finally:
@@ -79,20 +99,51 @@ def staging(folder: Path) -> Iterator[Path]:
 
 
 def publish(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
+    """One rename decides it: from then on, whoever next opens the folder finishes the moves."""
     names = files_in(scratch)
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    write_manifest(scratch, manifest | {"files": names})
+    with _locked(folder):
+        _settle(folder)
         require_writable(folder, names)
-        stale = own_files(folder) - {MANIFEST, *names}
-        # If this is cut short, the next compile still knows every file as its own.
-        write_manifest(folder, manifest | {"files": sorted([*names, *stale])})
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / name).replace(folder / name)
-        for name in stale:
+        known = sorted({*names, *own_files(folder)} - {MANIFEST})
+        write_manifest(folder, manifest | {"files": known, "staged": scratch.name})
+        _settle(folder)
+
+
+def _settle(folder: Path) -> None:
+    """Moves a build that has been published into place, if that is still to do. It needs the folder's lock."""
+    try:
+        journal = _parse_manifest(folder)
+        scratch = folder / journal["staged"]
+        names = _parse_manifest(scratch)["files"]
+    except (ArtifactError, KeyError):
+        return
+    for name in journal["files"]:
+        if name not in names:
             (folder / name).unlink(missing_ok=True)
-        write_manifest(folder, manifest | {"files": names})
+        elif (scratch / name).exists():
+            (scratch / name).replace(folder / name)
+    (scratch / MANIFEST).replace(folder / MANIFEST)
+
+
+def _sweep(folder: Path) -> None:
+    """Deletes the scratch folders of compiles that were killed. A live one holds its own locked."""
+    for scratch in folder.glob(f"{_SCRATCH}*/"):
+        with suppress(OSError), _locked(scratch, fcntl.LOCK_NB) as is_abandoned:
+            if is_abandoned:
+                shutil.rmtree(scratch)
+
+
+@contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[bool]:
+    """Whether it got the lock. Some network file systems have none."""
+    descriptor, has_lock = os.open(folder, os.O_RDONLY), False
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+            has_lock = True
+        yield has_lock
     finally:
-        os.close(lock)
+        os.close(descriptor)

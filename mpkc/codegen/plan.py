@@ -1,12 +1,25 @@
 """All that the passes decided."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mpkc.choices import Choices
 from mpkc.ir.graph import Graph
 from mpkc.ir.tgraph import TGraph
 from mpkc.passes.plan_memory import MemoryPlan
 from mpkc.target import Target
+
+
+class Stage(NamedTuple):
+    """What a pass left of a tGraph."""
+
+    name: str
+    tasks: int
+    events: int
+
+    @staticmethod
+    def of(name: str, tgraph: TGraph) -> "Stage":
+        return Stage(name, len(tgraph.tasks), len(tgraph.events))
 
 
 @dataclass(frozen=True)
@@ -16,6 +29,7 @@ class Bucket:
     graph: Graph
     memory: MemoryPlan
     tgraph: TGraph
+    stages: tuple[Stage, ...]
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,8 @@ class Plan:
     dtype: str
     choices: Choices
     source: Graph | None = None  # before those were applied, if it can be tuned
+    rewrites: tuple[tuple[str, int], ...] = ()  # each pass over the Graph, and the operators that it left
+    notes: tuple[str, ...] = ()  # why a faster form wasn't taken
 
     @property
     def graph(self) -> Graph:

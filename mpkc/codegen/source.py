@@ -17,7 +17,7 @@ from mpkc.ops.generated import ExpressionOperator
 EMPTY_VARIANT = 0
 _PACKAGE = Path(__file__).parents[1]
 # An installed package holds the templates and the C++ runtime; in a checkout they are beside it.
-_ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,9 @@ def _statements(formula: Formula) -> tuple[str, ...]:
 
 def render(template: str, **context: object) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ASSETS / "templates"),
+        loader=jinja2.FileSystemLoader(ASSETS / "templates"),
         undefined=jinja2.StrictUndefined,
+        autoescape=jinja2.select_autoescape(["html.j2"], default_for_string=False),
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
@@ -83,7 +84,7 @@ def render(template: str, **context: object) -> str:
 
 def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> None:
     """Everything that the library is built from, but its build id."""
-    runtime = _ASSETS / "runtime_cpp"
+    runtime = ASSETS / "runtime_cpp"
     for part in ("device", "emulator", "src"):
         only_for_python = shutil.ignore_patterns("builder.*", "library.*")
         shutil.copytree(runtime / part, folder / "src/runtime" / part, ignore=only_for_python)
@@ -95,6 +96,7 @@ def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> 
         headers=headers,
         dtype=plan.dtype,
         command=command,
+        design=plan.target.design,
         ring_pages=plan.choices.ring_pages,
         is_decoder=plan.graph.is_decoder,
         is_split=plan.graph.ranks > 1,
@@ -104,3 +106,11 @@ def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> 
     (folder / "src/runtime.cu").write_text(
         render("runtime.cu", has_nvshmem=needs_nvshmem(plan.target.arch, plan.graph.ranks))
     )
+
+
+def write_identity(folder: Path, library: str, build_id: str, layout_checksum: int) -> None:
+    """What ties the library to its graph.bin, and lets CMake find it."""
+    (folder / "src/build_id.cu").write_text(render("build_id.cu", build_id=build_id, layout_checksum=layout_checksum))
+    name = library.removeprefix("lib").removesuffix(".so")
+    (folder / "cmake").mkdir()
+    (folder / f"cmake/{name}Config.cmake").write_text(render("Config.cmake", name=name, library=library))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.errors import BuildError
+from mpkc.target import is_emulated, parts_of
 
 SOURCES = ["src/model.cu", "src/runtime.cu", "src/build_id.cu"]
 INCLUDE_FOLDERS = ["src/runtime", "include"]
@@ -24,7 +25,7 @@ def _homes(variable: str, wheel: str) -> list[Path]:
 
 
 def needs_nvshmem(arch: str, ranks: int) -> bool:
-    return ranks > 1 and arch != "host"
+    return ranks > 1 and not is_emulated(arch)
 
 
 def find_nvshmem() -> Path:
@@ -40,7 +41,7 @@ def _nvshmem_flags(home: Path | str) -> tuple[list[str], list[str]]:
 
 
 def find_compiler(arch: str) -> list[str]:
-    if arch == "host":
+    if is_emulated(arch):
         command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
         if not shutil.which(command[0]):
             raise BuildError(f"the C++ compiler '{command[0]}' was not found; install g++, or name another in CXX")
@@ -58,20 +59,26 @@ def find_compiler(arch: str) -> list[str]:
 
 
 def _compile_flags(arch: str) -> list[str]:
-    if arch == "host":
+    if is_emulated(arch):
         return ["-std=c++17", "-O2", *HOST_FLAGS, "-x", "c++"]
-    target = f"-gencode=arch=compute_{arch[3:]},code={arch}"
-    return ["-std=c++17", "-O2", target, f"-diag-suppress={UNUSED_SETTING}", f"-Xcompiler={','.join(HOST_FLAGS)}"]
+    host_flags = f"-Xcompiler={','.join(HOST_FLAGS)}"
+    return ["-std=c++17", "-O2", code_flag(arch), f"-diag-suppress={UNUSED_SETTING}", host_flags]
+
+
+def code_flag(arch: str) -> str:
+    design, device = parts_of(arch)
+    instructions = design if design.is_before_hopper else device
+    return f"-gencode=arch=compute_{instructions.name[3:]},code={device.name}"
 
 
 def _link_flags(arch: str) -> list[str]:
-    return [*LINK_FLAGS, "-pthread"] if arch == "host" else LINK_FLAGS
+    return [*LINK_FLAGS, "-pthread"] if is_emulated(arch) else LINK_FLAGS
 
 
 def one_command(arch: str, library: str, ranks: int) -> str:
     """What a user would type instead of calling `build_library`."""
     includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
-    compiler = "c++" if arch == "host" else "nvcc"
+    compiler = "c++" if is_emulated(arch) else "nvcc"
     headers, libraries = _nvshmem_flags("$NVSHMEM_HOME") if needs_nvshmem(arch, ranks) else ([], [])
     flags = [*_compile_flags(arch), *includes, *headers, *_link_flags(arch), *libraries]
     return " ".join([compiler, *flags, *SOURCES, "-o", library])

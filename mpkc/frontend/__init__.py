@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.errors import InputError, ModelFileError, UnsupportedError
+from mpkc.files import refuse_lfs_pointer
 from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.program import Program
 from mpkc.frontend.recognise.decoder import FixedLengthError, NoLogitsError, recognise_decoder
@@ -33,6 +34,7 @@ class Imported:
     signature: Signature | None = None  # of a decoder
     stop_tokens: tuple[int, ...] = ()
     tokenizer_files: tuple[Path, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def graph(self) -> Graph:
@@ -47,6 +49,7 @@ def import_model(
     random_weights: bool,
     dtype: str | None = None,
 ) -> Imported:
+    log.info("reading %s", model)
     program, folder, own_context = _open(model, random_weights)
     sets, exact = size_sets(program, dims, example_shapes), dtype == "fp32"
     missing, takes_tokens = how_to_fix(program, sets[0]), any(spec.kind != "float" for spec in program.inputs)
@@ -82,7 +85,7 @@ def import_model(
         raise UnsupportedError(f"as a decoder, {reason}. As a general program, {error}") from error
     if may_be_decoder:
         log.warning("the model is compiled as a general program, which can't generate; as a decoder, %s", reason)
-    return Imported(program, sets, general)
+    return Imported(program, sets, general, notes=(f"as a {kind}, {reason}",))
 
 
 def _open(model: str, random_weights: bool) -> tuple[Program, Path, int | None]:
@@ -92,6 +95,9 @@ def _open(model: str, random_weights: bool) -> tuple[Program, Path, int | None]:
     is_hub_name = not is_file and not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)
     if not path.exists() and not is_hub_name:
         raise ModelFileError(f"{model} doesn't exist; name an .onnx or .pt2 file, or a Hugging Face folder or hub name")
+    if is_file and not path.is_file():
+        raise ModelFileError(f"{model} is not a plain file; save the model to one")
+    refuse_lfs_pointer(path)
     if is_file and path.suffix.lower() == ".onnx":
         from mpkc.frontend.onnx import import_onnx
 

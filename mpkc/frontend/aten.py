@@ -11,6 +11,7 @@ from mpkc.frontend.node import Node
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
 from mpkc.frontend.tracer import Change, Tracer
+from mpkc.limits import MOST_NODES, require_within
 
 # They run a subgraph under a mode that changes no result beyond rounding.
 WRAPPERS = {"higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"}
@@ -49,6 +50,7 @@ def make_program(
     remedy: str = REMEDY,
 ) -> Program:
     """Each input of the graph is in `stored` or `specs`, or is unused. Some outputs are `written` back to inputs."""
+    require_within(sum(1 for _ in graph.all_steps()), MOST_NODES, "the model has {} nodes")
     refuse_unknown(((step.operator, step.name) for step in graph.all_steps() if not is_known(step.operator)), remedy)
     returned = [value.name for i, value in enumerate(graph.outputs) if isinstance(value, Ref) and i not in written]
     names = tuple(

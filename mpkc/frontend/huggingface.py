@@ -1,6 +1,7 @@
 """Imports a Hugging Face decoder. It is exported without weights, which are then bound from its safetensors."""
 
 import logging
+import tempfile
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from mpkc.errors import ModelFileError, UnsupportedError
+from mpkc.files import read_text
 from mpkc.frontend.checkpoint import as_loaded, read_checkpoint
 from mpkc.frontend.fx import dtype_of, import_exported
 from mpkc.frontend.program import Program
@@ -36,7 +38,7 @@ def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int
         raise ModelFileError(f"{folder} has no config.json; name a Hugging Face folder, or an .onnx or .pt2 file")
     checkpoint = None if random_weights else read_checkpoint(folder)
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = _read_config(folder)
     except Exception as error:  # transformers raises many kinds
         raise ModelFileError(f"transformers can't read {folder / 'config.json'}: {_first_line(error)}") from error
     if getattr(config, "quantization_config", None):
@@ -59,6 +61,16 @@ def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int
     if unused := sorted(weight.name for weight in set(stored.values()) - set(weights.values())):
         log.warning("the model has no use for %d stored tensors, such as '%s'", len(unused), unused[0])
     return program, getattr(config, "max_position_embeddings", None)
+
+
+def _read_config(folder: Path) -> Any:
+    """From a copy, because transformers takes no byte-order mark."""
+    with tempfile.TemporaryDirectory() as clean:
+        Path(clean, "config.json").write_text(read_text(folder / "config.json"), encoding="utf-8")
+        try:
+            return transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
+        except Exception as error:
+            raise ValueError(str(error).replace(clean, str(folder))) from error
 
 
 def _first_line(error: Exception) -> str:

@@ -13,12 +13,13 @@ from onnx import AttributeProto, helper, inliner
 from mpkc.errors import ModelFileError, UnsupportedError
 from mpkc.frontend import onnx_quantized
 from mpkc.frontend.node import Node, kind_of
-from mpkc.frontend.onnx_file import all_nodes, read_model, source_of
+from mpkc.frontend.onnx_file import all_nodes, count_nodes, read_model, source_of
 from mpkc.frontend.onnx_ops import OPERATORS
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.values import Weight
+from mpkc.limits import MOST_NODES, require_within
 
 log = logging.getLogger("mpkc")
 
@@ -39,6 +40,7 @@ class _Body:
 
 def import_onnx(path: Path) -> Program:
     model = read_model(path)
+    require_within(count_nodes(model), MOST_NODES, "the model has {} nodes")
     if model.functions:
         model = inliner.inline_local_functions(model)
     used = [(_operator(node), _name(node)) for node in all_nodes(model.graph)]

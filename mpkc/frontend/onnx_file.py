@@ -4,7 +4,7 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import onnx
@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from mpkc.errors import ModelFileError
+from mpkc.files import refuse_lfs_pointer
 from mpkc.ir.values import Array
 from mpkc.tensor_file import map_array
 
@@ -43,7 +44,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
         for attribute in node.attribute:
@@ -98,12 +99,35 @@ def source_of(tensor: TensorProto, model: Path) -> Callable[[], Array]:
             raise ValueError("its data doesn't fit its shape")
     except (ValueError, LookupError, TypeError) as error:
         raise ModelFileError(f"{model} is damaged at the tensor '{tensor.name}': {error}") from error
-    # Links are followed, because a Hugging Face cache is made of them.
-    if location.is_absolute() or ".." in location.parts:
-        raise ModelFileError(f"the data of '{tensor.name}' is in '{location}', outside the folder of {model}")
     path = model.parent / location
+    if "\0" in str(path) or location.is_absolute() or ".." in location.parts or not _stays_beside(path, model):
+        raise ModelFileError(f"the data of '{tensor.name}' is in '{location}', outside the folder of {model}")
     if not path.is_file():
         raise ModelFileError(f"{path} is missing; it holds the weights of {model}, and must stay beside it")
+    refuse_lfs_pointer(path)
     if offset + size > path.stat().st_size:
         raise ModelFileError(f"{path} is cut short: '{tensor.name}' lies beyond its end; export or copy it again")
     return partial(map_array, path, offset, dtype, tuple(tensor.dims))
+
+
+def _stays_beside(path: Path, model: Path) -> bool:
+    """Once links are followed. In a Hugging Face cache the model is one too, and both lead to a folder of blobs."""
+    target = Path(os.path.realpath(path))
+    return target.is_relative_to(model.parent.resolve()) or target.parent == model.resolve().parent
+
+
+def count_nodes(model: onnx.ModelProto) -> int:
+    """As there will be with its functions inlined, which a small file can make any number."""
+    functions = {(own.domain, own.name, own.overload): own for own in model.functions}
+
+    @cache
+    def of_function(key: tuple[str, str, str]) -> int:
+        return of_nodes(all_nodes(functions[key])) if key in functions else 1
+
+    def of_nodes(nodes: Iterator[onnx.NodeProto]) -> int:
+        return sum(of_function((node.domain, node.op_type, node.overload)) for node in nodes)
+
+    try:
+        return of_nodes(all_nodes(model.graph))
+    except RecursionError:
+        raise ModelFileError("the model's functions call themselves; export it again") from None

@@ -20,6 +20,7 @@ from mpkc.frontend.node import kind_of
 from mpkc.frontend.program import InputSpec, Program
 from mpkc.frontend.steps import Step, StoredTensor
 from mpkc.ir.values import Array, Weight
+from mpkc.limits import MOST_DESCRIPTION_BYTES, MOST_ELEMENTS, require_within
 from mpkc.tensor_file import map_array
 
 SCHEMA_MAJOR = 8
@@ -61,13 +62,17 @@ class _Reader:
         if len(models) != 1:
             raise ModelFileError(f"{path} must hold one program from torch.export.save, of torch 2.11 or later")
         self.root, self.name = Path(models[0]).parents[1], Path(models[0]).stem
-        self.model = json.loads(archive.read(models[0]))
+        self.model = self._json(models[0])
         self.payloads: dict[str, tuple[Path, dict[str, Any]]] = {}
         for pattern in _CONFIGS:
             config = self.root / pattern.format(self.name)
-            entries = json.loads(archive.read(config.as_posix()))["config"]
+            entries = self._json(config.as_posix())["config"]
             self.payloads |= {name: (config.parent, entry) for name, entry in entries.items()}
         self.seen: dict[str, StoredTensor] = {}
+
+    def _json(self, member: str) -> Any:
+        require_within(self.archive.getinfo(member).file_size, MOST_DESCRIPTION_BYTES, "the graph's JSON has {} bytes")
+        return json.loads(self.archive.read(member))
 
     def program(self) -> Program:
         if (major := self.model["schema_version"]["major"]) != SCHEMA_MAJOR:
@@ -104,6 +109,9 @@ class _Reader:
     def _tensor(self, name: str, member: str, meta: dict[str, Any]) -> StoredTensor:
         dtype, first = _numpy_type(meta["dtype"]), meta["storage_offset"]["as_int"]
         shape, strides = (tuple(size["as_int"] for size in meta[key]) for key in ("sizes", "strides"))
+        if not all(type(number) is int and number >= 0 for number in (first, *shape, *strides)):
+            raise ValueError(f"the sizes of '{name}' are not counts")
+        require_within(math.prod(filter(None, shape)), MOST_ELEMENTS, "a tensor has {} elements in " + str(self.path))
         if not math.prod(shape):
             return np.empty(shape, dtype)
         info = self.archive.getinfo(member)
@@ -113,7 +121,7 @@ class _Reader:
             # Exported on the meta device.
             return Weight(name, shape, dtype.name, None)
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        if min(first, *shape, *strides, 0) < 0 or (first + span) * dtype.itemsize > info.file_size:
+        if (first + span) * dtype.itemsize > info.file_size:
             raise ValueError(f"'{name}' lies outside its data")
         # Reading a member to its end checks its CRC.
         with self.archive.open(info) as data:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
+from math import prod
 from numbers import Integral
 from typing import TypeAlias
 
@@ -34,10 +35,9 @@ def size_sets(program: Program, dims: Dims, example_shapes: Mapping[str, tuple[i
         if len(example) != len(shapes[name]) or not all(fits):
             shape = [choices[own][0] if isinstance(own, str) and own in choices else own for own in shapes[name]]
             raise InputError(f"the example '{name}' has the shape {list(example)}, and the model needs {shape}")
-    sets = [dict(zip(choices, sizes, strict=True)) for sizes in product(*choices.values())]
-    if len(sets) > _runtime.MAX_GRAPHS:
-        raise InputError(f"--dim makes {len(sets)} combinations of sizes, and a model may have {_runtime.MAX_GRAPHS}")
-    return sets
+    if (count := prod(map(len, choices.values()))) > _runtime.MAX_GRAPHS:
+        raise InputError(f"--dim makes {count} combinations of sizes, and a model may have {_runtime.MAX_GRAPHS}")
+    return [dict(zip(choices, sizes, strict=True)) for sizes in product(*choices.values())]
 
 
 def how_to_fix(program: Program, sizes: Mapping[str, int]) -> str:

@@ -13,6 +13,7 @@ from mpkc.frontend.constants import Constants
 from mpkc.frontend.node import KINDS, Depends, Kind, Node, Shape, kind_of
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Array, Weight
+from mpkc.limits import MOST_ELEMENTS, require_within
 
 Value: TypeAlias = Node | float
 _ON_BOOLEANS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
@@ -83,6 +84,9 @@ class Tracer(Constants):
     def _intern(self, *key: Any) -> Node:
         if key not in self.nodes:
             op, inputs, detail, shape, kind, depends = key
+            if min(shape, default=0) < 0:
+                raise UnsupportedError(f"{self._origin} gives a tensor the shape {list(shape)}")
+            require_within(math.prod(filter(None, shape)), MOST_ELEMENTS, "a tensor has {} elements at " + self._origin)
             self.nodes[key] = Node(op, inputs, detail, shape, kind, depends, len(self.nodes), self._origin)
         return self.nodes[key]
 

@@ -85,6 +85,10 @@ class Operator(ABC):
         activations = (value for value in self.operands() if isinstance(value, Activation))
         return list(dict.fromkeys(value for value in activations if value != self.output))
 
+    def traits(self) -> list[str]:
+        """What it does, in a few words for `mpkc inspect`. Those of equal layers are equal."""
+        return []
+
     def fault(self) -> str | None:
         """Why its shapes don't agree."""
         return None
@@ -122,6 +126,10 @@ class FormulaOperator(Operator):
     def gains(self) -> list[Constant]:
         scalings = [part for part in walk(self.formula) if isinstance(part, Call) and part.function in ("mul", "div")]
         return [argument for call in scalings for argument in call.arguments if isinstance(argument, Constant)]
+
+    def traits(self) -> list[str]:
+        functions = dict.fromkeys(part.function for part in walk(self.formula) if isinstance(part, Call))
+        return [f"with {' '.join(functions)}"] if functions else []
 
     def fault(self) -> str | None:
         return self.formula_fault()

@@ -147,6 +147,17 @@ class Attention(Operator):
             query, key = self.pairing.rotate(query, table), self.pairing.rotate(key, table)
         return query, key[:, :, 0], value
 
+    def traits(self) -> list[str]:
+        traits = {
+            f"{self.group * self.kv_heads} heads of {self.head_dim} on {self.kv_heads} KV heads": True,
+            "norms of Q and K": self.norms,
+            f"rotary on {self.pairing.dims}": self.pairing.dims,
+            f"window {self.window}": self.window,
+            f"scores capped at {self.cap:g}": self.cap,
+            "ALiBi": self.slopes,
+        }
+        return [trait for trait, holds in traits.items() if holds]
+
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         query, key, value = self.rotated(values)
         length = len(query)

@@ -41,6 +41,10 @@ class ExpertLinear(Linear):
     def whole_inputs(self) -> list[Activation]:
         return [self.input, self.logits]
 
+    def traits(self) -> list[str]:
+        shape = f"{self.expert_rows * len(self.matrices)}x{self.matrices[0].columns}"
+        return [f"{self.router.chosen} of {self.router.experts} experts of {shape}", *super().traits()[1:]]
+
     def route(self, values: Values) -> Array:
         return self.router.route(values[self.logits])
 

@@ -119,6 +119,18 @@ class Linear(FormulaOperator):
         x = self.norm.apply(values[self.input]) if self.norm else values[self.input]
         return evaluate(self.formula, values, tuple(x @ matrix.read().T for matrix in self.matrices))
 
+    def traits(self) -> list[str]:
+        joined = len({piece.weight for matrix in self.matrices for piece in matrix.pieces})
+        traits = {
+            self.shape: True,
+            f"{joined} weights as one": joined > 1,
+            "packed": self.matrices[0].packed,
+            f"{'LayerNorm' if self.norm and self.norm.bias else 'RMSNorm'} of its input": self.norm,
+            **dict.fromkeys(super().traits(), True),
+            "starts the sampling": self.argmax,
+        }
+        return [trait for trait, holds in traits.items() if holds]
+
     def fault(self) -> str | None:
         if any((matrix.rows, matrix.columns) != (self.output.width, self.input.width) for matrix in self.matrices):
             return "a matrix doesn't fit its input and output"

@@ -70,5 +70,8 @@ class Norm(FormulaOperator):
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return evaluate(self.formula, values, (normalise(values[self.input], self.epsilon, self.centered),))
 
+    def traits(self) -> list[str]:
+        return ["LayerNorm" if self.centered else "RMSNorm", *super().traits()]
+
     def fault(self) -> str | None:
         return "its input has another width" if self.input.width != self.output.width else super().fault()

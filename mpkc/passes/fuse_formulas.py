@@ -1,6 +1,7 @@
 """Folds elementwise work into the operator that computes its input: biases, activations, gates and residuals."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from mpkc import _runtime
@@ -33,6 +34,18 @@ def fuse_formulas(graph: Graph) -> Graph:
         for value in operator.inputs():
             users[value].update(places)
     return graph.with_operators(reversed(kept))
+
+
+def obstacle(operator: Elementwise, graph_users: Mapping[Activation, list[Operator]], producers: list[Operator]) -> str:
+    """Why elementwise work that is left has joined none of the operators that compute its inputs."""
+    for producer in producers:
+        if isinstance(producer, FormulaOperator) and len(graph_users[producer.output]) == 1:
+            if not _merge(producer, operator):
+                return f"with its {producer.kind} it would pass {_runtime.MAX_OPERANDS} operands or {MOST_PARTS} parts"
+            return "it came about after formulas were fused"
+    if any(isinstance(producer, FormulaOperator) for producer in producers):
+        return "other operators read its inputs too"
+    return "no operator that takes a formula computes its inputs"
 
 
 def _merge(producer: Operator, user: Operator) -> Operator | None:

@@ -16,11 +16,12 @@ def fuse_norms(graph: Graph) -> Graph:
     fused: dict[Activation, tuple[Activation, InputNorm]] = {}
     operators: list[Operator] = []
     for operator in graph.operators:
-        if isinstance(operator, Norm) and (norm := _as_input_norm(operator)):
-            if all(_only_multiplies(user, operator.output, norm) for user in users[operator.output]):
-                fused[operator.output] = operator.input, norm
-                continue
-        elif isinstance(operator, Linear) and operator.input in fused:
+        if isinstance(operator, Norm) and not obstacle(operator, users[operator.output]):
+            norm = _as_input_norm(operator)
+            assert norm
+            fused[operator.output] = operator.input, norm
+            continue
+        if isinstance(operator, Linear) and operator.input in fused:
             source, norm = fused[operator.input]
             operator = replace(operator, input=source, norm=norm)
         operators.append(operator)
@@ -33,7 +34,15 @@ def _as_input_norm(norm: Norm) -> InputNorm | None:
     return InputNorm.of(norm.output.width, norm.epsilon, norm.centered, gain, bias) if rest == PRODUCT else None
 
 
-def _only_multiplies(user: Operator, value: Activation, norm: InputNorm) -> bool:
-    if not isinstance(user, Linear) or user.norm or value in tensors_of(user.formula):
-        return False
-    return len(replace(user, norm=norm).operands()) <= _runtime.MAX_OPERANDS
+def obstacle(norm: Norm, users: list[Operator]) -> str | None:
+    """Why its users can't compute it themselves."""
+    if not (own := _as_input_norm(norm)):
+        return "it does more than an RMSNorm with a gain or a LayerNorm does"
+    for user in users:
+        if not isinstance(user, Linear):
+            return f"'{user.kind}' reads it, and only linears compute a norm of their input"
+        if user.norm or norm.output in tensors_of(user.formula):
+            return "a linear needs its values for more than its product"
+        if len(replace(user, norm=own).operands()) > _runtime.MAX_OPERANDS:
+            return f"a linear would have more than {_runtime.MAX_OPERANDS} operands"
+    return None

@@ -3,6 +3,7 @@
 from mpkc.ir.graph import Graph
 from mpkc.ir.regions import Access, Region
 from mpkc.ir.tgraph import Task, TGraph
+from mpkc.limits import MOST_TASKS, require_within
 from mpkc.passes.plan_memory import MemoryPlan
 
 WHOLE = Region(0, 2**31, 0, 2**31)
@@ -13,12 +14,14 @@ def tile(graph: Graph, memory: MemoryPlan, rows: int, workers: int, whole_events
     """KV caches need no regions. A narrow step reads only what earlier steps wrote, and in a wide one the task that
     appends a row's key also writes its query. With `whole_events`, a task waits for all tiles of its inputs.
     """
-    tasks = []
+    tasks: list[Task] = []
     for index, (operator, extent) in enumerate(zip(graph.operators, graph.extents(rows, workers), strict=True)):
         wave = graph.shares[index].wave if graph.shares else index + operator.beside_next
         polls = frozenset(memory.buffers[value] for value in operator.polled_inputs())
         overwrites = [Access(memory.buffers[value], WHOLE, True) for value in operator.overwritten()]
-        for number, region in enumerate(operator.tiles(*extent)):
+        regions = operator.tiles(*extent)
+        require_within(len(tasks) + len(regions), MOST_TASKS, "a step has {} tasks or more")
+        for number, region in enumerate(regions):
             reads, written = operator.regions_read(region), region
             if graph.is_general:
                 # An index may be anything there, so a task waits for all that write a tensor. Their tiles are disjoint.

@@ -136,7 +136,7 @@ class _Probe:
             Path(scratch, "graph.bin").write_bytes(
                 blob.assemble(self.sections, self.sections["header"]["build_id"][0].decode())
             )
-            with load(scratch, device=device, steps_a_launch=1) as compiled:
+            with load(scratch, device=device, steps_a_launch=1, edited_graph=True) as compiled:
                 parts = self._steps(compiled, graph, feeds, buffers)
         return {value: np.concatenate([part[value] for part in parts]) for value in buffers}
 

@@ -8,7 +8,7 @@
 namespace mpkc {
 
 constexpr int kThreads = 384;  // two compute warpgroups, and one of helper warps
-constexpr int kRingPages = 11;
+constexpr int kMaxRingPages = 11;
 constexpr int kMaxRows = 16;  // of a narrow step, and requests in any step
 constexpr int kMaxWideRows = 4096;
 constexpr int kMaxGraphs = 32;
@@ -168,5 +168,6 @@ struct Kernel {
 
 Kernel generated_kernel();
 extern const char kBuildId[33];
+extern const uint64_t kLayoutChecksum;  // see Blob
 
 }  // namespace mpkc

@@ -18,6 +18,11 @@ class Compute {
   // Reads the thread's place anew, so that the compiler keeps nothing that follows from it in registers until here.
   MPKC_DEVICE void locate() { thread = ptx::thread_index() % kComputeThreads, warp = thread / 32, lane = thread % 32; }
 
+  // The same and the step, where only GPUs with fewer registers need it.
+  MPKC_DEVICE void spare_registers() {
+    if constexpr (kBeforeHopper) locate(), step = ptx::flag_peek(&shared.steps_planned) - 1;
+  }
+
   // Returns once the task's event has fired. Every task calls it exactly once; before it, a task may touch
   // only constants, the plan and its pages.
   MPKC_DEVICE void await_inputs() {
@@ -68,6 +73,7 @@ class Compute {
     for (uint32_t slot = 0;; ++step) {
       ptx::barrier_sync<kGateBarrier, kControlledThreads>();
       if (rows() == 0) return;
+      spare_registers();
       const uint32_t jit_pages = Program::kHasJit ? shared.jit_pages : 0;
       if (shared.era_step == step) cursor_ = RingCursor::of(false, jit_pages), other = RingCursor::of(true, jit_pages);
       if constexpr (!Program::kHasJit) cursor_.first = 0, cursor_.end = kUsedPages;
@@ -83,7 +89,7 @@ class Compute {
         const bool jit = Program::kHasJit && running == kJitSlot;
         const Task& task = shared.tasks[running];
         if (jit) exchange(cursor_, other);
-        locate();
+        kBeforeHopper ? spare_registers() : locate();
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::run(task, *this); });
         jit ? exchange(cursor_, other) : void(slot ^= 1);
         report_done();

@@ -4,8 +4,8 @@
 // Ordering. Producer: stores, done barrier, release add. Consumer: acquire load, gate barrier, loads.
 #pragma once
 
+#include "device/copier.cuh"
 #include "device/jit_queues.cuh"
-#include "device/shared.cuh"
 
 namespace mpkc {
 
@@ -205,7 +205,7 @@ class Controller {
       const bool idle = wait_until(shared_, [&] { return stopped(0) && (!kHasJit || stopped(1)); });
       for (int page = 0; idle && page < kRingPages; ++page) {
         if (era) ptx::mbarrier_invalidate(&shared_.full[page]), ptx::mbarrier_invalidate(&shared_.empty[page]);
-        ptx::mbarrier_init(&shared_.full[page], 1);
+        ptx::mbarrier_init(&shared_.full[page], Copies::kArrivals);
         ptx::mbarrier_init(&shared_.empty[page], kComputeWarps);
       }
       ptx::fence_proxy_async();

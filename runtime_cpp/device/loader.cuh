@@ -4,7 +4,7 @@
 // A lone thread waits out the latency of every instruction, and the bus with it, so the path of a page is kept short.
 #pragma once
 
-#include "device/shared.cuh"
+#include "device/copier.cuh"
 
 namespace mpkc {
 
@@ -16,7 +16,7 @@ class Loader {
   // Fills the next page with what this worker alone reads.
   MPKC_DEVICE bool load_page(const void* from, uint32_t bytes) {
     if (!await_turn()) return false;
-    ptx::bulk_copy(shared_.ring[next_.page], from, bytes, &shared_.full[next_.page]);
+    Copies::copy(shared_, next_.page, from, bytes);
     next_.advance();
     return true;
   }
@@ -25,8 +25,7 @@ class Loader {
   template <int kMost, int kFromStride, int kToStride>
   MPKC_DEVICE bool load_rows(const void* from, uint32_t bytes, int rows) {
     if (!await_turn()) return false;
-    ptx::bulk_gather<kMost, kFromStride, kToStride, true>(shared_.ring[next_.page], from, bytes, rows,
-                                                          &shared_.full[next_.page]);
+    Copies::gather<kMost, kFromStride, kToStride, true>(shared_, next_.page, from, bytes, rows);
     next_.advance();
     return true;
   }
@@ -35,8 +34,7 @@ class Loader {
   template <int kMost = 1, int kFromStride = 0, int kToStride = 0>
   MPKC_DEVICE bool load_wide(const void* from, uint32_t bytes, int pieces = 1) {
     if (!await_empty()) return false;
-    ptx::bulk_gather<kMost, kFromStride, kToStride>(shared_.ring[next_.page], from, bytes, pieces,
-                                                    &shared_.full[next_.page]);
+    Copies::gather<kMost, kFromStride, kToStride, false>(shared_, next_.page, from, bytes, pieces);
     next_.advance();
     return true;
   }
@@ -70,7 +68,7 @@ class Loader {
     const bool listed = wait([&] {
       if (done < bytes && ptx::cycles() - last >= kCycles) {
         last = ptx::cycles();
-        ptx::prefetch(later + done, least(bytes - done, +kBytes)), done += kBytes;
+        Copies::prefetch(later + done, least(bytes - done, +kBytes)), done += kBytes;
       }
       return !ptx::flag_acquire(wanted);
     });
@@ -105,6 +103,7 @@ class Loader {
       drain();
       ptx::flag_release(&shared_.loaders_stopped[jit], era_);
     }
+    Copies::close(shared_);
   }
 
   const Launch& launch;

@@ -24,11 +24,12 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
     shared.era = shared.loaders_stopped[0] = shared.loaders_stopped[1] = 0;
     shared.jit_issued = shared.jit_loaded = shared.routing.wanted = 0;
     shared.task_index = kNone;
+    if constexpr (kBeforeHopper) shared.orders_given = 0;
   }
   ptx::sync_warp();
   ptx::barrier_sync<kStartBarrier, kThreads>();
 
-  // 384 threads start with 168 registers each. The helpers hand theirs to the compute warps.
+  // 384 threads start with 168 registers each. From Hopper on, the helpers hand theirs to the compute warps.
   if (thread < kComputeThreads) {
     ptx::grow_registers<224>();
     Compute(launch, shared).run<Program>();
@@ -40,6 +41,8 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
       Controller<Program::kHasJit>(launch, shared).run();
     } else if (helper == 1 || loads_jit) {
       if (ptx::elect()) Loader(launch, shared).run<Program>(loads_jit);
+    } else if (kBeforeHopper && helper == 3) {
+      WarpCopies::run(shared);
     } else if (thread == kComputeThreads + 64) {
       run_watchdog(launch, shared);
     }
@@ -48,6 +51,8 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
 
 template <class Program>
 Kernel kernel_of() {
+  static_assert(!Program::kHasJit || (!kBeforeHopper && kRingPages == kMaxRingPages),
+                "just-in-time tasks need the copier's warp, and a ring with room for both kinds of task");
   return {megakernel<Program>, sizeof(Shared), Program::kVariants, Program::kHasJit};
 }
 

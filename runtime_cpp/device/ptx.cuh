@@ -22,6 +22,20 @@ struct Fp16 {};
 
 namespace mpkc::ptx {
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kSinceHopper = true;
+#define MPKC_PHASE_TEST "try_wait"
+#else
+constexpr bool kSinceHopper = false;
+#define MPKC_PHASE_TEST "test_wait"
+#endif
+// With sm_120, a copy that may be for another block of a cluster becomes a call.
+#if __CUDA_ARCH__ >= 1200
+#define MPKC_BULK_COPY "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+#else
+#define MPKC_BULK_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#endif
+
 // Each call reads it anew. Otherwise the compiler keeps every task's addresses live across all tasks, and spills.
 MPKC_DEVICE int thread_index() {
   int index;
@@ -38,11 +52,11 @@ MPKC_DEVICE uint32_t shared_address(const void* p) { return __cvta_generic_to_sh
 
 template <int kCount>
 MPKC_DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  if constexpr (kSinceHopper) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 template <int kCount>
 MPKC_DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+  if constexpr (kSinceHopper) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 // ---- Time ----
@@ -66,6 +80,7 @@ MPKC_DEVICE void spin() {}
 MPKC_DEVICE void sync_warp() { __syncwarp(); }
 // True in one lane of a whole warp. Unlike a test of the lane, it lets the compiler issue that lane's copies directly.
 MPKC_DEVICE bool elect() {
+  if constexpr (!kSinceHopper) return thread_index() % 32 == 0;
   uint32_t chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
@@ -101,7 +116,8 @@ MPKC_DEVICE void mbarrier_arrive(uint64_t* barrier) {
 // True once the phase of this parity has completed. May block for a short while first.
 MPKC_DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) {
   uint32_t done;
-  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+  asm volatile("{ .reg .pred p; mbarrier." MPKC_PHASE_TEST
+               ".parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                : "=r"(done)
                : "r"(shared_address(barrier)), "r"(parity)
                : "memory");
@@ -111,11 +127,9 @@ MPKC_DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) {
 MPKC_DEVICE void stream(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
+  asm volatile(MPKC_BULK_COPY ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes),
+               "r"(barrier), "l"(policy)
+               : "memory");
 }
 // Arrives on `barrier`, whose phase then completes when the bytes have landed.
 MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
@@ -136,8 +150,7 @@ MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pie
     if constexpr (kStreamed)
       return stream(target + piece * kToStride, static_cast<const char*>(from) + int64_t(piece) * kFromStride, bytes,
                     signal);
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     target + piece * kToStride),
+    asm volatile(MPKC_BULK_COPY " [%0], [%1], %2, [%3];" ::"r"(target + piece * kToStride),
                  "l"(static_cast<const char*>(from) + int64_t(piece) * kFromStride), "r"(bytes), "r"(signal)
                  : "memory");
   };
@@ -156,9 +169,24 @@ MPKC_DEVICE void prefetch(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 // Orders ordinary accesses before it with bulk copies after it.
-MPKC_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
+MPKC_DEVICE void fence_proxy_async() {
+  if constexpr (kSinceHopper) asm volatile("fence.proxy.async;" ::: "memory");
+}
 // The same for shared memory alone, which costs far less.
-MPKC_DEVICE void fence_proxy_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+MPKC_DEVICE void fence_proxy_async_shared() {
+  if constexpr (kSinceHopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// ---- Copies before Hopper ----
+
+// Of 16 bytes, from L2.
+MPKC_DEVICE void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+// The thread's arrival happens once its copies have landed.
+MPKC_DEVICE void arrive_after_copies(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
 
 // ---- Global memory ----
 

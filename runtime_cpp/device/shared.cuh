@@ -10,9 +10,14 @@ namespace mpkc {
 constexpr int kComputeWarps = 8;
 constexpr int kComputeThreads = 32 * kComputeWarps;
 constexpr int kPageBytes = 16384;
-constexpr int kUsedPages = MPKC_RING_PAGES;  // the generated source sets it; just-in-time tasks use all
-constexpr int kWarpScratchBytes = 4352;      // 16 rows of 128 activations, padded against bank conflicts
+constexpr int kWarpScratchBytes = 4352;  // 16 rows of 128 activations, padded against bank conflicts
 constexpr int kBlockScratchBytes = 4096;
+
+// The generated source defines the macros. Before Hopper there are no bulk copies, and a thread has 168 registers.
+constexpr bool kBeforeHopper = MPKC_BEFORE_HOPPER;
+constexpr int kRingPages = (MPKC_SHARED_KB - 51) * 1024 / kPageBytes;
+constexpr int kUsedPages = MPKC_RING_PAGES < kRingPages ? MPKC_RING_PAGES : kRingPages;  // just-in-time tasks use all
+static_assert(kRingPages >= 3 && kRingPages <= kMaxRingPages);
 
 // Named barriers. The controller warp joins the compute warps on the last two.
 constexpr int kStartBarrier = 0, kComputeBarrier = 1, kGateBarrier = 2, kDoneBarrier = 3;
@@ -34,6 +39,17 @@ struct Routing {
   float weights[kMaxRows][kMaxChosen];
 };
 
+// From the loader to the copier; see copier.cuh.
+struct CopyOrder {
+  const uint8_t* from;
+  uint32_t page;  // kNone ends the copier
+  uint32_t bytes;
+  int32_t pieces;
+  uint32_t from_stride, to_stride;
+};
+constexpr uint32_t kCopyOrders = 16;
+static_assert(kCopyOrders > kRingPages);
+
 struct Shared {
   alignas(128) uint8_t ring[kRingPages][kPageBytes];
   alignas(128) uint8_t warp_scratch[kComputeWarps][kWarpScratchBytes];
@@ -53,8 +69,11 @@ struct Shared {
   uint32_t task_index;  // what the controller waits for or on
   uint32_t halted;      // the launch is over, or its deadline has passed
   Routing routing;
+
+  uint32_t orders_given;
+  CopyOrder orders[kBeforeHopper ? kCopyOrders : 1];
 };
-static_assert(sizeof(Shared) <= 227 * 1024, "the ring and scratch areas exceed the 227 KB that one block may have");
+static_assert(sizeof(Shared) <= MPKC_SHARED_KB * 1024, "the ring and scratch areas exceed what one block may have");
 
 // Every wait in a worker is this loop, and the watchdog (watchdog.cuh) is its deadline. A halted worker
 // falls through its remaining waits rather than leaving, so no warp is stranded at a barrier; it signals

@@ -131,15 +131,19 @@ void Machine::arrive(Block& block, Mbarrier& barrier) {
   notify(block);
 }
 
-void Machine::start_copy(void* to, std::vector<char> bytes, Mbarrier& barrier) {
+void Machine::start_transfer(void* to, std::vector<char> bytes) {
   std::memset(to, 0xFF, bytes.size());
-  copies_.push_back({warp_->block, to, std::move(bytes), &barrier});
+  warp_->transfers[lane_].push_back({to, std::move(bytes)});
+}
+
+void Machine::arrive_after_transfers(Mbarrier& barrier) {
+  copies_.push_back({warp_->block, std::exchange(warp_->transfers[lane_], {}), &barrier});
 }
 
 void Machine::land_a_copy() {
   std::swap(copies_[random_() % copies_.size()], copies_.back());
   const Copy& copy = copies_.back();
-  std::copy(copy.bytes.begin(), copy.bytes.end(), static_cast<char*>(copy.to));
+  for (const auto& [to, bytes] : copy.transfers) std::copy(bytes.begin(), bytes.end(), static_cast<char*>(to));
   arrive(*copy.block, *copy.barrier);
   copies_.pop_back();
 }

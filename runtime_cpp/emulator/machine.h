@@ -14,6 +14,12 @@ namespace mpkc::emulator {
 constexpr int kWarps = kThreads / 32;
 struct Block;
 
+// The source has been read, and lands later; until then the destination holds NaN.
+struct Transfer {
+  void* to;
+  std::vector<char> bytes;
+};
+
 struct Warp {
   Block* block;
   int index;
@@ -22,6 +28,7 @@ struct Warp {
   bool queued = false;
   void* operands[32];  // of that instruction, on each lane's stack
   Fiber fibers[32];
+  std::vector<Transfer> transfers[32];  // that no barrier waits for yet
 };
 
 struct NamedBarrier {
@@ -64,14 +71,14 @@ class Machine {
   void note_progress() { idle_tick_ = 0; }
 
   void arrive(Block& block, Mbarrier& barrier);
-  // The source has been read, and lands later; until then the destination holds NaN.
-  void start_copy(void* to, std::vector<char> bytes, Mbarrier& barrier);
+  void start_transfer(void* to, std::vector<char> bytes);
+  // The calling thread's transfers land together, and then it arrives.
+  void arrive_after_transfers(Mbarrier& barrier);
 
  private:
   struct Copy {
     Block* block;
-    void* to;
-    std::vector<char> bytes;
+    std::vector<Transfer> transfers;
     Mbarrier* barrier;
   };
 

@@ -150,8 +150,15 @@ void copy_pieces(void* to, uint32_t to_stride, const void* from, uint32_t from_s
   std::vector<char> image(pieces ? (pieces - 1) * to_stride + bytes : 0, char(0xFF));
   for (uint64_t i = 0; i < pieces; ++i)
     std::memcpy(&image[i * to_stride], static_cast<const char*>(from) + i * from_stride, bytes);
-  Machine::current().start_copy(to, std::move(image), as_mbarrier(barrier));
+  Machine::current().start_transfer(to, std::move(image));
+  arrive_after_copies(barrier);
 }
+
+void copy_async(void* to, const void* from) {
+  require_alignment(reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from), 16, "cp.async");
+  Machine::current().start_transfer(to, {static_cast<const char*>(from), static_cast<const char*>(from) + 16});
+}
+void arrive_after_copies(uint64_t* barrier) { Machine::current().arrive_after_transfers(as_mbarrier(barrier)); }
 
 void flag_set(uint32_t* flag, uint32_t value) {
   *flag = value;

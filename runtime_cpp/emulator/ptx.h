@@ -75,6 +75,8 @@ inline void prefetch(const void* from, uint32_t bytes) {
   emulator::require_alignment(reinterpret_cast<uintptr_t>(from) | bytes, 16, "cp.async.bulk.prefetch");
   static_cast<void>(static_cast<const volatile char*>(from)[bytes - 1]);
 }
+void copy_async(void* to, const void* from);
+void arrive_after_copies(uint64_t* barrier);
 inline void fence_proxy_async() {}
 inline void fence_proxy_async_shared() {}
 

@@ -88,8 +88,10 @@ typedef struct mpkc_options {
    * `group`: a text of up to 64 bytes that no other group has, such as mpkc_make_group_id gives. */
   const char* group;
   int32_t rank;
-  int32_t alone;        /* for timing only: runs rank 0 without the others, so its results are wrong */
-  int32_t no_run_ahead; /* for comparison: a task that has an event loads nothing before it */
+  int32_t alone;         /* for timing only: runs rank 0 without the others, so its results are wrong */
+  int32_t no_run_ahead;  /* for comparison: a task that has an event loads nothing before it */
+  uint32_t steps_before; /* for tests of wrap-around: event counters start as if each graph had run so many steps */
+  int32_t edited_graph;  /* for debugging: takes a graph.bin with other tiles or buffers, which may fault */
 } mpkc_options;
 
 typedef struct mpkc_info {

@@ -1,6 +1,8 @@
 // The C API with ownership and exceptions.
 #pragma once
 
+#include <dlfcn.h>
+
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -23,30 +25,69 @@ void checked(Function function, Arguments... arguments) {
   if (const mpkc_status status = function(arguments..., &error)) throw Error(status, error.message);
 }
 
+// clang-format off
+#define MPKC_EACH_FUNCTION(X)                                                                                    \
+  X(create) X(destroy) X(make_group_id) X(follow) X(describe) X(describe_port) X(describe_shape) X(run)          \
+  X(enqueue) X(read_buffer) X(trace_step) X(read_trace) X(submit) X(wait) X(advance) X(poll) X(cancel)           \
+  X(get_statistics) X(sequence_open) X(sequence_append) X(sequence_tokens) X(sequence_truncate) X(sequence_close)
+// clang-format on
+
+// One library's functions. All libraries export the same names, so a program links to one at most, and opens the rest.
+struct Api {
+#define MPKC_MEMBER(name) decltype(&mpkc_##name) name;
+  MPKC_EACH_FUNCTION(MPKC_MEMBER)
+#undef MPKC_MEMBER
+
+  static Api linked() {
+#define MPKC_ADDRESS(name) &mpkc_##name,
+    return {MPKC_EACH_FUNCTION(MPKC_ADDRESS)};
+#undef MPKC_ADDRESS
+  }
+
+  // The library stays loaded until the program ends.
+  static Api open(const std::string& library) {
+    void* const handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (!handle) throw Error(MPKC_BAD_ARTIFACT, dlerror());
+    const auto find = [&](const char* name) -> void* {
+      if (void* const function = dlsym(handle, name)) return function;
+      throw Error(MPKC_BAD_ARTIFACT, library + " lacks " + name + "; compile the model again");
+    };
+#define MPKC_ADDRESS(name) reinterpret_cast<decltype(&mpkc_##name)>(find("mpkc_" #name)),
+    return {MPKC_EACH_FUNCTION(MPKC_ADDRESS)};
+#undef MPKC_ADDRESS
+  }
+};
+#undef MPKC_EACH_FUNCTION
+
 class Model {
  public:
-  explicit Model(const std::string& folder, const mpkc_options* options = nullptr) {
+  // With the library that the program is linked to.
+  explicit Model(const std::string& folder, const mpkc_options* options = nullptr)
+      : Model(Api::linked(), folder, options) {}
+  Model(const Api& api, const std::string& folder, const mpkc_options* options = nullptr)
+      : api_(api), handle_(nullptr, api.destroy) {
     mpkc_model* handle;
-    checked(mpkc_create, folder.c_str(), options, &handle);
+    checked(api_.create, folder.c_str(), options, &handle);
     handle_.reset(handle);
   }
 
+  const Api& api() const { return api_; }
   mpkc_model* handle() const { return handle_.get(); }
 
   mpkc_info describe() const {
     mpkc_info info = {};
     info.size = sizeof info;
-    checked(mpkc_describe, handle(), &info);
+    checked(api_.describe, handle(), &info);
     return info;
   }
 
-  void follow() { checked(mpkc_follow, handle()); }
+  void follow() { checked(api_.follow, handle()); }
 
   void run(const std::vector<mpkc_named_tensor>& tensors, void* stream = nullptr) {
-    checked(mpkc_run, handle(), tensors.data(), tensors.size(), stream);
+    checked(api_.run, handle(), tensors.data(), tensors.size(), stream);
   }
   void enqueue(const std::vector<mpkc_named_tensor>& tensors, void* stream = nullptr) {
-    checked(mpkc_enqueue, handle(), tensors.data(), tensors.size(), stream);
+    checked(api_.enqueue, handle(), tensors.data(), tensors.size(), stream);
   }
 
   // Returns the new tokens, which are chosen greedily.
@@ -55,7 +96,7 @@ class Model {
     request.tokens = prompt.data();
     request.token_count = prompt.size();
     request.max_new_tokens = max_new_tokens;
-    if (stream) checked(mpkc_advance, handle(), 0, stream);
+    if (stream) checked(api_.advance, handle(), 0, stream);
     std::vector<int32_t> tokens;
     this->stream(request, [&](int32_t token) { tokens.push_back(token); });
     return tokens;
@@ -66,28 +107,26 @@ class Model {
   mpkc_finish stream(mpkc_request request, OnToken on_token) {
     request.size = sizeof request;
     uint64_t id;
-    checked(mpkc_submit, handle(), &request, &id);
+    checked(api_.submit, handle(), &request, &id);
     mpkc_finish finish = MPKC_RUNNING;
     try {
       while (finish == MPKC_RUNNING) {
         int32_t token;
         size_t count;
-        checked(mpkc_wait, handle(), &id, 1, nullptr, UINT32_MAX, 0);
-        checked(mpkc_poll, handle(), id, &token, 1, &count, &finish);
+        checked(api_.wait, handle(), &id, 1, nullptr, UINT32_MAX, 0);
+        checked(api_.poll, handle(), id, &token, 1, &count, &finish);
         if (count) on_token(token);
       }
     } catch (...) {
-      mpkc_cancel(handle(), id, nullptr);
+      api_.cancel(handle(), id, nullptr);
       throw;
     }
     return finish;
   }
 
  private:
-  struct Destroy {
-    void operator()(mpkc_model* model) const { mpkc_destroy(model); }
-  };
-  std::unique_ptr<mpkc_model, Destroy> handle_;
+  Api api_;
+  std::unique_ptr<mpkc_model, decltype(&mpkc_destroy)> handle_;
 };
 
 }  // namespace mpkc

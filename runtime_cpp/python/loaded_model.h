@@ -28,17 +28,19 @@ class LoadedModel {
     take(given, "steps_a_launch", options.steps_a_launch), take(given, "fill", options.fill);
     std::string group;
     take(given, "group", group), take(given, "rank", options.rank), take(given, "alone", options.alone);
-    take(given, "no_run_ahead", options.no_run_ahead);
-    if (options.no_run_ahead) require(library_.follow);
+    take(given, "no_run_ahead", options.no_run_ahead), take(given, "steps_before", options.steps_before);
+    if (options.no_run_ahead || options.steps_before) require(library_.follow);
     options.group = group.empty() ? nullptr : group.c_str();
     options.interrupted = [](void*) {
       const py::gil_scoped_acquire locked;
       return PyErr_CheckSignals();
     };
     if (options.kv_positions || options.step_rows || options.steps_a_launch || options.fill) require(serves());
-    options.size = library_.follow ? sizeof options
-                   : serves()      ? offsetof(mpkc_options, group)
-                                   : offsetof(mpkc_options, kv_positions);
+    take(given, "edited_graph", options.edited_graph);
+    options.size = options.edited_graph ? sizeof options
+                   : library_.follow    ? offsetof(mpkc_options, edited_graph)
+                   : serves()           ? offsetof(mpkc_options, group)
+                                        : offsetof(mpkc_options, kv_positions);
     call(library_.create, folder.c_str(), &options, &handle_);
   }
   LoadedModel(const LoadedModel&) = delete;

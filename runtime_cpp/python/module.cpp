@@ -78,15 +78,17 @@ void define_format(py::module_& module) {
   module.attr("MAX_ROW_RANK") = format::kMaxRowRank;
   module.attr("MAX_RANK") = format::kMaxRank;
   module.attr("MAX_GRAPHS") = kMaxGraphs;
+  module.attr("MAX_TASKS") = kMaxTasks;
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_PORTS") = kMaxPorts;
   module.attr("MAX_STOP_TOKENS") = kMaxStopTokens;
   module.attr("KV_PAGE_POSITIONS") = kKvPagePositions;
-  module.attr("RING_PAGES") = kRingPages;
+  module.attr("RING_PAGES") = kMaxRingPages;
   module.attr("UNIT_COLUMNS") = kUnitColumns;
   module.attr("PACKED_UNIT_BYTES") = sizeof(PackedUnit);
   module.attr("MOST_ESCAPES") = PackedUnit::kMostEscapes;
   module.def("read_blob", read_blob);
+  module.def("layout_checksum", [](const std::string& path) { return Blob(path).layout_checksum(); });
   module.def("checksum", [](const py::array_t<uint8_t, py::array::c_style>& bytes, uint64_t offset) {
     return format::checksum(bytes.data(), bytes.size(), offset);
   });

@@ -1,6 +1,7 @@
 #include "src/blob.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "src/file.h"
 
@@ -39,6 +40,9 @@ class BlobReader {
     if (!holds) fail(MPKC_BAD_ARTIFACT, file_.path, " is damaged: ", fault, "; copy it or compile the model again");
   }
   void require_text(uint32_t offset) const { require(offset < blob_.text.size(), "a name lies outside the text"); }
+  void require_size(const uint32_t* sizes, uint32_t rank) const {
+    require(std::accumulate(sizes, sizes + rank, 1.0, std::multiplies<>()) <= 0x1p40, "a tensor is too large");
+  }
 
   void read_header() {
     format::Header& header = blob_.header = {};
@@ -82,16 +86,20 @@ class BlobReader {
     require(model.workers >= 1 && model.workers <= 1024 && model.loads_in_flight >= 1, "the workers are out of range");
     require(!model.is_decoder || (model.max_context - 1 < 1u << 24 && model.vocabulary - 1 < 1u << 30),
             "the context or the vocabulary is out of range");
+    for (int32_t token : model.stop_tokens)
+      require(token == -1 || uint32_t(token) < model.vocabulary, "a stop token is outside the vocabulary");
     require(blob_.ports.size() >= 2 && blob_.ports.size() <= kMaxPorts, "the number of ports is out of range");
     for (const format::Port& port : blob_.ports) {
       require_text(port.name);
       require(port.row_rank <= format::kMaxRowRank, "a port has too many dimensions");
+      require_size(port.row_shape, port.row_rank);
     }
     require(
         !blob_.is_general() || (!model.is_decoder && blob_.shapes.size() == blob_.graphs.size() * blob_.ports.size()),
         "its shapes don't fit its graphs and ports");
     for (const format::Shape& shape : blob_.shapes) {
       require(shape.rank <= format::kMaxRank && shape.element <= format::kAnyInt, "a shape is malformed");
+      require_size(shape.sizes, shape.rank);
     }
   }
 
@@ -159,7 +167,8 @@ class BlobReader {
       check_graph(graph, blob_.tasks.data() + tasks, blob_.events.data() + events);
       tasks += graph.task_count, events += graph.event_count, rows = graph.rows;
     }
-    require(rows && blob_.graphs.size() <= kMaxGraphs && tasks == blob_.tasks.size() && tasks < kMaxTasks,
+    require(rows && blob_.graphs.size() <= kMaxGraphs && tasks == blob_.tasks.size() && tasks < kMaxTasks &&
+                events == blob_.events.size(),
             "the number of graphs or tasks is out of range");
     require(!blob_.model.is_decoder || blob_.header.version < 2 || rows >= kPanelRows, "a decoder has no wide graph");
   }
@@ -168,6 +177,11 @@ class BlobReader {
     std::vector<uint32_t> triggers(graph.event_count);
     const bool has_jit =
         std::any_of(tasks, tasks + graph.task_count, [](const auto& task) { return task.worker == kNone; });
+    for (const format::Event* event = events; event < events + graph.event_count; ++event) {
+      require(event->first_task == kNone ? event->last_task == kNone
+                                         : event->first_task <= event->last_task && event->last_task < graph.task_count,
+              "an event names no task");
+    }
     for (uint32_t i = 0; i < graph.task_count; ++i) {
       const format::Task& task = tasks[i];
       require(task.operator_index < blob_.operators.size() &&
@@ -203,6 +217,20 @@ Blob::Blob(const std::string& path) { BlobReader(path, *this).read(); }
 
 format::Slice Blob::slice_of(size_t piece) const {
   return slices.empty() ? format::Slice{kNone, 0, buffers[pieces[piece].buffer].columns} : slices[piece];
+}
+
+uint64_t Blob::layout_checksum() const {
+  std::vector<uint32_t> words = {model.is_decoder, model.element, model.max_context,
+                                 model.vocabulary, split.ranks,   split.head_rows};
+  const auto add = [&](const auto& records) {
+    const uint32_t* first = reinterpret_cast<const uint32_t*>(records.data());
+    words.insert(words.end(), first, first + records.size() * sizeof records[0] / 4);
+  };
+  add(ports), add(shapes), add(buffers), add(operators);
+  for (const format::Graph& graph : graphs) words.insert(words.end(), {graph.rows, graph.task_count});
+  for (const format::Task& task : tasks)
+    words.insert(words.end(), {task.operator_index, task.tile, task.row, task.rows, task.column, task.columns});
+  return format::checksum(words.data(), words.size() * 4);
 }
 
 uint32_t Blob::max_batch() const {

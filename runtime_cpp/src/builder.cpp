@@ -79,9 +79,20 @@ void produce(const fs::path& result, const Command& command, const std::string& 
   }
 }
 
+// What killed builds have left. No compiler takes a day.
+void sweep(const fs::path& cache) {
+  std::error_code gone;
+  for (const auto& entry : fs::directory_iterator(cache)) {
+    if (entry.path().filename().string().rfind(".partial-", 0)) continue;
+    const auto written = entry.last_write_time(gone);
+    if (!gone && fs::file_time_type::clock::now() - written > std::chrono::hours(24)) fs::remove(entry, gone);
+  }
+}
+
 int build(const BuildJob& job) {
   const fs::path folder = fs::absolute(job.folder), cache = fs::absolute(job.cache);
   fs::create_directories(cache);
+  sweep(cache);
   Command compile = job.compile;
   Digest common;
   common.add(run_command({compile.at(0)}, folder, {"--version"}));

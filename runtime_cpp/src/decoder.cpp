@@ -7,6 +7,8 @@
 
 namespace mpkc {
 
+constexpr size_t kMaxRequests = 1 << 20;
+
 Decoder::Decoder(Session& session, const mpkc_options& options)
     : session_(session),
       model_(session.blob.model),
@@ -51,6 +53,9 @@ Sampling Decoder::sampling_of(const mpkc_request& given, Purpose purpose) const 
 
 uint64_t Decoder::submit(const mpkc_request& given, float* logits, Purpose purpose) {
   const Lock lock(mutex_);
+  if (requests_.size() >= kMaxRequests) {
+    fail(MPKC_INVALID_ARGUMENT, "a model may have ", kMaxRequests, " open requests; poll or cancel some first");
+  }
   Sequence alone;
   Sequence& sequence = given.sequence ? find_sequence(given.sequence, true) : alone;
   const size_t before = sequence.tokens.size(), count = given.tokens ? given.token_count : 0;

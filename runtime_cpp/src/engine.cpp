@@ -123,6 +123,7 @@ void Engine::start_afresh() {
   const auto serving = std::make_unique<Serving>();
   serving->statistics = mailbox().statistics;
   serving->statistics.free_pages = session_.kv_pages();
+  std::fill(std::begin(serving->epochs), std::end(serving->epochs), session_.steps_before);
   std::vector<int32_t> pages(session_.kv_pages());
   std::iota(pages.rbegin(), pages.rend(), 0);
   platform::upload(serving_.get(), serving.get(), sizeof(Serving), background_.stream());

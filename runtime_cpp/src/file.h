@@ -14,8 +14,14 @@ namespace mpkc {
 
 class File {
  public:
-  explicit File(const std::string& path) : path(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+  // Opening a pipe would wait for its writer.
+  explicit File(const std::string& path)
+      : path(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     if (descriptor_ < 0) fail(MPKC_BAD_ARTIFACT, "can't open ", path, ": ", std::strerror(errno));
+    if (is_lfs_pointer()) {
+      close(descriptor_);
+      fail(MPKC_BAD_ARTIFACT, path, " is a Git LFS pointer; `git lfs pull` fetches the file");
+    }
   }
   File(const File&) = delete;
   ~File() { close(descriptor_); }
@@ -38,6 +44,12 @@ class File {
   const std::string path;
 
  private:
+  bool is_lfs_pointer() const {
+    constexpr char kStart[] = "version https://git-lfs";
+    char start[sizeof kStart] = {};
+    return pread(descriptor_, start, sizeof start - 1, 0) > 0 && !std::strcmp(start, kStart);
+  }
+
   const int descriptor_;
 };
 

@@ -52,7 +52,7 @@ void Plain::launch(const Binding& binding, platform::Stream stream, bool wait) {
   recorded_ |= recording;
   std::vector<uint32_t> epochs = std::exchange(epochs_, {});
   Launch arguments = session_.prepare_launch(epochs.empty() || recording, stream);
-  epochs.resize(arguments.graph_count);
+  epochs.resize(arguments.graph_count, session_.steps_before);
   arguments.graph = binding.graph, arguments.epoch = recording ? 0 : epochs[binding.graph];
   arguments.total_rows = binding.rows,
   arguments.max_steps = ceil_div(binding.rows, arguments.graphs[binding.graph].rows);

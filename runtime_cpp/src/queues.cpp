@@ -54,7 +54,7 @@ void Queues::add_graph(const format::Graph& graph, uint32_t first_task, uint32_t
     starts_.push_back(queued_.size());
     queued_.insert(queued_.end(), queue.begin(), queue.end());
   }
-  const uint32_t jit_pages = jit_tasks == 0 ? 0 : jit_tasks == graph.task_count ? kRingPages : kSharedJitPages;
+  const uint32_t jit_pages = jit_tasks == 0 ? 0 : jit_tasks == graph.task_count ? kMaxRingPages : kSharedJitPages;
   graphs_.push_back({graph.rows, end_event, blob_.events[end_event].trigger_count, jit_pages});
   while (jit_tasks && scheduler_capacity_ < graph.event_count) scheduler_capacity_ *= 2;
 }

@@ -13,6 +13,7 @@ constexpr uint32_t kDefaultDeadlineMs = 10000;
 
 Session::Session(const std::string& folder, const mpkc_options& options)
     : blob(folder + "/graph.bin"),
+      steps_before(options.steps_before),
       deadline_ms_(options.deadline_ms ? options.deadline_ms : kDefaultDeadlineMs),
       fill_(mpkc_fill(options.fill)) {
   if (blob.split.ranks == 1) {
@@ -35,10 +36,16 @@ void Session::load(const std::string& folder, const mpkc_options& options) {
   common_.loads_in_flight = options.loads_in_flight ? options.loads_in_flight : blob.model.loads_in_flight;
   common_.no_run_ahead = options.no_run_ahead;
   common_.jitter_seed = options.jitter_seed, common_.deadline_ns = deadline_ms_ * uint64_t(1000000);
-  if (common_.loads_in_flight >= kRingPages) fail(MPKC_INVALID_ARGUMENT, "loads_in_flight must be below ", kRingPages);
+  if (common_.loads_in_flight >= kMaxRingPages)
+    fail(MPKC_INVALID_ARGUMENT, "loads_in_flight must be below ", kMaxRingPages);
   if (options.fill > MPKC_FILL_NAN) fail(MPKC_INVALID_ARGUMENT, "fill must be an mpkc_fill, not ", options.fill);
   if (options.weight_count && !options.weights) fail(MPKC_INVALID_ARGUMENT, "the list of weights is null");
   const platform::Properties device = check_device(folder);
+  if (!options.edited_graph && blob.layout_checksum() != kLayoutChecksum) {
+    fail(MPKC_BAD_ARTIFACT, folder,
+         "/graph.bin is damaged: its tiles or buffers are not those that the library was built for; copy it or compile "
+         "the model again");
+  }
   device_name = device.name;
   size_cache(options.kv_positions, device);
   if (group) kv_pages_ = group->least(kv_pages_, "size its cache"), group->map_memory();
@@ -126,6 +133,13 @@ platform::Properties Session::check_device(const std::string& folder) const {
   return device;
 }
 
+const char* Session::memory_remedy(bool has_positions, bool without_cache) const {
+  if (!blob.model.is_decoder) return "a smaller --dim or --max-batch, or a 16-bit --dtype, needs less";
+  if (without_cache)
+    return "that is too little even without the KV cache: try --weights packed, fewer --prefill-rows, or --tp";
+  return has_positions ? "fewer --kv-positions shrink the KV cache" : "a lower --max-context shrinks the KV cache";
+}
+
 // By default it holds a context for each request of a step, or as much as fits beside a tenth of the free memory.
 void Session::size_cache(uint64_t positions, const platform::Properties& device) {
   if (positions && (positions < blob.model.max_context || positions >> 32)) {
@@ -144,14 +158,23 @@ void Session::size_cache(uint64_t positions, const platform::Properties& device)
   kv_pages_ = positions ? (positions + kKvPagePositions - 1) / kKvPagePositions : fitting;
   if (const double needed = others + double(page_bytes) * kv_pages_; needed > device.free_bytes) {
     fail(MPKC_OUT_OF_MEMORY, "the model needs ", uint64_t(needed / (1 << 20)), " MiB, and the ", device.name, " has ",
-         device.free_bytes >> 20, " MiB free; ",
-         positions ? "fewer --kv-positions shrink" : "a lower --max-context shrinks", " the KV cache");
+         device.free_bytes >> 20, " MiB free; ", memory_remedy(positions, others > device.free_bytes));
   }
+}
+
+void Session::advance_counters(platform::Stream stream) {
+  if (platform::is_capturing(stream))
+    fail(MPKC_INVALID_ARGUMENT, "a CUDA graph can't record a model with steps_before");
+  std::vector<uint32_t> counters(counter_bytes() / 4);
+  for (size_t i = 0; i < blob.events.size(); ++i)
+    counters[i * kCounterStride] = steps_before * blob.events[i].trigger_count;
+  platform::upload(counters_.get(), counters.data(), counter_bytes(), stream);
 }
 
 Launch Session::prepare_launch(bool afresh, platform::Stream stream) {
   if (afresh) {
     platform::fill(counters_.get(), 0, counter_bytes(), stream);
+    if (steps_before) advance_counters(stream);
     for (size_t i = 0; i < buffers_.size(); ++i) {
       if (blob.buffers[i].kind == format::kCounts) platform::fill(buffers_[i].get(), 0, blob.buffers[i].bytes, stream);
     }

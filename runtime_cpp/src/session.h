@@ -17,7 +17,7 @@ class Session {
   Session(const std::string& folder, const mpkc_options& options);
 
   // Clears what a launch starts from, and gives the arguments that don't depend on its work. `afresh` is for the first
-  // launch and for one after a failure: it also sets every counter back to zero.
+  // launch and for one after a failure: it also sets every counter back to its start.
   Launch prepare_launch(bool afresh, platform::Stream stream);
   // After a launch: the deadline that it passed or the value that it refused, if any.
   std::optional<Error> read_fault(platform::Stream stream) const;
@@ -33,6 +33,7 @@ class Session {
   uint64_t device_bytes() const;
 
   const Blob blob;
+  const uint32_t steps_before;  // the epoch that counters start from
   const Kernel kernel = generated_kernel();
   std::string device_name;
   Tracer tracer{blob.tasks.size()};
@@ -40,10 +41,12 @@ class Session {
 
  private:
   void load(const std::string& folder, const mpkc_options& options);
+  void advance_counters(platform::Stream stream);
   uint64_t size_of(const format::Buffer& buffer) const;
   uint64_t counter_bytes() const { return blob.events.size() * kCounterStride * 4; }
   platform::Properties check_device(const std::string& folder) const;
   void allocate_buffers(const std::string& folder, const mpkc_options& options);
+  const char* memory_remedy(bool has_positions, bool without_cache) const;
   void size_cache(uint64_t positions, const platform::Properties& device);
 
   const uint32_t deadline_ms_;

@@ -48,10 +48,13 @@ struct Attention {
     Share<Op> share(self.shared.plan, task.tile % Op::kShares);
     bool waited = false;
     for (Part part = {}; share.next(part); waited = true) {
+      self.spare_registers();
       prepare_vectors(task, self, part, heads, waited);
       self.sync();
+      self.spare_registers();
       attend(task, self, part, heads);
       self.sync();
+      self.spare_registers();
       merge_warps(task, self, part, heads);
       if (part.first_share != part.last_share && is_last_to_store(task, self, part))
         merge_parts(task, self, part, heads);
@@ -136,8 +139,11 @@ struct Attention {
     }
   }
 
+  // The heads are the upper 8 rows of an mma. Where registers are few, the lower ones take the next 8 dimensions.
+  static constexpr int kFold = kBeforeHopper ? 2 : 1;
   struct Softmax {
-    float slope, top = -INFINITY, sum = 0, output[2 * kSteps][4] = {};
+    float slope, top = -INFINITY, sum = 0, sums[2 * kSteps / kFold][4] = {};
+    MPKC_DEVICE float* output(int piece) { return sums[piece / kFold] + piece % kFold * 2; }
   };
 
   static MPKC_DEVICE void attend(const Task& task, Compute& self, const Part& part, int heads) {
@@ -151,6 +157,7 @@ struct Attention {
     const uint32_t first_tile = part.first / kTilePositions, end_tile = ceil_div(part.end, kTilePositions);
     MPKC_NO_UNROLL
     for (uint32_t span = first_tile - first_tile % kSpanTiles; span < end_tile; span += kSpanTiles) {
+      self.spare_registers();
       const Page page = self.take_page();
       const uint32_t within = self.warp % kSpanTiles, tile = span + within;
       if (int(tile % kComputeWarps) == self.warp && tile >= first_tile && tile < end_tile) {
@@ -167,8 +174,8 @@ struct Attention {
     float* partial = self.scratch<float>(self.warp) + head * kStride;
     MPKC_UNROLL
     for (int n = 0; n < 2 * kSteps; ++n) {
-      reinterpret_cast<Words2*>(partial)[n * 4 + self.lane % 4] = {ptx::bits_of(softmax.output[n][0]),
-                                                                   ptx::bits_of(softmax.output[n][1])};
+      reinterpret_cast<Words2*>(partial)[n * 4 + self.lane % 4] = {ptx::bits_of(softmax.output(n)[0]),
+                                                                   ptx::bits_of(softmax.output(n)[1])};
     }
     if (self.lane % 4 == 0) partial[kPaddedDim] = softmax.top, partial[kPaddedDim + 1] = sum;
   }
@@ -210,12 +217,13 @@ struct Attention {
     const Words4 weights = {ptx::narrow_pair(T{}, scores[0], scores[1]), 0, ptx::narrow_pair(T{}, scores[2], scores[3]),
                             0};
     MPKC_UNROLL
-    for (int n = 0; n < 2 * kSteps; ++n) softmax.output[n][0] *= keep, softmax.output[n][1] *= keep;
+    for (int n = 0; n < 2 * kSteps; ++n) softmax.output(n)[0] *= keep, softmax.output(n)[1] *= keep;
+    const Words4 folded = kFold > 1 ? Words4{0, weights.x, 0, weights.z} : weights;
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Words4 value = ptx::load_matrices_transposed(values + step * step_bytes);
-      ptx::mma(T{}, softmax.output[2 * step], weights, value.x, value.y);
-      ptx::mma(T{}, softmax.output[2 * step + 1], weights, value.z, value.w);
+      ptx::mma(T{}, softmax.sums[2 * step / kFold], weights, value.x, value.y);
+      ptx::mma(T{}, softmax.sums[(2 * step + 1) / kFold], folded, value.z, value.w);
     }
   }
 
@@ -267,7 +275,7 @@ struct Attention {
   }
 
   static MPKC_DEVICE void merge_parts(const Task& task, Compute& self, const Part& part, int heads) {
-    constexpr int kBatch = 16, kQuads = ceil_div(kDim, 4);
+    constexpr int kBatch = kBeforeHopper ? 8 : 16, kQuads = ceil_div(kDim, 4);
     MPKC_NO_UNROLL
     for (int item = self.thread; item < heads * kQuads; item += kComputeThreads) {
       const int head = item / kQuads, dim = item % kQuads * 4;

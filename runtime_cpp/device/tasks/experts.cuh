@@ -39,7 +39,7 @@ struct ExpertUp {
       const int column = group * kGroupRows / Op::kProducts, outputs = groups * kGroupRows / Op::kProducts;
       const auto chose = [&](int row) { return Op::kRows == 1 || batch.rows >> row & 1; };
       // Where the input stays in scratch, other experts will need the other rows.
-      const auto is_live = [&](int row) { return Pass::kStagedOnce ? row < rows : chose(row); };
+      const auto is_live = [&](int row) { return kBeforeHopper || (Pass::kStagedOnce ? row < rows : chose(row)); };
       typename Pass::Operands operands[Pass::kItems] = {};
       int slot = 0;  // with more rows there is no register to find it early
       Pass::run(task, self, 0, rows, is_live, groups, is_first, gain_bound, squares, [&] {
@@ -66,8 +66,8 @@ struct ExpertUp {
   static MPKC_DEVICE void for_each_pass(const Routing& routing, uint32_t tile, Visit visit) {
     for_each_share<Op, kExpertGroups>(routing, tile, [&](Routing::Batch batch, int first, int end) {
       MPKC_NO_UNROLL
-      for (int group = first; group < end; group += Op::kGroups) {
-        if (!visit(batch, group, least(end - group, +Op::kGroups))) return false;
+      for (int group = first; group < end; group += Pass::kGroups) {
+        if (!visit(batch, group, least(end - group, +Pass::kGroups))) return false;
       }
       return true;
     });
@@ -132,7 +132,7 @@ struct ExpertDown {
     const Routing& routing = loader.routing();
     const int groups = ceil_div(task.columns, kGroupRows), count = routing.count;
     MPKC_NO_UNROLL
-    for (int group = 0; group < groups; group += Op::kGroups) {
+    for (int group = 0; group < groups; group += Pass::kGroups) {
       MPKC_NO_UNROLL
       for (int index = 0; index < count; ++index) {
         const uint32_t first = (routing.batches[index].expert * kPaddedWidth + task.column) / kGroupRows + group;
@@ -148,7 +148,7 @@ struct ExpertDown {
     for (int column = task.column; column < end; column += Pass::kPassOutputs) {
       const int outputs = least(end - column, +Pass::kPassOutputs);
       typename Pass::Operands operands[Pass::kItems] = {};
-      float biases[Pass::kItems] = {}, sums[Op::kGroups][Pass::kChains][4] = {};
+      float biases[Pass::kItems] = {}, sums[Pass::kGroups][Pass::kChains][4] = {};
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
         operands[i].load(task, row, column + at);
         if (Op::kHasBias) biases[i] = bias_of(task, self.shared.routing, row, column + at);
@@ -170,7 +170,7 @@ struct ExpertDown {
       Op::kPacked || Pass::kChunks > 1 ? kUnitBlocks : ceil_div(Pass::kBlocks, kComputeWarps);
   static constexpr int kHalves = Op::kRows > 8 ? 2 : 1;  // a lane has a row in each half of an mma's 16
   // A unit is a chunk of one expert. The inputs of several are loaded at once, so that they wait for L2 together.
-  static constexpr int kRoundUnits = Op::kGroups * kHalves > 4 ? 2 : 4;
+  static constexpr int kRoundUnits = Pass::kGroups * kHalves > 4 ? 2 : 4;
 
   static MPKC_DEVICE float bias_of(const Task& task, const Routing& routing, int row, int column) {
     float sum = 0;
@@ -193,7 +193,7 @@ struct ExpertDown {
   }
 
   static MPKC_DEVICE void accumulate(const Task& task, Compute& self, int groups,
-                                     float (&sums)[Op::kGroups][Pass::kChains][4]) {
+                                     float (&sums)[Pass::kGroups][Pass::kChains][4]) {
     const Routing& routing = self.shared.routing;
     const int units = routing.count * Pass::kChunks;
     int slots[kHalves] = {};
@@ -213,9 +213,10 @@ struct ExpertDown {
         slots[half] += chose && chunk == Pass::kChunks - 1;
       }
       MPKC_UNROLL
-      for (int i = 0; i < kRoundUnits * Op::kGroups; ++i) {
-        const int unit = round + i / Op::kGroups, group = i % Op::kGroups;
-        if (unit < units && group < groups) multiply(self, unit % Pass::kChunks, inputs[i / Op::kGroups], sums[group]);
+      for (int i = 0; i < kRoundUnits * Pass::kGroups; ++i) {
+        const int unit = round + i / Pass::kGroups, group = i % Pass::kGroups;
+        if (unit < units && group < groups)
+          multiply(self, unit % Pass::kChunks, inputs[i / Pass::kGroups], sums[group]);
       }
     }
   }

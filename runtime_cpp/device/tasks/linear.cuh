@@ -24,7 +24,7 @@ struct Linear {
     if constexpr (Op::kBorrowed) return load_borrowed(task, loader);
     const uint8_t* pass = operand<uint8_t>(task, 0) + task.column * Op::kProducts / kGroupRows * Pass::kGroupBytes;
     MPKC_NO_UNROLL
-    for (int left = groups_of(task); left > 0; left -= Op::kGroups, pass += Op::kGroups * Pass::kGroupBytes) {
+    for (int left = groups_of(task); left > 0; left -= Pass::kGroups, pass += Pass::kGroups * Pass::kGroupBytes) {
       if (!Pass::load(loader, pass, left)) return;
     }
   }
@@ -32,12 +32,13 @@ struct Linear {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int rows = Op::kRows == 1 ? 1 : Op::kFixed ? task.rows : self.rows(), groups = groups_of(task);
     const float gain_bound = Pass::bound_gains(task, self);
-    const auto is_live = [&](int row) { return row < rows; };
+    // A step's buffers have all kRows. Loading them spares registers; see NarrowPass::load_columns.
+    const auto is_live = [&](int row) { return (kBeforeHopper && !Op::kFixed) || row < rows; };
     Candidate best[kItems];
     float squares[Op::kRows] = {};
 
     MPKC_NO_UNROLL
-    for (int group = 0; group < groups; group += Op::kGroups) {
+    for (int group = 0; group < groups; group += Pass::kGroups) {
       const int column = task.column + group * kGroupRows / Op::kProducts;
       const int outputs = least<int>(task.column + task.columns - column, +kPassOutputs);
       typename Pass::Operands operands[kItems] = {};
@@ -73,7 +74,7 @@ struct Linear {
       MPKC_NO_UNROLL
       for (int column = 0; column < Op::kDepth; column += Pass::kChunkColumns) {
         MPKC_NO_UNROLL
-        for (int group = 0; group < Op::kGroups; ++group) {
+        for (int group = 0; group < Pass::kGroups; ++group) {
           const int row = pass + group / Op::kProducts * kGroupRows;
           if (row >= end) break;
           const uint16_t* from = (group % Op::kProducts ? second : first) + int64_t(row) * Op::kDepth + column;

@@ -1,4 +1,4 @@
-// Multiplies 1 to 16 rows by Op::kGroups groups of weight rows, on tensor cores. Linears and experts work in such
+// Multiplies 1 to 16 rows by up to Op::kGroups groups of weight rows, on tensor cores. Linears and experts work in such
 // passes.
 //
 // A page is one group of 8 weight rows by a chunk of 1024 columns, and each warp takes 128 of those columns.
@@ -31,7 +31,9 @@ struct NarrowPass {
   using T = typename Op::Type;
   using Operands = FormulaOperands<Op, 4>;
   using Weights = Matrix<Op::kDepth, Op::kPacked>;
-  static constexpr int kRows = Op::kRows, kGroups = Op::kGroups;
+  // As many as the registers hold.
+  static constexpr int kRoundPages = kBeforeHopper ? 4 : 8;
+  static constexpr int kRows = Op::kRows, kGroups = Op::kGroups < kRoundPages ? Op::kGroups : kRoundPages;
 
   static constexpr int kWarpBlocks = kUnitBlocks, kChunkBlocks = kComputeWarps * kWarpBlocks;
   static_assert(kChunkBlocks * kBlockBytes == kPageBytes);
@@ -39,18 +41,16 @@ struct NarrowPass {
   static constexpr int kBlocks = ceil_div(Op::kDepth, kBlockColumns), kChunks = ceil_div(kBlocks, kChunkBlocks);
 
   static constexpr int kSlotBytes = kWarpBlocks * kBlockColumns * 2 + 16;
-  static constexpr int kMostSlots = kRows > 1        ? 16
-                                    : Op::kLayerNorm ? 4
-                                    : Op::kNorm      ? 8
-                                                     : 16;  // gains take registers too
+  static constexpr int kSlotsOfOneRow = Op::kLayerNorm ? 4 : Op::kNorm ? 8 : 16;  // gains take registers too
+  static constexpr int kMostSlots = kRows == 1 ? kSlotsOfOneRow : kBeforeHopper && kRows <= 8 ? 8 : 16;
   static constexpr int kStageChunks = kChunks < kMostSlots / kRows ? kChunks : kMostSlots / kRows;
   static constexpr int kRoundChunks = [] {
-    int chunks = kStageChunks < 8 / kGroups ? kStageChunks : 8 / kGroups;
+    int chunks = kStageChunks < kRoundPages / kGroups ? kStageChunks : kRoundPages / kGroups;
     while (kStageChunks < kChunks && kStageChunks % chunks) --chunks;
     return chunks;
   }();
   // Independent accumulators for each group, so that one mma needn't wait for the last.
-  static constexpr int kChains = kGroups == 1 ? 4 : kGroups < 4 ? 2 : 1;
+  static constexpr int kChains = Op::kGroups == 1 ? 4 : Op::kGroups < 4 ? 2 : 1;
 
   static constexpr int kPassOutputs = kGroups * kGroupRows / Op::kProducts;
   static constexpr int kItems = ceil_div(kRows * kPassOutputs, kComputeThreads);
@@ -59,7 +59,7 @@ struct NarrowPass {
   static constexpr int kStageBytes = kStageChunks * kRows * kSlotBytes, kPartialBytes = kRows * kPartialStride * 4;
   static constexpr bool kStagedOnce = kStageChunks == kChunks && kStageBytes + kPartialBytes <= kWarpScratchBytes;
   static constexpr int kPartialOffset = kStagedOnce ? kStageBytes / 4 : 0;
-  static_assert(kGroups <= 8 && kStageBytes <= kWarpScratchBytes && kPartialBytes <= kWarpScratchBytes,
+  static_assert(kStageBytes <= kWarpScratchBytes && kPartialBytes <= kWarpScratchBytes,
                 "a pass must fit a warp's registers and scratch");
 
   static constexpr int kExtraOperand = 4 + Op::kTensors + Op::kVectors;
@@ -107,6 +107,7 @@ struct NarrowPass {
     }
     MPKC_NO_UNROLL
     for (int chunk = 0; chunk < kChunks; chunk += kRoundChunks) {
+      self.spare_registers();
       const bool new_stage = stages && chunk % kStageChunks == 0;
       Words2 gains[kStageChunks] = {}, biases[kStageChunks] = {};
       Words4 weights[kRoundChunks][kGroups][kWarpBlocks];
@@ -120,6 +121,7 @@ struct NarrowPass {
       }
       multiply(self, chunk, weights, sums);
     }
+    self.spare_registers();
     share_partials(self, rows, sums, gain_bound, stages, squares);
     self.sync();
   }
@@ -190,9 +192,12 @@ struct NarrowPass {
   template <bool kPolls = false>
   static MPKC_DEVICE Words2 load_columns(const uint16_t* row, Compute& self, int chunk) {
     const int column = chunk * kChunkColumns + self.thread * 4;
-    if (Op::kDepth % (kChunkColumns * kStageChunks) != 0 && column >= Op::kDepth) return {0, 0};
-    const Words2* from = reinterpret_cast<const Words2*>(row + column);
+    const bool is_past = Op::kDepth % (kChunkColumns * kStageChunks) != 0 && column >= Op::kDepth;
+    // Before Hopper, ptxas keeps the registers of a load that may not happen through all other tasks.
+    if (!kBeforeHopper && is_past) return {0, 0};
+    const Words2* from = reinterpret_cast<const Words2*>(row + (is_past ? 0 : column));
     Words2 words = kPolls ? ptx::load_polled(from) : ptx::load(from);
+    if (is_past) words = {0, 0};
     if (Op::kDepth % 4 != 0 && column + 4 > Op::kDepth) {
       if (Op::kDepth % 4 == 1) words.x &= 0xFFFF;
       words.y &= Op::kDepth % 4 == 3 ? 0xFFFF : 0;
@@ -242,15 +247,16 @@ struct NarrowPass {
     return ptx::narrow_pair(T{}, low * low_half<T>(gain), high * high_half<T>(gain));
   }
 
-  template <class IsLive>
+  template <int kFirst = 0, class IsLive>
   static MPKC_DEVICE void stage(const uint16_t* input, Compute& self, int rows, IsLive is_live, int first,
                                 bool is_first_pass, const Words2 (&gains)[kStageChunks],
                                 const Words2 (&biases)[kStageChunks], float gain_scale, float (&squares)[kRows]) {
-    Words2 slots[kStageChunks * kRows];
+    constexpr int kSlots = kStageChunks * kRows, kEnd = kBeforeHopper && kFirst + 8 < kSlots ? kFirst + 8 : kSlots;
+    Words2 slots[kSlots] = {};
     load_when_written<Op::kPolls>(self, [&] {
       uint32_t top = 0;
       MPKC_UNROLL
-      for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
+      for (int slot = kFirst; slot < kEnd; ++slot) {
         const uint16_t* row = input + slot % kRows * row_stride(Op::kDepth);
         slots[slot] = is_live(slot % kRows) ? load_columns<Op::kPolls>(row, self, first + slot / kRows) : Words2{};
       }
@@ -259,10 +265,10 @@ struct NarrowPass {
       return top;
     });
     using Moments = RowMoments<T, kRows, Op::kDepth>;
-    if (Op::kLayerNorm && is_first_pass && first == 0) Moments::measure(self, input, rows);
+    if (Op::kLayerNorm && is_first_pass && first == 0 && kFirst == 0) Moments::measure(self, input, rows);
     ptx::sync_warp();  // the last stage has been read
     MPKC_UNROLL
-    for (int slot = 0; slot < kStageChunks * kRows; ++slot) {
+    for (int slot = kFirst; slot < kEnd; ++slot) {
       Words2 words = slots[slot];
       if constexpr (Op::kNorm) {
         words.x = apply_gain(words.x, gains[slot / kRows].x, gain_scale, squares[slot % kRows]);
@@ -284,6 +290,8 @@ struct NarrowPass {
       }
     }
     ptx::sync_warp();
+    if constexpr (kEnd < kSlots)
+      stage<kEnd>(input, self, rows, is_live, first, is_first_pass, gains, biases, gain_scale, squares);
   }
 
   static MPKC_DEVICE void multiply(Compute& self, int first,

@@ -15,7 +15,9 @@ struct WideAttention {
   using T = typename Op::Type;
   using Cache = KvCache<Op>;
   static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kSteps = Cache::kSteps;
-  static constexpr int kSpanTiles = Cache::kSpanTiles, kSpan = Cache::kSpanPositions;
+  static constexpr int kSpan = Cache::kSpanPositions;
+  // Tiles of a span whose scores are in registers together.
+  static constexpr int kTiles = kBeforeHopper && kPaddedDim > 64 ? 1 : Cache::kSpanTiles, kStretch = 16 * kTiles;
   static constexpr int kWarpQueries = 16, kBlockQueries = kWarpQueries * kComputeWarps,
                        kHeads = Op::kKvHeads * Op::kGroup;
 
@@ -32,6 +34,7 @@ struct WideAttention {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     self.await_inputs();
     for_each_block(task, self.shared.plan, [&](const Queries& block) {
+      self.spare_registers();
       attend(task, self, block);
       return true;
     });
@@ -94,15 +97,25 @@ struct WideAttention {
     MPKC_NO_UNROLL
     for (int start = block.first_seen() / kSpan * kSpan; start < end; start += kSpan) {
       const Page page = self.take_page();
-      if (start + kSpan > own_first && start < own_end) {
-        const bool masked = start < plain_first || start + kSpan > plain_end;
-        const int newest[2] = {positions[0] - start, positions[1] - start};
-        ptx::sync_warp();
-        attend_span(self, page.data, own_end - 1 - start, masked, newest, queries, softmax);
+      const auto attend_from = [&](int at, const uint8_t* tiles) {
+        if (at + kStretch > own_first && at < own_end) {
+          const bool masked = at < plain_first || at + kStretch > plain_end;
+          const int newest[2] = {positions[0] - at, positions[1] - at};
+          ptx::sync_warp();
+          attend_tiles(self, tiles, own_end - 1 - at, masked, newest, queries, softmax);
+        }
+      };
+      if constexpr (kStretch == kSpan) {
+        attend_from(start, page.data);
+      } else {
+        MPKC_NO_UNROLL
+        for (int tile = 0; tile < Cache::kSpanTiles; ++tile)
+          attend_from(start + 16 * tile, page.data + tile * Cache::kTileBytes);
       }
       self.release_pages(page);
     }
 
+    self.spare_registers();
     MPKC_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float scale = ptx::reciprocal(warp_sum<4>(softmax.sum[half]));
@@ -126,21 +139,21 @@ struct WideAttention {
     }
   }
 
-  // `last` is the warp's last position and `newest` are the lane's own, all counted from the span's first.
-  static MPKC_DEVICE void attend_span(Compute& self, const uint8_t* span, int last, bool masked, const int (&newest)[2],
-                                      const Words4 (&queries)[kSteps], Softmax& softmax) {
+  // `last` is the warp's last position and `newest` are the lane's own, all counted from the first tile's first.
+  static MPKC_DEVICE void attend_tiles(Compute& self, const uint8_t* tiles, int last, bool masked,
+                                       const int (&newest)[2], const Words4 (&queries)[kSteps], Softmax& softmax) {
     // Past the last position there may be NaN, which a weight of zero wouldn't hide. Those lanes read the last again.
-    const uint8_t* keys[kSpanTiles];
+    const uint8_t* keys[kTiles];
     MPKC_UNROLL
-    for (int tile = 0; tile < kSpanTiles; ++tile) {
+    for (int tile = 0; tile < kTiles; ++tile) {
       const uint32_t at = least(tile * 16 + self.lane % 16, last);
-      keys[tile] = span + at / 16 * Cache::kTileBytes + (self.lane / 16 * 16 + at % 16) * 16;
+      keys[tile] = tiles + at / 16 * Cache::kTileBytes + (self.lane / 16 * 16 + at % 16) * 16;
     }
-    float scores[2 * kSpanTiles][4] = {};
+    float scores[2 * kTiles][4] = {};
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       MPKC_UNROLL
-      for (int tile = 0; tile < kSpanTiles; ++tile) {
+      for (int tile = 0; tile < kTiles; ++tile) {
         const Words4 key = ptx::load_matrices(keys[tile] + step * 512);
         ptx::mma(T{}, scores[2 * tile], queries[step], key.x, key.z);
         ptx::mma(T{}, scores[2 * tile + 1], queries[step], key.y, key.w);
@@ -148,7 +161,7 @@ struct WideAttention {
     }
     const auto for_each_score = [&](auto visit) {
       MPKC_UNROLL
-      for (int i = 0; i < 8 * kSpanTiles; ++i)
+      for (int i = 0; i < 8 * kTiles; ++i)
         visit(scores[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + self.lane % 4 * 2 + i % 2);
     };
     for_each_score([&](float& score, int half, int at) {
@@ -174,7 +187,7 @@ struct WideAttention {
     for (int i = 0; i < 8 * kSteps; ++i) softmax.output[i / 4][i % 4] *= keep[i % 4 / 2];
 
     MPKC_UNROLL
-    for (int tile = 0; tile < kSpanTiles; ++tile) {
+    for (int tile = 0; tile < kTiles; ++tile) {
       const Words4 weights = narrow_piece<T>([&](int i) { return scores[2 * tile + i / 4][i % 4]; });
       MPKC_UNROLL
       for (int step = 0; step < kSteps; ++step) {

@@ -15,7 +15,7 @@ template <class Op, int kOutputs, int kInputWidth, bool kReadsSlots>
 class ExpertPasses {
  public:
   using Pass = WidePass<Op>;
-  static constexpr int kPassOutputs = Op::kGroups * kGroupRows / Op::kProducts,
+  static constexpr int kPassOutputs = Pass::kGroups * kGroupRows / Op::kProducts,
                        kPasses = ceil_div(kOutputs, kPassOutputs);
 
   // A row of a batch.
@@ -39,7 +39,7 @@ class ExpertPasses {
     constexpr int kExpertGroups = kOutputs * Op::kProducts / kGroupRows;
     for_each_share<Op, kPasses>(routing, task.tile, [&](Routing::Batch batch, int first, int end) {
       MPKC_NO_UNROLL
-      for (int group = first * Op::kGroups; group < end * Op::kGroups; group += Op::kGroups) {
+      for (int group = first * Pass::kGroups; group < end * Pass::kGroups; group += Pass::kGroups) {
         const uint64_t offset = uint64_t(batch.expert * kExpertGroups + group) * Pass::kGroupBytes;
         if (!Pass::load(loader, operand<uint8_t>(task, 0) + offset, kExpertGroups - group, [] { return true; }))
           return false;

@@ -29,7 +29,7 @@ struct WideLinear {
     for (int row = task.row; row < end; row += kPanelRows) {
       const uint32_t panel_bytes = least(end - row, +kPanelRows) * Pass::kPanelRowBytes;
       MPKC_NO_UNROLL
-      for (int group = 0; group < groups; group += Op::kGroups) {
+      for (int group = 0; group < groups; group += Pass::kGroups) {
         const uint16_t* panel = operand(task, 1) + wide_offset(row, 0, Op::kDepth);
         const auto load_input = [&] {
           if (!waited && !(waited = loader.await_inputs())) return false;
@@ -48,7 +48,7 @@ struct WideLinear {
     MPKC_NO_UNROLL
     for (int first_row = task.row; first_row < end; first_row += kPanelRows) {
       MPKC_NO_UNROLL
-      for (int group = 0; group < groups; group += Op::kGroups) {
+      for (int group = 0; group < groups; group += Pass::kGroups) {
         const int first = task.column + group * kGroupRows / Op::kProducts;
         const auto prepare = [&](int row, int column) { return Operands::of(task, first_row + row, first + column); };
         const auto finish = [&](int row, int column, const float* products, const Operands& operands) {

@@ -21,7 +21,9 @@ template <class Op>
 struct WidePass {
   using T = typename Op::Type;
   using Weights = Matrix<Op::kDepth, Op::kPacked>;
-  static constexpr int kGroups = Op::kGroups, kPageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
+  // With 32 groups it holds four pages at once, and 128 sums.
+  static constexpr int kGroups = kBeforeHopper || kRingPages < 5 ? 16 : Op::kGroups;
+  static constexpr int kPageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
   static constexpr int kTurns = kGroups / (2 * kPageGroups), kGroupBytes = Weights::kGroupBytes;
   static_assert(kGroups == 16 || kGroups == 32);
 

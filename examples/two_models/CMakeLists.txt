@@ -1,0 +1,13 @@
+cmake_minimum_required(VERSION 3.18)
+project(two_models LANGUAGES CXX)
+
+# mpkc_DIR is what `mpkc config --cmakedir` prints.
+find_package(mpkc CONFIG REQUIRED)
+
+set(MODEL "" CACHE FILEPATH "A decoder's .onnx or .pt2 file")
+set(OPTIONS "" CACHE STRING "A list of options for `mpkc compile`")
+mpkc_add_model(own MODEL "${MODEL}" OPTIONS ${OPTIONS})
+
+add_executable(two_models main.cpp)
+target_link_libraries(two_models PRIVATE mpkc::own)
+target_compile_definitions(two_models PRIVATE "OWN_FOLDER=\"${own_FOLDER}\"")

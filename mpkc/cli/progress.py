@@ -1,0 +1,51 @@
+"""Notices, which the package logs as warnings, and on a terminal the running step, which it logs as info."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+
+class _Reporter(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+        self.progress = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self.task = self.progress.add_task("")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno > logging.INFO:
+            click.echo(f"mpkc: {record.getMessage()}", file=sys.stderr)  # which the display keeps above itself
+        else:
+            self.progress.update(self.task, description=record.getMessage())
+            self.progress.start()
+            self.progress.refresh()
+
+    def clear(self) -> None:
+        if self.progress.live.is_started:
+            self.progress.stop()
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    log, reporter = logging.getLogger("mpkc"), _Reporter()
+    level = log.level
+    log.addHandler(reporter)
+    log.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
+    try:
+        yield
+    finally:
+        reporter.clear()
+        log.removeHandler(reporter)
+        log.setLevel(level)
+
+
+def clear_progress() -> None:
+    """Before results are printed."""
+    for handler in logging.getLogger("mpkc").handlers:
+        if isinstance(handler, _Reporter):
+            handler.clear()

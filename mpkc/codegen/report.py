@@ -1,0 +1,74 @@
+"""Writes report.json: what the compiler did and why, which graph.bin doesn't tell. Only `mpkc inspect` reads it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mpkc.codegen.plan import Bucket, Plan
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation
+from mpkc.ops.elementwise import Elementwise
+from mpkc.ops.experts import ExpertLinear
+from mpkc.ops.generated import Generated
+from mpkc.ops.norm import Norm
+from mpkc.ops.wide import Wide
+from mpkc.passes import fuse_formulas, fuse_norms
+
+REPORT = "report.json"
+MOST_TEXT = 2000  # characters of an operator's IR
+
+
+def write_report(folder: Path, plan: Plan, build_id: str, notes: Sequence[str]) -> None:
+    experts = [own for own in plan.graph.operators if isinstance(own, ExpertLinear)]
+    report = {
+        "build_id": build_id,
+        "notes": [*notes, *plan.notes],
+        "rewrites": dict(plan.rewrites),
+        "expert_bytes_a_row": sum(
+            own.streamed.size_in_bytes * own.router.chosen // own.router.experts for own in experts
+        ),
+        "graphs": [
+            {"passes": [stage._asdict() for stage in bucket.stages], "operators": _operators(bucket, plan.dtype)}
+            for bucket in plan.buckets
+        ],
+    }
+    (folder / REPORT).write_text(json.dumps(report) + "\n")
+
+
+def _operators(bucket: Bucket, dtype: str) -> list[dict[str, Any]]:
+    operators, users = bucket.graph.operators, bucket.graph.users()
+    places = {operator.output: place for place, operator in enumerate(operators)}
+    entries = []
+    for place, operator in enumerate(operators):
+        inputs = [places[value] for value in operator.inputs() if places.get(value, place) < place]
+        entries.append(
+            {
+                "traits": ", ".join(operator.traits()),
+                "not_fused": _obstacle(operator, users, [operators[own] for own in inputs], dtype) or "",
+                "ir": str(operator)[:MOST_TEXT],
+                "inputs": inputs,
+            }
+        )
+    return entries
+
+
+def _obstacle(
+    operator: Operator, users: Mapping[Activation, list[Operator]], producers: list[Operator], dtype: str
+) -> str | None:
+    """Why light work has tasks of its own."""
+    if isinstance(operator, Norm):
+        if isinstance(operator, Wide):
+            return "with many rows, each tile of a linear would compute it again"
+        return fuse_norms.obstacle(operator, users[operator.output])
+    if isinstance(operator, Elementwise):
+        return fuse_formulas.obstacle(operator, users, producers)
+    if not isinstance(operator, Generated):
+        return None
+    if dtype == "fp32":
+        return "the fused tasks hold 16-bit elements alone"
+    if operator.output.port:
+        return "it stores a result in the caller's tensor"
+    if len(users[operator.output]) > 1:
+        return "no fused task does this, and several operators read its result"
+    return "no fused task does this, and the operator that follows needs its result in memory"

@@ -1,0 +1,23 @@
+"""What all readers of a user's files share."""
+
+import json
+from pathlib import Path
+
+from mpkc.errors import ModelFileError, MpkcError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path, error: type[MpkcError] = ModelFileError) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise error(f"{path} is a Git LFS pointer; `git lfs pull` fetches the file")
+
+
+def read_text(path: Path) -> str:
+    """In the encoding of its byte-order mark, else UTF-8. Any line ending becomes a newline."""
+    with path.open("rb") as file:
+        data = file.read()
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,1 @@
+"""What `mpkc inspect` shows: as text, as a web page, and for Graphviz."""
