@@ -22,6 +22,7 @@ from typing import Any
 
 import mpkc
 from mpkc.errors import InternalError, MpkcError
+from mpkc.frontend import import_model
 
 MOST_SECONDS = 20
 MOST_BYTES = 4 << 30
@@ -72,11 +73,13 @@ def write_damaged(source: Path, target: Path, rng: random.Random) -> None:
             archive.writestr(own, json.dumps(document) if own == name else data)
 
 
-def outcome(model: Path, output: Path) -> str:
-    """Either "compiled", "refused", or a fault and its place."""
+def outcome(model: Path, output: Path, max_context: int | None, seen: set[str]) -> str:
+    """Either "compiled", "refused", or a fault and its place. A graph that it has `seen` is only imported."""
     signal.alarm(MOST_SECONDS)
     try:
-        mpkc.compile(model, output, arch="host", dtype="fp16", max_batch=1, build=False)
+        if (graph := str(import_model(str(model), max_context, {}, {}, False, "fp16").graph)) not in seen:
+            seen.add(graph)
+            mpkc.compile(model, output, arch="host", dtype="fp16", max_batch=1, max_context=max_context, build=False)
     except (Exception, TooSlow) as error:
         if isinstance(error, MpkcError) and not isinstance(error, InternalError):
             return "refused"
@@ -95,6 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, help="small .pt2 files")
     parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--max-context", type=int, help="for decoders; a short one is faster")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=Path, default=Path("build/fuzz"), help="gets a file for each kind of fault")
     options = parser.parse_args()
@@ -102,12 +106,13 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     logging.disable()
     counts: Counter[str] = Counter()
+    seen: set[str] = set()
     with tempfile.TemporaryDirectory() as scratch:
         damaged = Path(scratch, "damaged.pt2")
         for seed in range(options.seed, options.seed + options.runs):
             rng = random.Random(seed)
             write_damaged(rng.choice(options.models), damaged, rng)
-            counts[result := outcome(damaged, Path(scratch, "out"))] += 1
+            counts[result := outcome(damaged, Path(scratch, "out"), options.max_context, seen)] += 1
             if result not in ("compiled", "refused") and counts[result] == 1:
                 options.faults.mkdir(parents=True, exist_ok=True)
                 print(f"{shutil.copyfile(damaged, options.faults / f'{seed}.pt2')}: {result}", flush=True)

@@ -135,7 +135,7 @@ def build(output: PathLike) -> Path:
     manifest = folder.read_manifest(output)
     folder.require_writable(output, [manifest["library"]])
     toolchain.build_library(output, manifest["arch"], manifest["library"], manifest.get("ranks", 1))
-    folder.write_manifest(output, manifest | {"files": sorted({*manifest["files"], manifest["library"]})})
+    folder.add_file(output, manifest["library"])
     return output
 
 

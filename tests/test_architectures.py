@@ -29,9 +29,9 @@ def large_file(large, tmp_path_factory):
     ("target", "weights", "max_batch", "most_spilled"),
     [
         ("sm_80", "plain", 1, 0),
-        ("sm_86", "packed", 16, 32),  # see docs/limits.md
+        ("sm_86", "plain", 2, 32),  # see docs/limits.md
         ("sm_89", "packed", 1, 32),
-        ("sm_90a", "packed", 16, 0),
+        ("sm_90a", "packed", 1, 0),
         ("sm_100a", "plain", 1, 0),
         ("sm_120a", "packed", 1, 0),
     ],

@@ -64,7 +64,7 @@ def test_an_export_without_a_cache_gets_one_and_keeps_its_length(tmp_path):
 
 def test_a_config_alone_compiles_and_takes_a_state_dict(compile_model, tmp_path):
     model = make_model("qwen3")
-    model.config.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(model.config.to_json_string(), "utf-8-sig", newline="\r\n")
     with pytest.raises(ModelFileError, match=r"model\.safetensors is missing.*--random-weights"):
         compile_model(tmp_path, tmp_path / "out")
     folder = compile_model(tmp_path / "config.json", tmp_path / "out", random_weights=True, max_batch=2)

@@ -21,7 +21,7 @@ def chat(arch, decoder_file, decoder_folder, tmp_path_factory):
     tokenizer.save(str(source / "tokenizer.json"))
     (tokens,) = mpkc.load(decoder_folder).generate([[1, 2]], 6)
     assert tokens[2] not in tokens[:2]
-    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokens[2]]}))
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokens[2]]}), "utf-8-sig")
     options = ["--arch", arch, "--max-context", 80, "--max-batch", 4, "--dtype", "fp16"]
     assert succeed("compile", shutil.copy(decoder_file, source), "-o", source / "out", *options) == ""
     return source / "out", tokens
@@ -80,6 +80,29 @@ def test_generate_answers_a_request_file_in_order(chat, tmp_path):
 def test_a_line_that_is_not_a_request_is_named_before_any_runs(line, message, decoder_folder, tmp_path):
     (tmp_path / "r.jsonl").write_text(f'{{"tokens": [1]}}\n{line}\n')
     assert message in fail("generate", decoder_folder, "--requests", tmp_path / "r.jsonl")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r")])
+def test_any_script_in_any_ordinary_file_gives_the_same_tokens(encoding, newline, chat, tmp_path):
+    folder, names = (
+        shutil.copytree(chat[0], tmp_path / "copy"),
+        ["?", "\u540d\u524d", "\u05e9\u05dc\u05d5\u05dd", "\U0001f642"],
+    )
+    tokenizer = Tokenizer(models.WordLevel({name: n for n, name in enumerate(names)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    (folder / "tokenizer.json").write_bytes(tokenizer.to_str(pretty=True).replace("\n", newline).encode(encoding))
+    # These two separate words, and no lines.
+    lines = ["", json.dumps({"prompt": f"{names[1]}\u2028{names[2]}\x85{names[3]}"}, ensure_ascii=False), " ", ""]
+    (tmp_path / "r.jsonl").write_bytes(newline.join(lines).encode(encoding))
+    printed = succeed("generate", folder, "--requests", tmp_path / "r.jsonl", "--max-new-tokens", 3, "--json")
+    assert [own["tokens"] for own in objects(printed)] == mpkc.load(folder).generate([[1, 2, 3]], 3)
+
+
+def test_a_line_in_another_encoding_and_too_many_lines_are_named(decoder_folder, tmp_path):
+    (tmp_path / "r.jsonl").write_bytes(b'{"tokens": [1]}\r\n\r\n{"prompt": "caf\xe9"}')
+    assert "line 3: it is not UTF-8" in fail("generate", decoder_folder, "--requests", tmp_path / "r.jsonl")
+    (tmp_path / "r.jsonl").write_text("{}\n" * (2**20 + 1))
+    assert "has 1,048,577 requests" in fail("generate", decoder_folder, "--requests", tmp_path / "r.jsonl")
 
 
 def test_others_are_answered_beside_a_refused_request(chat, tmp_path):

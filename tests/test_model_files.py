@@ -79,17 +79,25 @@ def test_a_changed_weight_in_a_pt2_is_noticed(tmp_path):
         imported(path)
 
 
-def test_a_pickled_weight_is_never_loaded(tmp_path):
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"use_pickle": false', '"use_pickle": true', "is pickled"),
+        ('"name": "linear"', '"name": []', "a name in it is not text"),
+        ('"name": "linear"', r'"name": "a\u0000b"', "a name in it is not text"),
+        ('"name": "linear"', r'"name": "\ud800"', "surrogates not allowed"),
+        ("aten.linear.default", "aten.neg.default", "3 arguments, and neg takes 1"),
+        ('"as_int": 6', '"as_int": 6.0', "a size in it is not a count"),
+    ],
+)
+def test_a_pt2_with_odd_json_is_refused(old, new, message, tmp_path):
     path = save_pt2(sequential(nn.Linear(6, 4)), tmp_path)
-    with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "pickled.pt2", "w") as target:
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "odd.pt2", "w") as target:
         for name in source.namelist():
             data = source.read(name)
-            if name.endswith("weights_config.json"):
-                entries = json.loads(data)["config"]
-                data = json.dumps({"config": {key: entry | {"use_pickle": True} for key, entry in entries.items()}})
-            target.writestr(name, data)
-    with pytest.raises(UnsupportedError, match="is pickled"):
-        imported(tmp_path / "pickled.pt2")
+            target.writestr(name, json.dumps(json.loads(data)).replace(old, new) if name.endswith(".json") else data)
+    with pytest.raises((ModelFileError, UnsupportedError), match=message):
+        imported(tmp_path / "odd.pt2")
 
 
 def test_external_data_must_be_whole_and_inside_the_folder(tmp_path):

@@ -26,6 +26,7 @@ def test_aten_operators_match_pytorch(tmp_path):
             *((ranks - 9) // 4, (ranks - 9) % 4, torch.div(ranks - 9, 4, rounding_mode="trunc"), ranks / 4),
             *((x > 0) & (x < 1), (x >= 0) | (x <= -1), ~(x == x[0]), x != x[1], (x > 0) + (x > 1), (x > 1).any(1)),
             *(x.mean(), x.sum(0), x.amax(1, True), x.cumsum(1), x.softmax(0), (x > 0).sum(1), x.diff(2, 1, x)),
+            *(ranks.softmax(0, torch.float32), (x > 0).softmax(1, torch.float32), (x > 0).log_softmax(1, x.dtype)),
             *(x.tril(1), x.triu(2), x[:, None].expand(-1, 3, -1), (x * 3).long()),
             *(x.t(), x.T, grid.permute(2, 0, 1), grid.flatten(0, 1), x.unflatten(-1, (3, 2)), x[:, None].squeeze(1)),
             *(x[-1], x[:, 1::2], x[:, -4:-1], x[:, ranks % 6], x[ranks % 2, ranks % 5], x.index_select(1, ranks % 4)),

@@ -40,7 +40,14 @@ def _parse_manifest(folder: Path) -> dict[str, Any]:
     raise ArtifactError(f"{path} is damaged, or was not written by mpkc")
 
 
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+def add_file(folder: Path, name: str) -> None:
+    with _locked(folder):
+        _settle(folder)
+        manifest = _parse_manifest(folder)
+        _write_manifest(folder, manifest | {"files": sorted({*manifest["files"], name})})
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     partial = folder / f".mpkc-{os.getpid()}-{MANIFEST}"
     try:
         partial.write_text(json.dumps(manifest, indent=1) + "\n")
@@ -101,14 +108,14 @@ def staging(folder: Path) -> Iterator[Path]:
 def publish(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
     """One rename decides it: from then on, whoever next opens the folder finishes the moves."""
     names = files_in(scratch)
-    write_manifest(scratch, manifest | {"files": names})
+    _write_manifest(scratch, manifest | {"files": names})
     with _locked(folder):
         _settle(folder)
         require_writable(folder, names)
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         known = sorted({*names, *own_files(folder)} - {MANIFEST})
-        write_manifest(folder, manifest | {"files": known, "staged": scratch.name})
+        _write_manifest(folder, manifest | {"files": known, "staged": scratch.name})
         _settle(folder)
 
 
@@ -129,7 +136,9 @@ def _settle(folder: Path) -> None:
 
 
 def _sweep(folder: Path) -> None:
-    """Deletes the scratch folders of compiles that were killed. A live one holds its own locked."""
+    """Deletes what killed compiles left. It needs the folder's lock, and a live compile holds that of its scratch."""
+    for partial in folder.glob(f".mpkc-*-{MANIFEST}"):
+        partial.unlink(missing_ok=True)
     for scratch in folder.glob(f"{_SCRATCH}*/"):
         with suppress(OSError), _locked(scratch, fcntl.LOCK_NB) as is_abandoned:
             if is_abandoned:

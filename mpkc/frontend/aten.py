@@ -52,6 +52,9 @@ def make_program(
     """Each input of the graph is in `stored` or `specs`, or is unused. Some outputs are `written` back to inputs."""
     require_within(sum(1 for _ in graph.all_steps()), MOST_NODES, "the model has {} nodes")
     refuse_unknown(((step.operator, step.name) for step in graph.all_steps() if not is_known(step.operator)), remedy)
+    known = {*stored, *(spec.name for spec in specs)}
+    if any(i >= len(graph.outputs) or name not in known for i, name in written.items()):
+        raise UnsupportedError("the model changes something that is neither a buffer nor a tensor among its inputs")
     returned = [value.name for i, value in enumerate(graph.outputs) if isinstance(value, Ref) and i not in written]
     names = tuple(
         f"{name}.{returned[:i].count(name)}" if name in returned[:i] else name for i, name in enumerate(returned)
@@ -63,11 +66,12 @@ def make_program(
         tensors = {name: Alias(node) for name, node in given.items()}
         frame = _Frame(t, tensors)
         frame.run(graph)
-        for name in returned:
+        results = {i: getattr(graph.outputs[i], "name", "") for i in written}
+        for name in (*returned, *results.values()):
             if not isinstance(frame.values.get(name), Alias):
                 raise UnsupportedError(f"the output '{name}' is not supported: it is not a tensor that mpkc computes")
         final = {name: tensor.read() for name, tensor in tensors.items()}
-        final |= {name: frame.values[graph.outputs[i].name].read() for i, name in written.items()}
+        final |= {name: frame.values[results[i]].read() for i, name in written.items()}
         t.changes = {name: Change(given[name], node) for name, node in final.items() if node is not given[name]}
         return [frame.values[name].read() for name in returned]
 

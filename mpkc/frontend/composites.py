@@ -98,6 +98,7 @@ def hard_sigmoid(t: Tracer, x: Node, slope: float = 1 / 6, offset: float = 0.5) 
 
 
 def log_softmax(t: Tracer, x: Node, axis: int) -> Node:
+    x = t.cast(x, "float")
     shifted = t.apply("sub", x, t.reduce("max", x, [axis]))
     return t.apply("sub", shifted, t.apply("log", t.reduce("sum", t.apply("exp", shifted), [axis])))
 

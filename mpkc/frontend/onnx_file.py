@@ -39,7 +39,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise ModelFileError(f"{path} is damaged, cut short or not an ONNX model; export or copy it again") from error
     if not model.graph.output or not model.opset_import:
         raise ModelFileError(f"{path} is cut short or not an ONNX model: it has no outputs or no opset")
-    if not all(isinstance(name, str) for name in _names(model.graph)):
+    if not all(isinstance(name, str) and "\0" not in name for name in _names(model.graph)):
         raise ModelFileError(f"{path} is damaged: a name in it is not text; export or copy it again")
     return model
 

@@ -49,6 +49,7 @@ def import_pt2(path: Path) -> Program:
         LookupError,
         TypeError,
         AttributeError,
+        OverflowError,
     ) as error:
         raise ModelFileError(
             f"{path} is damaged, cut short or not from torch.export.save ({error}); export or copy it again"
@@ -81,17 +82,17 @@ class _Reader:
         stored, specs, placeholders = {}, [], {}
         for ((role, spec),) in map(dict.items, signature["input_specs"]):
             if role in _STORED:
-                stored[spec["arg"]["name"]] = self._stored(spec[_STORED[role]])
+                stored[spec["arg"]["name"]] = self._stored(_name(spec[_STORED[role]]))
                 placeholders[spec[_STORED[role]]] = spec["arg"]["name"]
             elif role == "user_input" and "as_tensor" in spec["arg"]:
-                name = spec["arg"]["as_tensor"]["name"]
+                name = _name(spec["arg"]["as_tensor"]["name"])
                 meta = graph["tensor_values"][name]
-                sizes = (size["as_int"] if "as_int" in size else _symbol(size) for size in meta["sizes"])
+                sizes = (_count(size["as_int"]) if "as_int" in size else _symbol(size) for size in meta["sizes"])
                 specs.append(InputSpec.of(name, _numpy_type(meta["dtype"]), tuple(sizes)))
         written = {}
         for index, ((role, spec),) in enumerate(map(dict.items, signature["output_specs"])):
             if role in ("buffer_mutation", "user_input_mutation"):
-                written[index] = spec.get("user_input_name") or placeholders[spec["buffer_name"]]
+                written[index] = _name(spec.get("user_input_name") or placeholders[spec["buffer_name"]])
             elif role != "user_output":
                 raise UnsupportedError(f"{self.path} has a {role.replace('_', ' ')}; export it for inference")
         return make_program(_graph(graph), stored, specs, written)
@@ -107,10 +108,8 @@ class _Reader:
         return self.seen[key]
 
     def _tensor(self, name: str, member: str, meta: dict[str, Any]) -> StoredTensor:
-        dtype, first = _numpy_type(meta["dtype"]), meta["storage_offset"]["as_int"]
-        shape, strides = (tuple(size["as_int"] for size in meta[key]) for key in ("sizes", "strides"))
-        if not all(type(number) is int and number >= 0 for number in (first, *shape, *strides)):
-            raise ValueError(f"the sizes of '{name}' are not counts")
+        dtype, first = _numpy_type(meta["dtype"]), _count(meta["storage_offset"]["as_int"])
+        shape, strides = (tuple(_count(size["as_int"]) for size in meta[key]) for key in ("sizes", "strides"))
         require_within(math.prod(filter(None, shape)), MOST_ELEMENTS, "a tensor has {} elements in " + str(self.path))
         if not math.prod(shape):
             return np.empty(shape, dtype)
@@ -143,6 +142,18 @@ def _strided(
     )
 
 
+def _name(value: Any) -> str:
+    if not isinstance(value, str) or b"\0" in value.encode():
+        raise ValueError("a name in it is not text")
+    return value
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**60:
+        raise ValueError("a size in it is not a count")
+    return value
+
+
 def _numpy_type(code: int) -> np.dtype[Any]:
     if code not in SCALAR_TYPES:
         raise UnsupportedError(f"tensors of PyTorch's scalar type {code} (complex or 8-bit floats) are not supported")
@@ -151,7 +162,7 @@ def _numpy_type(code: int) -> np.dtype[Any]:
 
 def _symbol(size: dict[str, Any]) -> str:
     """The name in "Symbol('s77', positive=True)", or a longer expression as it is."""
-    text = str(size["as_expr"]["expr_str"])
+    text = _name(size["as_expr"]["expr_str"])
     return text.split("'")[1] if text.startswith("Symbol('") else text
 
 
@@ -163,8 +174,8 @@ def _graph(graph: dict[str, Any]) -> AtenGraph:
         names = tuple(value.name if isinstance(value, Ref) else "" for value in results)
         arguments = tuple(_argument(given["arg"]) for given in node["inputs"] if given.get("kind") != _KEYWORD)
         keywords = {given["name"]: _argument(given["arg"]) for given in node["inputs"] if given.get("kind") == _KEYWORD}
-        label = node.get("name") or "".join(names[:1])
-        step = Step(node["target"].removeprefix("torch.ops."), label, arguments, keywords, names)
+        label = _name(node.get("name") or "".join(names[:1]))
+        step = Step(_name(node["target"]).removeprefix("torch.ops."), label, arguments, keywords, names)
         steps.append(replace(step, shares=_shares(step, graph["tensor_values"])))
     inputs = tuple(value.name if isinstance(value, Ref) else "" for value in map(_argument, graph["inputs"]))
     return AtenGraph(inputs, tuple(steps), tuple(map(_argument, graph["outputs"])))
@@ -187,11 +198,11 @@ def _argument(tagged: dict[str, Any]) -> Any:
         case "as_none":
             return None
         case "as_name":
-            return Ref(value)
+            return Ref(_name(value))
         case "as_tensor":
-            return Ref(value["name"])
+            return Ref(_name(value["name"]))
         case "as_tensors":
-            return [Ref(item["name"]) for item in value]
+            return [Ref(_name(item["name"])) for item in value]
         case "as_sym_int" | "as_sym_float" | "as_sym_bool" | "as_optional_tensor":
             return _argument(value)
         case "as_sym_ints" | "as_sym_floats" | "as_sym_bools" | "as_optional_tensors":

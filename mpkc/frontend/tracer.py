@@ -143,6 +143,8 @@ class Tracer(Constants):
         return None
 
     def apply(self, function: str, *values: Value) -> Node:
+        if len(values) != FUNCTIONS[function].arity:
+            raise ValueError(f"it has {len(values)} arguments, and {function} takes {FUNCTIONS[function].arity}")
         nodes = [self.node_of(value) for value in values]
         shape = np.broadcast_shapes(*(node.shape for node in nodes))
         if _promoted(nodes) == "bool":
@@ -282,6 +284,7 @@ class Tracer(Constants):
 
     def along(self, function: str, x: Node, axis: int) -> Node:
         """A softmax or a cumsum."""
+        x = self.cast(x, "float") if function == "softmax" else x
         return self._node(function, [x], axis_of(axis, x.rank), x.shape, "int" if x.kind == "bool" else x.kind)
 
 

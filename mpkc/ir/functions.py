@@ -17,6 +17,10 @@ class Function:
     kind: Literal["bool", "float"] | None = None  # of its result, unless that is its arguments'
     rounds: bool = False  # so it leaves integers as they are
 
+    @property
+    def arity(self) -> int:
+        return self.cuda.count("{}")
+
 
 def _erf(x: Array) -> Array:
     return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x), np.result_type(x, np.float32))
