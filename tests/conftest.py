@@ -1,4 +1,6 @@
+import gc
 import os
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -15,6 +17,23 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--arch", default="host", help="where the kernels run: host, or this machine's GPU, as sm_90a")
+    parser.addoption("--thorough", action="store_true", help="also run the slow variants, as a GPU always does")
+
+
+def pytest_collection_modifyitems(config, items):
+    # Exports make many objects, and each full collection would go through all of PyTorch's.
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+    if config.getoption("--thorough") or config.getoption("--arch") != "host":
+        return
+    seen, kept, left_out = Counter(), [], []
+    for item in items:
+        mark = item.get_closest_marker("thorough")
+        is_quick = not mark or ("every" in mark.kwargs and not seen[item.function] % mark.kwargs["every"])
+        seen[item.function] += 1
+        (kept if is_quick else left_out).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left_out)
 
 
 @pytest.fixture(scope="session", autouse=True)

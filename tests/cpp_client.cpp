@@ -5,7 +5,9 @@
 #include "mpkc.hpp"
 
 int main(int, char** argv) {
-  mpkc::Model model(argv[1]);
+  mpkc_options options = {};
+  options.size = sizeof options, options.deadline_ms = 100000;  // for sanitizers
+  mpkc::Model model(argv[1], &options);
   if (!model.describe().is_decoder) return 1;
   int given_up = 0;
   std::thread other([&] {

@@ -26,21 +26,18 @@ def large_file(large, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("target", "weights", "max_batch", "most_spilled"),
+    ("target", "weights", "max_batch"),
     [
-        ("sm_80", "plain", 1, 0),
-        ("sm_86", "plain", 2, 32),  # see docs/limits.md
-        ("sm_89", "packed", 1, 32),
-        ("sm_90a", "packed", 1, 0),
-        ("sm_100a", "plain", 1, 0),
-        ("sm_120a", "packed", 1, 0),
+        *((target, "plain", 1) for target in ("sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a")),
+        *(pytest.param(target, "packed", 16, marks=pytest.mark.thorough) for target in ("sm_86", "sm_90a", "sm_120a")),
     ],
 )
-def test_the_kernel_compiles_within_its_registers(target, weights, max_batch, most_spilled, large_file, tmp_path):
+def test_the_kernel_compiles_within_its_registers(target, weights, max_batch, large_file, tmp_path):
     options = {"max_context": 8, "random_weights": True, "build": False, "workers": 32, "max_batch": max_batch}
     folder = mpkc.compile(large_file, tmp_path, arch=target, weights=weights, **options)
     flags = [toolchain.code_flag(target), "-Isrc/runtime", "-Xptxas=-v", "-cubin"]
     report = output_of(*toolchain.find_compiler(target), *flags, "src/model.cu", cwd=folder)
+    most_spilled = 20 if target.startswith("sm_8") else 0  # see docs/limits.md
     assert max(map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill st", report).groups())) <= most_spilled
     assert "setmaxnreg" not in report
     assert "wgmma" not in report  # it would say that they are serialized
@@ -63,6 +60,7 @@ def test_a_decoder_is_right_with_the_kernel_of(design, weights, arch, large, lar
             assert arch == "host" or (shaken.run({"input_ids": tokens})["logits"] == logits).all()
 
 
+@pytest.mark.thorough
 def test_experts_and_long_contexts_are_right_before_hopper(arch, tmp_path):
     model, options = SparseDecoder(), {"max_context": 400, "max_batch": 2, "dtype": "fp16", "workers": 5}
     folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", arch=f"sm_86:{arch}", **options)

@@ -51,7 +51,8 @@ def test_a_ragged_batch_shares_its_contexts_among_the_workers(lengths, decoder, 
     assert all(is_greedy(decoder, own.tokens[:-6], own.tokens[-6:]) for own in sequences)
 
 
-@pytest.mark.parametrize(("window", "length"), [(1, 3), (4, 12), (100, 300)])
+@pytest.mark.parametrize(("window", "length"), [(100, 300), (1, 3), (4, 12)])
+@pytest.mark.thorough(every=3)
 def test_a_sliding_window(window, length, compile_model, tmp_path):
     model, tokens = Decoder(window=window), random_tokens(2, length)
     folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_context=length, max_batch=2, dtype="fp16")
@@ -70,6 +71,7 @@ def last_logits(model, tokens, count):
 
 
 @pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.thorough(every=2)
 def test_a_long_context(window, arch, compile_model, tmp_path):
     # The emulator is slow, and without a window prefill is quadratic.
     length = 32768 if arch != "host" else 8192 if window else 4096

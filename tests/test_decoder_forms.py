@@ -30,6 +30,7 @@ def logits_and_kinds(graph):
     ("family", "generic"),
     [("gemma2", 0), ("gpt2", 1), ("gpt_neox", 0), ("opt", 1), ("olmo2", 2), ("cohere", 6), ("bloom", 0)],
 )
+@pytest.mark.thorough(every=2)
 def test_a_family_gives_transformers_logits_with_few_generic_tasks(family, generic, tmp_path):
     model = make_model(family)
     model.save_pretrained(tmp_path)

@@ -35,6 +35,7 @@ def test_the_list_of_operators_is_current():
     assert (DOCS / "operators.md").read_text() == page()
 
 
+@pytest.mark.thorough
 def test_every_export_recipe_gives_the_same_function_and_operators(arch, tmp_path):
     if arch != "host":
         pytest.skip("it runs no kernel, and a process that has seen a GPU can't fork")

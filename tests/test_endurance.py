@@ -93,5 +93,7 @@ def test_compute_sanitizer_finds_nothing(tool, arch, server_folder, tmp_path):
         pytest.skip("needs a GPU, and compute-sanitizer")
     client, source = tmp_path / "client", Path(__file__).with_name("cpp_client.cpp")
     output_of("c++", "-pthread", source, f"-I{server_folder}/include", server_folder / "libmodel.so", "-o", client)
-    report = output_of("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", client, server_folder)
-    assert "ERROR SUMMARY: 0 errors" in report
+    done = subprocess.run(["compute-sanitizer", "--tool", tool, client, server_folder], capture_output=True, text=True)
+    if "Device not supported" in done.stdout:
+        pytest.skip("compute-sanitizer can't reach this GPU")
+    assert (done.returncode, "ERROR SUMMARY: 0 errors" in done.stdout) == (0, True), done.stdout + done.stderr

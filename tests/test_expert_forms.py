@@ -32,6 +32,7 @@ def assert_means(model, path):
 
 
 @pytest.mark.parametrize(("family", "generic"), [("mixtral", 0), ("qwen2_moe", 2)])
+@pytest.mark.thorough(every=2)
 def test_a_folder_of_single_experts_gives_transformers_logits(family, generic, tmp_path):
     model = make_model(family)
     model.save_pretrained(tmp_path)

@@ -105,11 +105,12 @@ def test_requests_come_and_go_and_sample(sparse, folder):
 
 
 def test_the_commands_count_the_chosen_experts(sparse_file, folder):
-    assert "chosen from 2.1 MB of experts" in succeed("inspect", folder)
+    assert "choice from 2.1 MB of experts" in succeed("inspect", folder)
     assert time_generation(mpkc.load(folder), 1, 8, steps=2, repeats=1)["experts_a_layer"] == 2.5
     assert "FAIL" not in succeed("verify", folder, sparse_file)
 
 
+@pytest.mark.thorough
 def test_static_balancing_and_just_in_time_tasks(sparse, sparse_file, compile_model, tmp_path):
     folder = compile_model(sparse_file, tmp_path, max_batch=2, balance="static", launch="jit", **OPTIONS)
     for step_rows in (1, None):

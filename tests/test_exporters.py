@@ -37,16 +37,18 @@ def test_every_route_gives_the_same_function_and_plan(route, tmp_path):
     got = imported(path, 32).evaluate({"input_ids": TOKENS[0].numpy()})["logits"]
     assert worst_error(got, model(TOKENS[:1]).logits[0]) < 1e-4
 
-    summary = summarise(mpkc.compile(path, tmp_path / "out", arch="sm_90a", build=False, max_context=32) / "graph.bin")
+    folder = mpkc.compile(path, tmp_path / "out", arch="sm_90a", build=False, max_context=32, max_batch=1)
+    summary = summarise(folder / "graph.bin")
     assert summary["operators"] == {"embed": 1, "linear": 9, "attention": 2, "rearm": 1, "sample": 1}
     stored = load_file(tmp_path / "out/weights.safetensors")
     assert sum(tensor.numel() == 131 * 40 for tensor in stored.values()) == 1, "the tied embedding is stored once"
 
 
 @pytest.mark.parametrize(("family", "dtype", "route"), [("llama", "fp16", "pt2"), ("qwen3", "bf16", "onnx")])
+@pytest.mark.thorough(every=2)
 def test_a_16_bit_file_runs_in_its_own_type(family, dtype, route, compile_model, tmp_path):
     model = make_model(family, torch.float16 if dtype == "fp16" else torch.bfloat16)
-    folder = compile_model(ROUTES[route](Wrapped(model), tmp_path), tmp_path / "out", max_context=32)
+    folder = compile_model(ROUTES[route](Wrapped(model), tmp_path), tmp_path / "out", max_context=32, max_batch=2)
     assert summarise(folder / "graph.bin")["dtype"] == dtype
     got = mpkc.load(folder).run({"input_ids": TOKENS})["logits"]
     assert worst_error(got, model.float()(TOKENS).logits) < TOLERANCE[dtype]

@@ -52,6 +52,7 @@ def test_the_operators_of_a_random_graph_mean_what_onnx_runtime_computes(seed, t
 
 
 @pytest.mark.parametrize("seed", range(1000, 1004))
+@pytest.mark.thorough(every=3)
 def test_a_random_graph_runs_as_in_onnx_runtime_under_any_delays(seed, compile_model, tmp_path):
     graph, dtype = RandomGraph(seed, 30), ("fp32", "fp16")[seed % 2]
     path, want = graph.save(tmp_path)

@@ -21,6 +21,7 @@ def normed(width, outputs, bias=True):
 
 
 @pytest.mark.parametrize(("max_batch", "dtype"), [(2, "fp16"), (4, "bf16"), (8, "fp16"), (16, "fp16")])
+@pytest.mark.thorough(every=3)
 def test_linears_of_any_size(max_batch, dtype, compile_model, tmp_path):
     # Depths of one block, of a chunk and a bit, and of more than one stage; tiles of one group and of many passes.
     layers = [nn.Linear(3, 1025), *normed(1025, 7), nn.Linear(7, 9002), *normed(9002, 30), nn.Linear(30, 17411)]
@@ -93,6 +94,7 @@ DESIGNS = {
 
 
 @pytest.mark.parametrize("name", DESIGNS)
+@pytest.mark.thorough(every=3)
 def test_decoders_of_any_shape(name, compile_model, tmp_path):
     model = Decoder(**DESIGNS[name], layers=1)
     folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_context=150, dtype="fp16", workers=3)

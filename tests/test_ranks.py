@@ -86,6 +86,7 @@ def test_requests_arrive_at_any_time_and_sample(decoder, folder, as_rank_0):
     assert min(drawn) < 50 < max(drawn), "draws come from the logits of both ranks"
 
 
+@pytest.mark.thorough
 def test_experts_on_four_ranks_with_operator_wide_events(compile_model, as_rank_0, tmp_path):
     model, options = SparseDecoder(), OPTIONS | {"max_batch": 1, "workers": 2}
     folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", tp=4, hand_over="operator", **options)
@@ -94,6 +95,7 @@ def test_experts_on_four_ranks_with_operator_wide_events(compile_model, as_rank_
         assert worst_error(got, model.logits(tokens)) < TOLERANCE["fp16"]
 
 
+@pytest.mark.thorough
 def test_ranks_read_packed_weights(compile_model, as_rank_0, tmp_path):
     model, options = (
         Decoder(layers=1, width=128, hidden=256, head_dim=64, vocabulary=112),
@@ -157,7 +159,7 @@ def test_verify_and_bench(decoder_file, folder):
     assert "FAIL" not in subprocess.check_output([*MPKC, "verify", folder, decoder_file], text=True)
     with pytest.raises(InputError, match="start the ranks yourself"):
         mpkc.load(folder, weights={"norm.weight": torch.ones(48)})
-    assert "ranks      2" in succeed("inspect", folder)
+    assert "ranks    2" in succeed("inspect", folder)
     assert json.loads(succeed("bench", folder, "--alone", "--context", 4, "--json"))["ms_per_step"] > 0
 
 

@@ -38,6 +38,7 @@ def p_value(tokens, probabilities):
         ([5, 6], {"temperature": 0.8, "top_k": 30, "top_p": 0.7}),
     ],
 )
+@pytest.mark.thorough(every=3)
 def test_frequencies_fit_the_exact_distribution(prompt, options, decoder, server_folder):
     tokens = mpkc.load(server_folder, fill="nan").generate([prompt] * DRAWS, 1, seed=1, **options)
     logits = decoder.logits([prompt])[0, -1]
@@ -45,6 +46,7 @@ def test_frequencies_fit_the_exact_distribution(prompt, options, decoder, server
     assert p_value(tokens, exact(logits * 1.5, **options)) < 1e-3
 
 
+@pytest.mark.thorough
 def test_a_vocabulary_of_many_tokens_a_thread(compile_model, tmp_path):
     model = Decoder(vocabulary=4999, layers=1, width=16)
     ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_context=8, dtype="fp16"))

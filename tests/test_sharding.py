@@ -79,6 +79,7 @@ def matrix_elements(graph):
 
 
 @pytest.mark.parametrize(("name", "ranks"), [(name, ranks) for name, (_, counts) in MODELS.items() for ranks in counts])
+@pytest.mark.thorough(every=2)
 def test_the_ranks_together_mean_what_pytorch_does(name, ranks, exported, caplog):
     whole, want = exported(name)
     graph = split(whole, ranks)

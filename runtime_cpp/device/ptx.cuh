@@ -29,7 +29,7 @@ constexpr bool kSinceHopper = true;
 constexpr bool kSinceHopper = false;
 #define MPKC_PHASE_TEST "test_wait"
 #endif
-// With sm_120, a copy that may be for another block of a cluster becomes a call.
+// The copies stay within their block, and for sm_120 they say so.
 #if __CUDA_ARCH__ >= 1200
 #define MPKC_BULK_COPY "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
 #else
