@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from mpkc import _runtime
 from mpkc.arguments import require_range
-from mpkc.codegen.toolchain import cache_folder
 from mpkc.errors import InputError
+from mpkc.files import cache_folder
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph

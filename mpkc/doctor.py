@@ -9,6 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from mpkc.codegen import toolchain
 from mpkc.errors import BuildError
+from mpkc.files import cache_folder
 from mpkc.target import ARCHITECTURES, count_gpus, driver_version, find_gpu
 
 CUDA_MAJOR = 13
@@ -63,7 +64,7 @@ def _host_compiler() -> Result:
 
 
 def _cache() -> Result:
-    folder = toolchain.cache_folder()
+    folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:

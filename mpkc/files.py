@@ -1,11 +1,18 @@
-"""What all readers of a user's files share."""
+"""Where mpkc keeps its own files, and what all readers of a user's share."""
 
 import json
+import os
 from pathlib import Path
 
 from mpkc.errors import ModelFileError, MpkcError
 
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("MPKC_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpkc")
 
 
 def refuse_lfs_pointer(path: Path, error: type[MpkcError] = ModelFileError) -> None:

@@ -36,6 +36,23 @@ def test_an_onnx_file_compiles_and_runs_without_torch(arch, tmp_path):
     assert "erf(" in (tmp_path / "ir/00-import.txt").read_text()
 
 
+def test_a_hub_name_compiles_with_the_options_given(tmp_path, monkeypatch):
+    def download(name, allow_patterns, **_):
+        assert name == "owner/tiny" and not any("safetensors" in pattern for pattern in allow_patterns)
+        config = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "vocab_size": 64}))
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    options = ["--random-weights", "--weights=packed", "--launch=hybrid", "--name=tiny", "--arch=host", "--no-build"]
+    succeed("compile", "owner/tiny", "-o", tmp_path / "out", "--max-batch=2", "--max-context=9", *options)
+    summary = json.loads(succeed("inspect", tmp_path / "out", "--json"))
+    assert (summary["max_context"], [graph["rows"] for graph in summary["graphs"]]) == (9, [1, 2, 128])
+    assert summary["packed_bytes"] == summary["weight_bytes_a_step"] and summary["graphs"][0]["jit_task_count"]
+    assert (tmp_path / "out/weights.safetensors").stat().st_size < summary["packed_bytes"] / 10
+    assert "libtiny.so" in (tmp_path / "out/cmake/tinyConfig.cmake").read_text()
+
+
 def test_bench_reports_what_it_ran(decoder_folder):
     result = json.loads(succeed("bench", decoder_folder, "--batch", 2, "--context", 8, "--steps", 4, "--json"))
     assert (result["batch"], result["context"], result["steps"]) == (2, 8.5, 4)

@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from mpkc import api
-from mpkc.codegen import folder, toolchain
+from mpkc.codegen import folder
 from mpkc.codegen.emit import emit
 from mpkc.codegen.plan import Plan
 from mpkc.errors import BuildError
+from mpkc.files import cache_folder
 
 log = logging.getLogger("mpkc")
 
@@ -18,7 +19,7 @@ LIBRARY = "libmodel.so"
 
 
 def built_folder(plan: Plan) -> Path:
-    root = toolchain.cache_folder() / "torch"
+    root = cache_folder() / "torch"
     try:
         root.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=root))

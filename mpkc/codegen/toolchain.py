@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.errors import BuildError
+from mpkc.files import cache_folder
 from mpkc.target import is_emulated, parts_of
 
 SOURCES = ["src/model.cu", "src/runtime.cu", "src/build_id.cu"]
@@ -82,12 +83,6 @@ def one_command(arch: str, library: str, ranks: int) -> str:
     headers, libraries = _nvshmem_flags("$NVSHMEM_HOME") if needs_nvshmem(arch, ranks) else ([], [])
     flags = [*_compile_flags(arch), *includes, *headers, *_link_flags(arch), *libraries]
     return " ".join([compiler, *flags, *SOURCES, "-o", library])
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("MPKC_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpkc")
 
 
 def build_library(folder: Path, arch: str, library: str, ranks: int = 1) -> int:
