@@ -44,9 +44,8 @@ def test_the_kernel_compiles_within_its_registers(target, weights, max_batch, la
 
 
 @pytest.mark.parametrize(("design", "weights"), [("sm_86", "packed"), ("sm_80", "plain"), ("sm_120a", "plain")])
+@pytest.mark.thorough(every=3)
 def test_a_decoder_is_right_with_the_kernel_of(design, weights, arch, large, large_file, tmp_path):
-    if arch == "host" and design != "sm_86":
-        pytest.skip("sm_86 has the copier warp of the one, and the short ring of the other")
     folder = mpkc.compile(large_file, tmp_path, arch=f"{design}:{arch}", weights=weights, max_context=600)
     narrow, wide = [(1, 3), (2, 2), (11, 2)], [(2, 37)]
     if arch != "host":
