@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import fail, invoke, succeed
+from huggingface_hub.utils import are_progress_bars_disabled
 from models import TOLERANCE, save_onnx, sequential, worst_error
 from torch import nn
 
@@ -39,6 +40,7 @@ def test_an_onnx_file_compiles_and_runs_without_torch(arch, tmp_path):
 def test_a_hub_name_compiles_with_the_options_given(tmp_path, monkeypatch):
     def download(name, allow_patterns, **_):
         assert name == "owner/tiny" and not any("safetensors" in pattern for pattern in allow_patterns)
+        assert are_progress_bars_disabled()  # in a pipe
         config = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
         (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "vocab_size": 64}))
         return tmp_path

@@ -49,7 +49,6 @@ def import_model(
     random_weights: bool,
     dtype: str | None = None,
 ) -> Imported:
-    log.info("reading %s", model)
     program, folder, own_context = _open(model, random_weights)
     sets, exact = size_sets(program, dims, example_shapes), dtype == "fp32"
     missing, takes_tokens = how_to_fix(program, sets[0]), any(spec.kind != "float" for spec in program.inputs)
@@ -97,6 +96,8 @@ def _open(model: str, random_weights: bool) -> tuple[Program, Path, int | None]:
         raise ModelFileError(f"{model} doesn't exist; name an .onnx or .pt2 file, or a Hugging Face folder or hub name")
     if is_file and not path.is_file():
         raise ModelFileError(f"{model} is not a plain file; save the model to one")
+    if not is_hub_name:  # whose download has a bar of its own
+        log.info("reading %s", model)
     refuse_lfs_pointer(path)
     if is_file and path.suffix.lower() == ".onnx":
         from mpkc.frontend.onnx import import_onnx

@@ -1,6 +1,7 @@
 """Imports a Hugging Face decoder. It is exported without weights, which are then bound from its safetensors."""
 
 import logging
+import sys
 import tempfile
 import warnings
 from collections import defaultdict
@@ -22,14 +23,21 @@ log = logging.getLogger("mpkc")
 
 def download(name: str, with_weights: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     patterns = ["*.json", "*.jinja", "tokenizer.model", *(["model*.safetensors"] if with_weights else [])]
+    silences = not sys.stderr.isatty() and not are_progress_bars_disabled()
     try:
+        if silences:
+            disable_progress_bars()
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # of the hub, the network or the disk
         raise ModelFileError(
             f"{name} is neither a file nor a folder, and the Hugging Face hub didn't give it: {_first_line(error)}"
         ) from error
+    finally:
+        if silences:
+            enable_progress_bars()
 
 
 def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int | None]:
