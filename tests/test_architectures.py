@@ -28,8 +28,9 @@ def large_file(large, tmp_path_factory):
 @pytest.mark.parametrize(
     ("target", "weights", "max_batch"),
     [
-        *((target, "plain", 1) for target in ("sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a")),
-        *(pytest.param(target, "packed", 16, marks=pytest.mark.thorough) for target in ("sm_86", "sm_90a", "sm_120a")),
+        # sm_86 and sm_89 have the same source.
+        *((target, "plain", 1) for target in ("sm_80", "sm_86", "sm_100a", "sm_120a")),
+        *(pytest.param(target, "packed", 16, marks=pytest.mark.thorough) for target in ("sm_89", "sm_90a", "sm_120a")),
     ],
 )
 def test_the_kernel_compiles_within_its_registers(target, weights, max_batch, large_file, tmp_path):

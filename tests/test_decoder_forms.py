@@ -156,6 +156,7 @@ class Given(Small):
         (Given, "onnx"),
     ],
 )
+@pytest.mark.thorough(every=2)
 def test_any_way_to_keep_a_cache_gives_the_same_plan(form, route, tmp_path):
     model, path = form(), tmp_path / ("model.onnx" if route == "onnx" else "model.pt2")
     if route == "onnx":

@@ -47,6 +47,7 @@ def test_a_folder_of_single_experts_gives_transformers_logits(family, generic, t
 
 
 @pytest.mark.parametrize(("spelling", "save"), [("grouped_mm", save_pt2), ("batched_mm", save_torchscript_onnx)])
+@pytest.mark.thorough(every=2)
 def test_transformers_exports_need_no_generic_task(spelling, save, tmp_path):
     model = make_model("qwen3_moe", torch.bfloat16 if spelling == "grouped_mm" else torch.float32)
     model.set_experts_implementation(spelling)

@@ -31,6 +31,7 @@ TOKENS = torch.randint(131, (2, 20), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.thorough(every=2)
 def test_every_route_gives_the_same_function_and_plan(route, tmp_path):
     model = make_model("qwen3")
     path = ROUTES[route](Wrapped(model), tmp_path)

@@ -33,6 +33,7 @@ def test_linears_of_any_size(max_batch, dtype, compile_model, tmp_path):
         assert worst_error(run_plain(ours, x), model(x)) < TOLERANCE[dtype]
 
 
+@pytest.mark.thorough
 def test_weights_larger_than_the_staging_area(compile_model, tmp_path):
     model = Plain(lambda self, x: self.a(x) + x @ self.b.weight, 4200, a=nn.Linear(4200, 4200), b=nn.Linear(4200, 4200))
     folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_batch=1, dtype="fp16")

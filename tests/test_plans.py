@@ -71,6 +71,7 @@ def test_random_networks_run_right_under_any_delays(seed, compile_model, tmp_pat
     assert all(got[name].tobytes() == again[name].tobytes() for name in got)
 
 
+@pytest.mark.thorough
 def test_a_wide_decoder_needs_few_events_and_no_empty_task(tmp_path):
     model = Decoder(vocabulary=2048, width=1024, hidden=1024, heads=16, kv_heads=8, head_dim=64)
     folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", arch="sm_90a", max_context=8, build=False)

@@ -134,6 +134,7 @@ def test_a_lookalike_of_a_decoder_is_refused(name, tmp_path):
 
 
 @pytest.mark.parametrize(("window", "context", "found"), [(4, 12, 4), (50, 50, 0), (50, 51, 50), (4096, 4100, 4096)])
+@pytest.mark.thorough(every=2)
 def test_a_window_is_found_wherever_the_context_fills_it(window, context, found, tmp_path):
     model = Decoder(layers=1, window=window)
     graph = imported(save_pt2(model, tmp_path), context)
