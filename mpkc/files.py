@@ -6,6 +6,9 @@ from pathlib import Path
 
 from mpkc.errors import ModelFileError, MpkcError
 
+_PACKAGE = Path(__file__).parent
+# An installed package holds the templates and the C++ runtime; in a checkout they are beside it.
+ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -25,6 +28,5 @@ def refuse_lfs_pointer(path: Path, error: type[MpkcError] = ModelFileError) -> N
 
 def read_text(path: Path) -> str:
     """In the encoding of its byte-order mark, else UTF-8. Any line ending becomes a newline."""
-    with path.open("rb") as file:
-        data = file.read()
+    data = path.read_bytes()
     return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")

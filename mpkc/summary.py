@@ -24,7 +24,10 @@ def graphs_of(blob: Mapping[str, Array]) -> Iterator[tuple[Array, Array, Array]]
 
 
 def summarise(path: Path, full: bool = False) -> dict[str, Any]:
-    blob = _runtime.read_blob(str(path))
+    return summarise_blob(_runtime.read_blob(str(path)), full)
+
+
+def summarise_blob(blob: Mapping[str, Array], full: bool) -> dict[str, Any]:
     header, model, buffers = blob["header"][0], blob["model"][0], blob["buffers"]
     kinds, ports = texts_at(blob, blob["operators"]["kind"]), texts_at(blob, blob["ports"]["name"])
     shapes = iter(shape["sizes"][: shape["rank"]].tolist() for shape in blob["shapes"])

@@ -4,29 +4,39 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+def _display() -> "Progress":
+    # Only a terminal needs it, and the import would slow the start of every command.
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    progress = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    progress.add_task("")
+    return progress
 
 
 class _Reporter(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-        self.progress = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-        self.task = self.progress.add_task("")
+    progress: "Progress | None" = None
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.INFO:
             click.echo(f"mpkc: {record.getMessage()}", file=sys.stderr)  # which the display keeps above itself
         else:
-            self.progress.update(self.task, description=record.getMessage())
+            self.progress = self.progress or _display()
+            self.progress.update(self.progress.task_ids[0], description=record.getMessage())
             self.progress.start()
             self.progress.refresh()
 
     def clear(self) -> None:
-        if self.progress.live.is_started:
+        if self.progress and self.progress.live.is_started:
             self.progress.stop()
 
 

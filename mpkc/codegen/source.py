@@ -9,15 +9,13 @@ import jinja2
 from mpkc.codegen.expressions import literal, members
 from mpkc.codegen.plan import Plan
 from mpkc.codegen.toolchain import needs_nvshmem
+from mpkc.files import ASSETS
 from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.operator import FormulaOperator, Operator
 from mpkc.ops.generated import ExpressionOperator
 
 EMPTY_VARIANT = 0
-_PACKAGE = Path(__file__).parents[1]
-# An installed package holds the templates and the C++ runtime; in a checkout they are beside it.
-ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
 
 @dataclass(frozen=True)

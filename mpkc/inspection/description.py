@@ -12,7 +12,7 @@ import numpy as np
 from mpkc import _runtime
 from mpkc.codegen.report import REPORT
 from mpkc.ir.values import Array
-from mpkc.summary import graphs_of, summarise, texts_at
+from mpkc.summary import graphs_of, summarise_blob, texts_at
 from mpkc.target import ARCHITECTURES
 
 log = logging.getLogger("mpkc")
@@ -47,10 +47,10 @@ class Description:
 
 
 def describe(path: Path, full: bool = False, terabytes_a_second: float | None = None) -> Description:
-    summary, blob = summarise(path, full), _runtime.read_blob(str(path))
+    blob = _runtime.read_blob(str(path))
     names, kinds = (texts_at(blob, blob["operators"][field]) for field in ("name", "kind"))
     steps = tuple(_step(tasks, events, names, kinds) for _, tasks, events in graphs_of(blob))
-    description = Description(summary, steps)
+    description = Description(summarise_blob(blob, full), steps)
     try:
         description = _with_report(description, json.loads(path.with_name(REPORT).read_bytes()))
     except FileNotFoundError:
@@ -58,7 +58,8 @@ def describe(path: Path, full: bool = False, terabytes_a_second: float | None = 
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         log.warning("%s is left out, because it is damaged or of another build: %s", path.with_name(REPORT), error)
 
-    summary, own = description.summary, ARCHITECTURES.get(summary["arch"], ARCHITECTURES["sm_90a"])
+    summary = description.summary
+    own = ARCHITECTURES.get(summary["arch"], ARCHITECTURES["sm_90a"])
     rate, streamed = terabytes_a_second or own.terabytes_a_second, summary["weight_bytes_a_step"]
     streamed += summary.get("expert_bytes_a_row", 0)
     summary["bandwidth_floor"] = {

@@ -78,7 +78,6 @@ void define_format(py::module_& module) {
   module.attr("MAX_ROW_RANK") = format::kMaxRowRank;
   module.attr("MAX_RANK") = format::kMaxRank;
   module.attr("MAX_GRAPHS") = kMaxGraphs;
-  module.attr("MAX_TASKS") = kMaxTasks;
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_PORTS") = kMaxPorts;
   module.attr("MAX_STOP_TOKENS") = kMaxStopTokens;
