@@ -71,7 +71,7 @@ class Compute {
   MPKC_DEVICE void run() {
     RingCursor other;
     for (uint32_t slot = 0;; ++step) {
-      ptx::barrier_sync<kGateBarrier, kControlledThreads>();
+      ptx::barrier_meet<kGateBarrier, kControlledThreads>();
       if (rows() == 0) return;
       spare_registers();
       const uint32_t jit_pages = Program::kHasJit ? shared.jit_pages : 0;
@@ -83,7 +83,7 @@ class Compute {
       for (; jit_pages || left; --left) {
         uint32_t running = slot;
         if (jit_pages) {
-          ptx::barrier_sync<kGateBarrier, kControlledThreads>();
+          ptx::barrier_meet<kGateBarrier, kControlledThreads>();
           if ((running = shared.next_slot) == kNone) break;
         }
         const bool jit = Program::kHasJit && running == kJitSlot;

@@ -90,7 +90,7 @@ class Controller {
       const uint32_t slot = choose_task(queue, left);
       if (lane_ == 0) shared_.next_slot = slot;
       ptx::sync_warp();
-      ptx::barrier_sync<kGateBarrier, kControlledThreads>();
+      ptx::barrier_meet<kGateBarrier, kControlledThreads>();
       if (slot == kNone) return;
       ptx::barrier_arrive<kGateBarrier, kControlledThreads>();
       if (slot != kJitSlot) prefetch(slot_ ^= 1), --left;
@@ -179,7 +179,7 @@ class Controller {
     if (lane_ == 0 && running) ptx::flag_release(&shared_.steps_planned, step_ + 1);
     if (lane_ == 0 && !running) ptx::flag_set(&shared_.halted, 1), ptx::flag_release(&shared_.era, kNone);
     ptx::sync_warp();
-    ptx::barrier_sync<kGateBarrier, kControlledThreads>();
+    ptx::barrier_meet<kGateBarrier, kControlledThreads>();
     return running;
   }
 

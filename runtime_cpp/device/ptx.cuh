@@ -93,9 +93,15 @@ MPKC_DEVICE uint32_t reduce_min(uint32_t value) { return __reduce_min_sync(~0u, 
 MPKC_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 MPKC_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 
+// All who wait here together must have come through the same call.
 template <int kId, int kCount>
 MPKC_DEVICE void barrier_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
+}
+// For warps that wait for each other in different code. It costs registers.
+template <int kId, int kCount>
+MPKC_DEVICE void barrier_meet() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
 }
 template <int kId, int kCount>
 MPKC_DEVICE void barrier_arrive() {

@@ -33,6 +33,7 @@ struct Warp {
 
 struct NamedBarrier {
   int arrived = 0;
+  int site = -1;  // of those who wait, if any do
   uint32_t waiting[kWarps] = {};
 };
 

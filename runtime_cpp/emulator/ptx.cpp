@@ -90,12 +90,19 @@ void report_misalignment(int bytes, const char* instruction) {
 
 void signal() { Machine::current().notify_all(); }
 
-void barrier(int id, int threads, bool wait) {
+void barrier(int id, int threads, bool wait, int site) {
   Machine& machine = Machine::current();
   Block& block = this_block();
   NamedBarrier& named = block.barriers[id];
+  if (wait) {
+    if (named.site >= 0 && named.site != site) {
+      std::fprintf(stderr, "mpkc emulator: warps wait at barrier %d in different code, which needs barrier_meet\n", id);
+      std::abort();
+    }
+    named.site = site;
+  }
   if (++named.arrived == threads) {
-    named.arrived = 0;
+    named.arrived = 0, named.site = -1;
     machine.note_progress();
     for (Warp& warp : block.warps) machine.wake(warp, std::exchange(named.waiting[warp.index], 0));
   } else if (wait) {

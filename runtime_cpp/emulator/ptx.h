@@ -11,7 +11,8 @@
 #define MPKC_GRID_CONSTANT
 
 namespace mpkc::emulator {
-void barrier(int id, int threads, bool wait);
+// `site` is the line at which all must wait, or 0.
+void barrier(int id, int threads, bool wait, int site = 0);
 // Wakes whoever polls global memory.
 void signal();
 
@@ -49,7 +50,11 @@ inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline int lowest_bit(uint32_t bits) { return __builtin_ffs(bits) - 1; }
 
 template <int kId, int kCount>
-void barrier_sync() {
+void barrier_sync(int line = __builtin_LINE()) {
+  emulator::barrier(kId, kCount, true, line);
+}
+template <int kId, int kCount>
+void barrier_meet() {
   emulator::barrier(kId, kCount, true);
 }
 template <int kId, int kCount>
