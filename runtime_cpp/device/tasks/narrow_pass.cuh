@@ -33,6 +33,8 @@ struct NarrowPass {
   using Weights = Matrix<Op::kDepth, Op::kPacked>;
   // As many as the registers hold.
   static constexpr int kRoundPages = kBeforeHopper ? 4 : 8;
+  // Where they don't hold a round and a stage at once, the weights wait in the ring.
+  static constexpr bool kStagesFirst = kBeforeHopper && Op::kRows > 2;
   static constexpr int kRows = Op::kRows, kGroups = Op::kGroups < kRoundPages ? Op::kGroups : kRoundPages;
 
   static constexpr int kWarpBlocks = kUnitBlocks, kChunkBlocks = kComputeWarps * kWarpBlocks;
@@ -113,12 +115,13 @@ struct NarrowPass {
       Words4 weights[kRoundChunks][kGroups][kWarpBlocks];
       if ((Op::kNorm || Op::kLayerNorm) && new_stage) load_vector(operand(task, 3), self, chunk, gains);
       if (Op::kLayerNorm && new_stage) load_vector(operand(task, kBiasOperand), self, chunk, biases);
-      take_weights(self, chunk, groups, weights);
+      if (!kStagesFirst) take_weights(self, chunk, groups, weights);
       if (chunk == 0) begin();
       if (new_stage) {
         stage(operand(task, 1) + first_row * row_stride(Op::kDepth), self, rows, is_live, chunk, is_first, gains,
               biases, ptx::reciprocal(gain_bound), squares);
       }
+      if (kStagesFirst) take_weights(self, chunk, groups, weights);
       multiply(self, chunk, weights, sums);
     }
     self.spare_registers();

@@ -66,6 +66,12 @@ struct WideAttention {
     }
   }
 
+  // Where registers are few, so many steps of the queries stay in scratch.
+  static constexpr int kParkedSteps = kBeforeHopper ? kWarpScratchBytes / 512 : 0;
+  static MPKC_DEVICE Words4& parked(Compute& self, int step) {
+    return self.scratch<Words4>(self.warp)[step * 32 + self.lane];
+  }
+
   // A lane has parts of two queries, 8 apart.
   struct Softmax {
     float slope[2], top[2] = {-INFINITY, -INFINITY}, sum[2] = {}, output[2 * kSteps][4] = {};
@@ -86,7 +92,8 @@ struct WideAttention {
         return ptx::load(reinterpret_cast<const uint32_t*>(operand(task, 1) +
                                                            wide_offset(row_of(query), column, kHeads * kPaddedDim)));
       };
-      queries[step] = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
+      Words4& query = step < kParkedSteps ? parked(self, step) : queries[step];
+      query = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
     }
 
     Softmax softmax = {{Cache::slope_of(task, 3, head_of(mine)), Cache::slope_of(task, 3, head_of(mine + 8))}};
@@ -152,11 +159,12 @@ struct WideAttention {
     float scores[2 * kTiles][4] = {};
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) {
+      const Words4 query = step < kParkedSteps ? parked(self, step) : queries[step];
       MPKC_UNROLL
       for (int tile = 0; tile < kTiles; ++tile) {
         const Words4 key = ptx::load_matrices(keys[tile] + step * 512);
-        ptx::mma(T{}, scores[2 * tile], queries[step], key.x, key.z);
-        ptx::mma(T{}, scores[2 * tile + 1], queries[step], key.y, key.w);
+        ptx::mma(T{}, scores[2 * tile], query, key.x, key.z);
+        ptx::mma(T{}, scores[2 * tile + 1], query, key.y, key.w);
       }
     }
     const auto for_each_score = [&](auto visit) {

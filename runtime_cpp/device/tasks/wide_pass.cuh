@@ -2,7 +2,7 @@
 // narrow steps use.
 //
 // A round is 128 columns: two panels of the input, and up to four pages with a unit of 8 groups each. The two
-// warpgroups take those pages in turn, and each warp two of the groups. The weights are operand A, from registers, so
+// warpgroups take those pages in turn, and each warp two of the groups. The weights are multiplied from registers, so
 // each is widened once; while one warpgroup does that, the other has the tensor cores.
 #pragma once
 
@@ -79,7 +79,7 @@ struct WidePass {
   }
 
  private:
-  // Of each 8 rows of the input, with the warp's 16 weight rows.
+  // Of each 8 rows of the input with the warp's 16 weight rows; without wgmma, of each 16 with each of its two groups.
   using Sums = float[kTurns][kPanelRows / 8][4];
   static constexpr int kStageRows = 32, kStageColumns = 32;
   // wgmma can't mask the input past its depth, which may hold anything.
@@ -107,6 +107,20 @@ struct WidePass {
                                    const Words4 (&weights)[2][kUnitBlocks], Panels panels,
                                    float (&sums)[kPanelRows / 8][4]) {
     if ((kByWarpgroups ? self.warp / 4 * kPageGroups : 2 * self.warp) >= groups) return;
+    if constexpr (kByWarpgroups) {
+      multiply_by_warpgroup(round, weights, panels, sums);
+    } else {
+      MPKC_UNROLL
+      for (int b = 0; b < kUnitBlocks; ++b) {
+        const int left = Op::kDepth - round * kUnitColumns - b * kBlockColumns;
+        if (Op::kDepth % kUnitColumns && left <= 0) break;
+        multiply_block(self, rows, left, weights[0][b], weights[1][b], b < 2 ? panels.front : panels.back, b % 2, sums);
+      }
+    }
+  }
+
+  static MPKC_DEVICE void multiply_by_warpgroup(int round, const Words4 (&weights)[2][kUnitBlocks], Panels panels,
+                                                float (&sums)[kPanelRows / 8][4]) {
     Words4 steps[2][4];
     MPKC_UNROLL
     for (int b = 0; b < kUnitBlocks; ++b) {
@@ -114,39 +128,36 @@ struct WidePass {
       steps[b / 2][b % 2 * 2] = {upper.x, lower.x, upper.y, lower.y};
       steps[b / 2][b % 2 * 2 + 1] = {upper.z, lower.z, upper.w, lower.w};
     }
-    if constexpr (kByWarpgroups && Op::kDepth % kUnitColumns == 0) {
+    if constexpr (Op::kDepth % kUnitColumns == 0) {
       ptx::multiply_panels<2>(T{}, sums, steps, {panels.front, panels.back});
-    } else if constexpr (kByWarpgroups) {
+    } else {
       ptx::multiply_panels<1>(T{}, sums, steps, {panels.front});
       if (has_back_panel(round)) ptx::multiply_panels<1>(T{}, sums, steps + 1, {panels.back});
-    } else {
-      MPKC_UNROLL
-      for (int b = 0; b < kUnitBlocks; ++b) {
-        const int left = Op::kDepth - round * kUnitColumns - b * kBlockColumns;
-        if (Op::kDepth % kUnitColumns && left <= 0) break;
-        multiply_block(self, rows, left, steps[b / 2] + b % 2 * 2, b < 2 ? panels.front : panels.back, b % 2, sums);
-      }
     }
   }
 
-  static MPKC_DEVICE void multiply_block(Compute& self, int rows, int columns, const Words4* steps,
+  // Here the weights are operand B, which takes them as they were loaded, without a second set of registers.
+  static MPKC_DEVICE void multiply_block(Compute& self, int rows, int columns, Words4 upper, Words4 lower,
                                          const uint8_t* panel, int half, float (&sums)[kPanelRows / 8][4]) {
-    const uint8_t* own = panel + self.lane % 8 * kPanelRowBytes + ((half * 4 + self.lane / 8) ^ self.lane % 8) * 16;
     MPKC_UNROLL
-    for (int tile = 0; tile < kPanelRows / 8; ++tile) {
-      if (tile % 2 == 0 && tile * 8 >= rows) break;
-      Words4 input = ptx::load_matrices(own + tile * 8 * kPanelRowBytes);
-      if constexpr (Op::kDepth % kBlockColumns != 0) {
-        const int left = columns - self.lane % 4 * 2;
-        const auto mask = [](int count) { return count > 1 ? ~0u : count > 0 ? 0xFFFFu : 0u; };
-        input = {input.x & mask(left), input.y & mask(left - 8), input.z & mask(left - 16), input.w & mask(left - 24)};
+    for (int first = 0; first < kPanelRows; first += 16) {
+      if (first >= rows) break;
+      MPKC_UNROLL
+      for (int step = 0; step < 2; ++step) {
+        const int piece = (half * 4 + step * 2 + self.lane / 16) ^ self.lane % 8;
+        Words4 input = ptx::load_matrices(panel + (first + self.lane % 16) * kPanelRowBytes + piece * 16);
+        if constexpr (Op::kDepth % kBlockColumns != 0) {
+          const int left = columns - step * 16 - self.lane % 4 * 2;
+          const auto mask = [](int count) { return count > 1 ? ~0u : count > 0 ? 0xFFFFu : 0u; };
+          input = {input.x & mask(left), input.y & mask(left), input.z & mask(left - 8), input.w & mask(left - 8)};
+        }
+        ptx::mma(T{}, sums[first / 8], input, step ? upper.z : upper.x, step ? upper.w : upper.y);
+        ptx::mma(T{}, sums[first / 8 + 1], input, step ? lower.z : lower.x, step ? lower.w : lower.y);
       }
-      ptx::mma(T{}, sums[tile], steps[0], input.x, input.y);
-      ptx::mma(T{}, sums[tile], steps[1], input.z, input.w);
     }
   }
 
-  // Sums pass through scratch, so that a lane gets 8 neighbouring outputs. This order meets no bank conflict.
+  // Sums pass through scratch, so that a lane gets 8 neighbouring outputs. This order spreads them over the banks.
   static MPKC_DEVICE float* staged(Compute& self, int row, int column) {
     return self.scratch<float>(self.warp) + row * kStageColumns + (column ^ row % 8 * 4);
   }
@@ -157,9 +168,11 @@ struct WidePass {
     for (int tile = 0; tile < kPanelRows / 8; ++tile) {
       if (tile * 8 / kStageRows * kStageRows != first_row) continue;
       MPKC_UNROLL
-      for (int i = 0; i < 4 * kTurns; ++i)
-        *staged(self, tile * 8 % kStageRows + self.lane % 4 * 2 + i % 2, i / 2 * 8 + self.lane / 4) =
-            sums[i / 4][tile][i % 4];
+      for (int i = 0; i < 4 * kTurns; ++i) {
+        const int down = i % 4 / 2 * 8 + self.lane / 4, across = self.lane % 4 * 2 + i % 2;
+        const int row = kByWarpgroups ? tile * 8 % kStageRows + across : tile / 2 * 16 % kStageRows + down;
+        *staged(self, row, i / 4 * 16 + (kByWarpgroups ? down : tile % 2 * 8 + across)) = sums[i / 4][tile][i % 4];
+      }
     }
     ptx::sync_warp();
   }
