@@ -22,6 +22,13 @@ print(flush=True)
 while True:
     model.generate([[1, 2, 3]] * 4, 60)
 """
+EVERY_KIND_OF_STEP = """
+import sys, mpkc
+model = mpkc.load(sys.argv[1], deadline=200)
+for prompts in ([[1]], [[1], [2]], [[3]] * 3, [[4]] * 7, [[5]] * 16, [[6] * 300, [7] * 20]):
+    model.generate(prompts, 2)
+    model.generate(prompts, 2, temperature=1, top_k=20, top_p=0.9, seed=1)
+"""
 
 
 def test_random_requests_and_cancels_leak_no_page(arch, decoder, server_folder):
@@ -31,7 +38,9 @@ def test_random_requests_and_cancels_leak_no_page(arch, decoder, server_folder):
     while count or running:
         while count and len(running) < most_open:
             prompt = random_tokens(rng.choice([1, 2, rng.randint(1, longest)]))
-            request = Request(prompt, rng.randint(1, longest // 10), temperature=rng.choice([0, 0, 1]), seed=count)
+            # A run of long ones outgrows the cache.
+            most_new = longest if arch != "host" and count % 250 < 24 else longest // 10
+            request = Request(prompt, rng.randint(1, most_new), temperature=rng.choice([0, 0, 1]), seed=count)
             cancels_after = rng.randrange(request.max_new_tokens) if rng.random() < 0.3 else None
             running.append((request, model.submit(request), cancels_after))
             count -= 1
@@ -93,7 +102,9 @@ def test_compute_sanitizer_finds_nothing(tool, arch, server_folder, tmp_path):
         pytest.skip("needs a GPU, and compute-sanitizer")
     client, source = tmp_path / "client", Path(__file__).with_name("cpp_client.cpp")
     output_of("c++", "-pthread", source, f"-I{server_folder}/include", server_folder / "libmodel.so", "-o", client)
-    done = subprocess.run(["compute-sanitizer", "--tool", tool, client, server_folder], capture_output=True, text=True)
-    if "Device not supported" in done.stdout:
-        pytest.skip("compute-sanitizer can't reach this GPU")
-    assert (done.returncode, "ERROR SUMMARY: 0 errors" in done.stdout) == (0, True), done.stdout + done.stderr
+    for program in ([client], [sys.executable, "-P", "-c", EVERY_KIND_OF_STEP]):
+        command = ["compute-sanitizer", "--tool", tool, *program, server_folder]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if "Device not supported" in done.stdout:
+            pytest.skip("compute-sanitizer can't reach this GPU")
+        assert (done.returncode, "ERROR SUMMARY: 0 errors" in done.stdout) == (0, True), done.stdout + done.stderr
