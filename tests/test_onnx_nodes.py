@@ -17,6 +17,7 @@ from mpkc.frontend.onnx_ops import OPERATORS
 
 CLAIMED = {*(name for name in OPERATORS if "." not in name), "If"}
 WITHOUT_TESTS = {"SimplifiedLayerNormalization"}  # ONNX Runtime's, though it is in the default domain
+SINCE_1_24 = {"Expm1", "GeGLU", "Log1p"}
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,8 @@ def check(case, path):
 
 @pytest.mark.parametrize("operator", sorted(CLAIMED - WITHOUT_TESTS))
 def test_a_claimed_operator_passes_its_node_tests(operator, cases, tmp_path):
+    if operator in SINCE_1_24 and not onnx.defs.has(operator):
+        pytest.skip("the installed onnx is older than this operator")
     passed = 0
     for index, (used, case) in enumerate(cases):
         # A test of several operators runs once, with the last of them.
