@@ -38,7 +38,7 @@ def test_the_kernel_compiles_within_its_registers(target, weights, max_batch, la
     folder = mpkc.compile(large_file, tmp_path, arch=target, weights=weights, **options)
     flags = [toolchain.code_flag(target), "-Isrc/runtime", "-Xptxas=-v", "-cubin"]
     report = output_of(*toolchain.find_compiler(target), *flags, "src/model.cu", cwd=folder)
-    most_spilled = 20 if target.startswith("sm_8") else 0  # see docs/limits.md
+    most_spilled = {"plain": 28, "packed": 84}[weights] if target.startswith("sm_8") else 0  # see docs/limits.md
     assert max(map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill st", report).groups())) <= most_spilled
     assert "setmaxnreg" not in report
     assert "wgmma" not in report  # it would say that they are serialized

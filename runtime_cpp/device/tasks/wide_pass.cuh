@@ -21,8 +21,8 @@ template <class Op>
 struct WidePass {
   using T = typename Op::Type;
   using Weights = Matrix<Op::kDepth, Op::kPacked>;
-  // With 32 groups it holds four pages at once, and 128 sums.
-  static constexpr int kGroups = kBeforeHopper || kRingPages < 5 ? 16 : Op::kGroups;
+  // With 32 groups it holds four pages at once, and 128 sums, which leave no registers for masking an odd depth.
+  static constexpr int kGroups = kBeforeHopper || kRingPages < 5 || Op::kDepth % kPanelColumns ? 16 : Op::kGroups;
   static constexpr int kPageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
   static constexpr int kTurns = kGroups / (2 * kPageGroups), kGroupBytes = Weights::kGroupBytes;
   static_assert(kGroups == 16 || kGroups == 32);
