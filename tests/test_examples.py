@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from commands import output_of, succeed
 from models import TOLERANCE, Decoder, is_greedy, save_pt2, sequential, worst_error
@@ -40,6 +41,7 @@ def test_a_plain_graph_on_the_programs_own_buffers(arch, compile_model, tmp_path
     assert worst_error(np.loadtxt(printed.splitlines()), model(x)) < TOLERANCE["fp16"]
 
 
+@pytest.mark.thorough
 def test_two_models_in_one_process(arch, decoder, decoder_folder, tmp_path):
     own = Decoder(width=32, layers=1)
     program = built(

@@ -117,6 +117,7 @@ def test_static_balancing_and_just_in_time_tasks(sparse, sparse_file, compile_mo
         assert_right(mpkc.load(folder, step_rows=step_rows, jitter_seed=1), sparse, sparse.tokens_without_ties(2, 9))
 
 
+@pytest.mark.thorough
 def test_float32(sparse, sparse_file, compile_model, tmp_path):
     folder = compile_model(sparse_file, tmp_path, max_batch=1, max_context=16, dtype="fp32")
     for step_rows in (1, None):

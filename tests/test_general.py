@@ -200,6 +200,7 @@ def test_an_encoder_takes_the_sizes_that_it_was_compiled_for(arch, tmp_path):
     assert max(map(worst_error, ours.run({"ids": ids, "mask": mask}).values(), model(ids, mask))) < TOLERANCE["fp16"]
 
 
+@pytest.mark.thorough
 def test_a_large_mask_stays_finite_in_fp16(compile_model, tmp_path):
     def function(self, x):
         scores = self.linear(x)

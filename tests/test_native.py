@@ -41,6 +41,7 @@ def test_only_the_api_is_exported(decoder_folder):
     assert set(exported) == set(re.findall(r"(mpkc_\w+)\(", (decoder_folder / "include/mpkc.h").read_text()))
 
 
+@pytest.mark.thorough
 def test_the_command_in_the_source_builds_a_library_that_is_clean_under_asan(tmp_path):
     model = Decoder(width=33, hidden=45, head_dim=10, head_norm=True, bias=True)
     folder = mpkc.compile(

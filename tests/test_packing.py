@@ -100,6 +100,7 @@ def test_narrow_and_wide_steps_give_the_plain_bits_in_less_memory(mixed, compile
     assert sizes[0] - sizes[1] > 0.99 * (weight_bytes[0] - weight_bytes[1]) - 4096
 
 
+@pytest.mark.thorough
 def test_experts_of_less_than_a_page(compile_model, tmp_path):
     model, x = block(hidden=250), torch.randn(5, 48)
     model.experts.router.bias[[0, 3]] += 20

@@ -62,6 +62,7 @@ def test_a_candidate_with_other_logits_never_wins(tunable, monkeypatch):
     saved.unlink()
 
 
+@pytest.mark.thorough
 def test_all_choices_at_once_compute_the_same(decoder, decoder_file, compile_model, tmp_path):
     graph, choices = make_plan(imported(decoder_file, 8), Target("host", 8), "bf16", 1).source, Choices(workers=8)
     found = list(changes(graph, choices, "bf16", 1, 9))
