@@ -59,8 +59,6 @@ def test_random_requests_and_cancels_leak_no_page(arch, decoder, server_folder):
     assert cancelled and (arch == "host" or model.statistics()["preemptions"])
     assert all(is_greedy(decoder, *pair) for pair in rng.sample(finished, min(len(finished), 300)))
     model.generate([[1]], 1)
-    while model.statistics()["is_running"]:
-        pass
     assert model.statistics()["kv_positions_held"] == 0
 
 

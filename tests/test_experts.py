@@ -104,6 +104,14 @@ def test_requests_come_and_go_and_sample(sparse, folder):
         assert np.all(logits[np.arange(len(tokens)), tokens] > least - 0.02)
 
 
+def test_the_counts_are_whole_as_soon_as_a_request_has_ended(folder):
+    ours = mpkc.load(folder)
+    for steps in range(1, 21):
+        ours.generate([[1]], 1)
+        counts = ours.statistics()
+        assert (counts["expert_reads"], counts["kv_positions_held"], counts["is_running"]) == (5 * steps, 0, False)
+
+
 def test_the_commands_count_the_chosen_experts(sparse_file, folder):
     assert "choice from 2.1 MB of experts" in succeed("inspect", folder)
     assert time_generation(mpkc.load(folder), 1, 8, steps=2, repeats=1)["experts_a_layer"] == 2.5

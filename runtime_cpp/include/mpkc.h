@@ -111,7 +111,7 @@ typedef struct mpkc_group_id {
   char text[64];
 } mpkc_group_id;
 
-/* Totals since the model was loaded. */
+/* Totals since the model was loaded. While a request is open they may lag by a step. */
 typedef struct mpkc_statistics {
   size_t size;
   int32_t is_running; /* whether the kernel is on the GPU now */

@@ -236,8 +236,9 @@ void Decoder::close_sequence(uint64_t id) {
 }
 
 mpkc_statistics Decoder::statistics() {
+  // The kernel reports a step's expert reads and freed pages after its tokens. Without requests it is about to end.
+  repeat_until([&] { return engine_.collect(), !engine_.running() || !requests_.empty(); }, kNone);
   const Lock lock(mutex_);
-  engine_.collect();
   const Statistics own = engine_.statistics();
   return {sizeof(mpkc_statistics),
           engine_.running(),
