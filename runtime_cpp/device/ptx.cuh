@@ -24,10 +24,8 @@ namespace mpkc::ptx {
 
 #if __CUDA_ARCH__ >= 900
 constexpr bool kSinceHopper = true;
-#define MPKC_PHASE_TEST "try_wait"
 #else
 constexpr bool kSinceHopper = false;
-#define MPKC_PHASE_TEST "test_wait"
 #endif
 // The copies stay within their block, and for sm_120 they say so.
 #if __CUDA_ARCH__ >= 1200
@@ -122,11 +120,22 @@ MPKC_DEVICE void mbarrier_arrive(uint64_t* barrier) {
 // True once the phase of this parity has completed. May block for a short while first.
 MPKC_DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) {
   uint32_t done;
-  asm volatile("{ .reg .pred p; mbarrier." MPKC_PHASE_TEST
-               ".parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(done)
-               : "r"(shared_address(barrier)), "r"(parity)
-               : "memory");
+  if constexpr (kSinceHopper) {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
+  } else {
+    // For a parity in a register, ptxas 13.0 keeps another register at each call, through the whole kernel.
+    asm volatile(
+        "{ .reg .pred odd, p, q; setp.ne.u32 odd, %2, 0;"
+        "mbarrier.test_wait.parity.shared::cta.b64 p, [%1], 0;"
+        "mbarrier.test_wait.parity.shared::cta.b64 q, [%1], 1;"
+        "and.pred p, p, !odd; and.pred q, q, odd; or.pred p, p, q; selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(shared_address(barrier)), "r"(parity)
+        : "memory");
+  }
   return done;
 }
 // What is streamed is read once a step, so it leaves L2 first and activations stay.

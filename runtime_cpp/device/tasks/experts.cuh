@@ -154,6 +154,7 @@ struct ExpertDown {
         if (Op::kHasBias) biases[i] = bias_of(task, self.shared.routing, row, column + at);
       });
       accumulate(task, self, ceil_div(outputs, kGroupRows), sums);
+      self.spare_registers();
       if (column != int(task.column)) self.sync();  // the last pass's sums have been read
       Pass::share_partials(self, rows, sums, 1, false, {});
       self.sync();
@@ -170,7 +171,7 @@ struct ExpertDown {
       Op::kPacked || Pass::kChunks > 1 ? kUnitBlocks : ceil_div(Pass::kBlocks, kComputeWarps);
   static constexpr int kHalves = Op::kRows > 8 ? 2 : 1;  // a lane has a row in each half of an mma's 16
   // A unit is a chunk of one expert. The inputs of several are loaded at once, so that they wait for L2 together.
-  static constexpr int kRoundUnits = Pass::kGroups * kHalves > 4 ? 2 : 4;
+  static constexpr int kRoundUnits = kBeforeHopper ? 2 / kHalves : Pass::kGroups * kHalves > 4 ? 2 : 4;
 
   static MPKC_DEVICE float bias_of(const Task& task, const Routing& routing, int row, int column) {
     float sum = 0;
@@ -199,6 +200,7 @@ struct ExpertDown {
     int slots[kHalves] = {};
     MPKC_NO_UNROLL
     for (int round = 0; round < units; round += kRoundUnits) {
+      self.spare_registers();
       Words4 inputs[kRoundUnits][kOwnBlocks][2] = {};
       MPKC_UNROLL
       for (int i = 0; i < kRoundUnits * kHalves; ++i) {

@@ -99,19 +99,23 @@ class ExpertPasses {
     return least(found, +kPanelRows);
   }
 
-  // A round's panels pass through registers into the warps' scratch. They are fetched while the last are multiplied.
+  // A round's panels pass through registers into the warps' scratch. Where there are registers for it, they are
+  // fetched while the last are multiplied.
   class GatheredInput {
    public:
-    MPKC_DEVICE GatheredInput(const Task& task, Compute& self, int rows) : task_(task), rows_(rows) { fetch(self, 0); }
+    MPKC_DEVICE GatheredInput(const Task& task, Compute& self, int rows) : task_(task), rows_(rows) {
+      if constexpr (kFetchesAhead) fetch(self, 0);
+    }
 
     MPKC_DEVICE Panels take(Compute& self, int round) {
       uint16_t* const panels = self.scratch<uint16_t>(0);
       if (round) self.sync();
       for_each_piece(self, round, [&](int i, int row, int column) {
-        store_piece(panels + wide_offset(row, column % kUnitColumns, kUnitColumns), pieces_[i]);
+        store_piece(panels + wide_offset(row, column % kUnitColumns, kUnitColumns),
+                    kFetchesAhead ? pieces_[i] : load(self, row, column));
       });
       ptx::fence_proxy_async_shared();  // wgmma reads as bulk copies do
-      fetch(self, round + 1);
+      if constexpr (kFetchesAhead) fetch(self, round + 1);
       self.sync();
       return {self.scratch<uint8_t>(0), self.scratch<uint8_t>(0) + kPageBytes};
     }
@@ -120,6 +124,7 @@ class ExpertPasses {
     MPKC_DEVICE void close(Compute& self) const { self.sync(); }
 
    private:
+    static constexpr bool kFetchesAhead = !kBeforeHopper;
     static constexpr int kRowThreads = kUnitColumns / 8, kPieces = kPanelRows * kRowThreads / kComputeThreads;
     static_assert(2 * kPanelRows * kPanelColumns * 2 <= sizeof(Shared::warp_scratch));
 
@@ -132,12 +137,13 @@ class ExpertPasses {
         if (row < rows_ && column < Op::kDepth) visit(i, row, column);
       }
     }
+    MPKC_DEVICE Words4 load(Compute& self, int row, int column) const {
+      const Member& member = members(self).of[row];
+      const int start = kReadsSlots ? member.slot * Op::kSlotWidth : 0;
+      return load_piece(operand(task_, 1) + wide_offset(member.row, start + column, kInputWidth));
+    }
     MPKC_DEVICE void fetch(Compute& self, int round) {
-      for_each_piece(self, round, [&](int i, int row, int column) {
-        const Member& member = members(self).of[row];
-        const int start = kReadsSlots ? member.slot * Op::kSlotWidth : 0;
-        pieces_[i] = load_piece(operand(task_, 1) + wide_offset(member.row, start + column, kInputWidth));
-      });
+      for_each_piece(self, round, [&](int i, int row, int column) { pieces_[i] = load(self, row, column); });
     }
 
     const Task& task_;

@@ -58,6 +58,7 @@ struct WidePass {
     Sums sums = {};
     MPKC_NO_UNROLL
     for (int round = 0; round < Weights::kUnits; ++round) {
+      self.spare_registers();
       Panels panels;
       MPKC_UNROLL
       for (int turn = 0; turn < kTurns; ++turn) {
