@@ -33,6 +33,11 @@ class Architecture:
         return 0 < self.compute_capability < 90
 
     @property
+    def spares_registers(self) -> bool:
+        """Its tasks read again what they could keep, so that none spills. Hopper's are tuned by their speed instead."""
+        return self.compute_capability not in (0, 90)
+
+    @property
     def allows_jit(self) -> bool:
         """That takes the warp that copies before Hopper, and a ring with room for both kinds of task."""
         return self.shared_kb == ARCHITECTURES["sm_90a"].shared_kb

@@ -1,6 +1,8 @@
 """The kernels of other GPUs: they compile, and give the right results where the tests run."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 from commands import fail, output_of
@@ -25,6 +27,15 @@ def large_file(large, tmp_path_factory):
     return save_pt2(large, tmp_path_factory.mktemp("exported"))
 
 
+def stack_and_spills(model, target, folder, **options):
+    mpkc.compile(model, folder, arch=target, random_weights=True, build=False, **options)
+    flags = [toolchain.code_flag(target), "-Isrc/runtime", "-Xptxas=-v", "-cubin"]
+    report = output_of(*toolchain.find_compiler(target), *flags, "src/model.cu", cwd=folder)
+    assert "setmaxnreg" not in report
+    assert "wgmma" not in report  # it would say that they are serialized
+    return tuple(map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill st", report).groups()))
+
+
 @pytest.mark.parametrize(
     ("target", "weights", "max_batch"),
     [
@@ -34,14 +45,19 @@ def large_file(large, tmp_path_factory):
     ],
 )
 def test_the_kernel_compiles_within_its_registers(target, weights, max_batch, large_file, tmp_path):
-    options = {"max_context": 8, "random_weights": True, "build": False, "workers": 32, "max_batch": max_batch}
-    folder = mpkc.compile(large_file, tmp_path, arch=target, weights=weights, **options)
-    flags = [toolchain.code_flag(target), "-Isrc/runtime", "-Xptxas=-v", "-cubin"]
-    report = output_of(*toolchain.find_compiler(target), *flags, "src/model.cu", cwd=folder)
-    most_spilled = {"plain": 28, "packed": 84}[weights] if target.startswith("sm_8") else 0  # see docs/limits.md
-    assert max(map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill st", report).groups())) <= most_spilled
-    assert "setmaxnreg" not in report
-    assert "wgmma" not in report  # it would say that they are serialized
+    options = {"max_context": 8, "workers": 32, "max_batch": max_batch, "weights": weights}
+    assert stack_and_spills(large_file, target, tmp_path, **options) == (0, 0)
+
+
+@pytest.mark.parametrize(("target", "max_batch"), [("sm_80", 1), ("sm_86", 16), ("sm_100a", 16), ("sm_120a", 16)])
+@pytest.mark.thorough(every=4)
+def test_experts_of_a_real_size_spill_nothing(target, max_batch, tmp_path):
+    config = json.loads((Path(__file__).parents[1] / "benchmarks/shapes/qwen3-30b-a3b/config.json").read_text())
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    options = {"max_context": 8448, "max_batch": max_batch, "weights": "packed", "tuning": "none"}
+    _, spills = stack_and_spills(model, target, tmp_path / "out", **options)
+    assert spills == 0
 
 
 @pytest.mark.parametrize(("design", "weights"), [("sm_86", "packed"), ("sm_80", "plain"), ("sm_120a", "plain")])
@@ -60,10 +76,12 @@ def test_a_decoder_is_right_with_the_kernel_of(design, weights, arch, large, lar
             assert arch == "host" or (shaken.run({"input_ids": tokens})["logits"] == logits).all()
 
 
+@pytest.mark.parametrize(("design", "launch"), [("sm_86", "aot"), ("sm_100a", "hybrid")])
 @pytest.mark.thorough
-def test_experts_and_long_contexts_are_right_before_hopper(arch, tmp_path):
-    model, options = SparseDecoder(), {"max_context": 400, "max_batch": 2, "dtype": "fp16", "workers": 5}
-    folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", arch=f"sm_86:{arch}", **options)
+def test_experts_and_long_contexts_are_right_with_the_kernel_of(design, launch, arch, tmp_path):
+    model = SparseDecoder()
+    options = {"max_context": 400, "max_batch": 2, "dtype": "fp16", "workers": 5, "launch": launch}
+    folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", arch=f"{design}:{arch}", **options)
     ours, (tokens,) = mpkc.load(folder, fill="nan", jitter_seed=1), model.tokens_without_ties(1, 300)
     with ours.sequence() as sequence:
         logits = [*sequence.logits(tokens[:-2]), *sequence.logits(tokens[-2:-1]), *sequence.logits(tokens[-1:])]

@@ -18,9 +18,9 @@ class Compute {
   // Reads the thread's place anew, so that the compiler keeps nothing that follows from it in registers until here.
   MPKC_DEVICE void locate() { thread = ptx::thread_index() % kComputeThreads, warp = thread / 32, lane = thread % 32; }
 
-  // The same and the step, where only GPUs with fewer registers need it.
+  // The same and the step, in the kernels that spare registers.
   MPKC_DEVICE void spare_registers() {
-    if constexpr (kBeforeHopper) locate(), step = ptx::flag_peek(&shared.steps_planned) - 1;
+    if constexpr (kSparesRegisters) locate(), step = ptx::flag_peek(&shared.steps_planned) - 1;
   }
 
   // Returns once the task's event has fired. Every task calls it exactly once; before it, a task may touch
@@ -89,7 +89,7 @@ class Compute {
         const bool jit = Program::kHasJit && running == kJitSlot;
         const Task& task = shared.tasks[running];
         if (jit) exchange(cursor_, other);
-        kBeforeHopper ? spare_registers() : locate();
+        kSparesRegisters ? spare_registers() : locate();
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::run(task, *this); });
         jit ? exchange(cursor_, other) : void(slot ^= 1);
         report_done();

@@ -15,6 +15,7 @@ constexpr int kBlockScratchBytes = 4096;
 
 // The generated source defines the macros. Before Hopper there are no bulk copies, and a thread has 168 registers.
 constexpr bool kBeforeHopper = MPKC_BEFORE_HOPPER;
+constexpr bool kSparesRegisters = MPKC_SPARES_REGISTERS;
 constexpr int kRingPages = (MPKC_SHARED_KB - 51) * 1024 / kPageBytes;
 constexpr int kUsedPages = MPKC_RING_PAGES < kRingPages ? MPKC_RING_PAGES : kRingPages;  // just-in-time tasks use all
 static_assert(kRingPages >= 3 && kRingPages <= kMaxRingPages);

@@ -124,7 +124,7 @@ class ExpertPasses {
     MPKC_DEVICE void close(Compute& self) const { self.sync(); }
 
    private:
-    static constexpr bool kFetchesAhead = !kBeforeHopper;
+    static constexpr bool kFetchesAhead = !kSparesRegisters;
     static constexpr int kRowThreads = kUnitColumns / 8, kPieces = kPanelRows * kRowThreads / kComputeThreads;
     static_assert(2 * kPanelRows * kPanelColumns * 2 <= sizeof(Shared::warp_scratch));
 
