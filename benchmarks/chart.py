@@ -19,7 +19,7 @@ def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mpkc", "font.family": "sans-serif"})
     figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
     for place, (title, colour) in enumerate(SERIES.items()):
-        rates, label = [1000 / float(row[title].rstrip("†")) for row in rows], title.strip("`")
+        rates, label = [1000 / float(row[title]) for row in rows], title.strip("`")
         bars = axes.bar(np.arange(len(rows)) + 0.28 * (place - 1), rates, 0.27, color=colour, label=label)
         axes.bar_label(bars, fmt="{:,.0f}", fontsize=8)
     axes.set_xticks(range(len(rows)), [row["Model"] for row in rows])
