@@ -31,6 +31,8 @@ def as_tensor(name: str, value: Any, stream: int = 0, *, written: bool = False) 
     except ValueError as error:
         raise InputError(f"'{name}' is not a tensor: {error}") from error
     if array.dtype.kind in "iu" and array.dtype not in (np.int32, np.int64):
+        if int(array.max(initial=0)) >= 2**63:
+            raise InputError(f"'{name}' holds {array.max()}, which is too large for int64")
         return array.astype(np.int64, order="C")
     native = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
     return np.require(array, np.float32 if native == np.float64 else native, ["C", "A"])

@@ -63,3 +63,7 @@ def for_status(status: int) -> type[MpkcError]:
         11: RankError,
     }
     return classes.get(status, InternalError)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

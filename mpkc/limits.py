@@ -4,6 +4,7 @@ from mpkc.errors import UnsupportedError
 
 MOST_NODES = 1 << 20
 MOST_ELEMENTS = 1 << 38  # of a tensor
+MOST_INDEXED = (1 << 31) - 1  # elements of one in generated code, whose indices have 32 bits
 MOST_TASKS = 1 << 20  # of one tGraph
 MOST_DESCRIPTION_BYTES = 1 << 30  # of the JSON in a model's file
 MOST_REQUESTS = 1 << 20

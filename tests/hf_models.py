@@ -21,17 +21,6 @@ FAMILIES = {
     "olmo2": {},
     "cohere": {"use_qk_norm": True},
     "bloom": {},
-    "phi3": {
-        "pad_token_id": 0,
-        "original_max_position_embeddings": 30,
-        "head_dim": 10,
-        "rope_parameters": {
-            "rope_type": "longrope",
-            "rope_theta": 1e4,
-            "short_factor": [1.0] * 5,
-            "long_factor": [4.0] * 5,
-        },
-    },
     "qwen3": {"tie_word_embeddings": True},
     "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 24},

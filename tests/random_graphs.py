@@ -131,6 +131,14 @@ class RandomGraph:
         product = self.node("MatMul", x, self.random((shape[-1], width), shape[-1] ** -0.5))
         self.node("Add", product, self.random(width), shape=result)
 
+    def scaled_product(self, x, shape):
+        """The factor may move onto the product, while later steps use the scaled view."""
+        if len(shape) > 1 and math.prod(shape) * shape[-1] < 500000:
+            order, turned = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2], (*shape[:-2], *shape[:-3:-1])
+            view = self.node("Transpose", self.node("Mul", x, np.float32(1 / shape[-2])), shape=turned, perm=order)
+            self.node("MatMul", view, self.node("Tanh", x), shape=(*turned[:-1], shape[-1]))
+            self.pick([self.linear, self.binary, self.attention])(view, turned)
+
     def attention(self, x, shape):
         if len(shape) > 1 and math.prod(shape[:-1]) * shape[-2] < 50000:
             other = self.node("Tanh", self.node("Add", x, self.fitting(shape)))
@@ -143,7 +151,7 @@ class RandomGraph:
             self.node("MatMul", weights, other, shape=shape)
 
     STEPS = (unary, binary, binary, gate, select, reduce, softmax, norm, cumsum, transpose, reshape, slice, concat)
-    STEPS += (gather, scatter, linear, linear, linear, attention, attention)
+    STEPS += (gather, scatter, linear, linear, linear, attention, attention, scaled_product)
 
     def save(self, folder):
         """Returns the path and ONNX Runtime's outputs."""

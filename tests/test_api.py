@@ -70,6 +70,12 @@ def test_a_bad_request_is_refused_and_leaves_nothing_behind(prompt, options, mes
     assert np.isfinite(ours.run({"input_ids": [[1]]})["logits"]).all()
 
 
+def test_an_unsigned_input_never_wraps(ours):
+    assert np.isfinite(ours.run({"input_ids": np.uint64([[1]])})["logits"]).all()
+    with pytest.raises(InputError, match="holds 18446744073709551615, which is too large"):
+        ours.run({"input_ids": np.uint64([[2**64 - 1]])})
+
+
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [

@@ -203,7 +203,7 @@ def test_a_failed_compile_leaves_the_earlier_build(folder, small_file, tmp_path,
     before = contents(folder)
     unsupported = type("Sorting", (Decoder,), {"masked": lambda self, scores, *_: scores.sort()[0]})()
     (tmp_path / "sorting").mkdir()
-    with pytest.raises(UnsupportedError):
+    with pytest.raises(UnsupportedError, match="neither plainly causal"):
         mpkc.compile(save_pt2(unsupported, tmp_path / "sorting"), folder, arch="host")
     for compiler, message in (("false", "false failed"), ("no-such-compiler", "was not found")):
         monkeypatch.setenv("CXX", compiler)

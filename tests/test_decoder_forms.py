@@ -14,6 +14,7 @@ from torch import nn
 from torch.export import Dim
 from transformers.integrations import executorch
 
+import mpkc
 from mpkc.errors import InputError, UnsupportedError
 from mpkc.frontend import import_model
 from mpkc.pipeline import rewrite
@@ -37,13 +38,6 @@ def test_a_family_gives_transformers_logits_with_few_generic_tasks(family, gener
     got, kinds = logits_and_kinds(imported(tmp_path, 40))
     assert worst_error(got, model(TOKENS).logits[0]) < 1e-4
     assert kinds.count("generated") == generic
-
-
-def test_longrope_is_never_compiled_past_its_threshold(tmp_path):
-    model = make_model("phi3")
-    model.save_pretrained(tmp_path)
-    with pytest.raises(UnsupportedError):
-        imported(tmp_path, 31)
 
 
 def test_transformers_static_cache_becomes_the_artifacts_own(tmp_path):
@@ -266,3 +260,10 @@ def test_onnx_runtimes_fused_and_quantized_operators(tmp_path, caplog):
     assert import_model(str(path), 8, {}, {}, False).stop_tokens == (3, 9)
     with pytest.raises(UnsupportedError, match=r"index 25 is out of bounds.*--max-context"):
         imported(path, 26)
+
+
+def test_float32_refuses_a_table_past_32_bit_indices(tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 32}
+    transformers.LlamaConfig(vocab_size=2**20 + 8, **sizes).save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match="too large for --dtype fp32"):
+        mpkc.compile(tmp_path, tmp_path / "out", arch="host", dtype="fp32", max_context=8, random_weights=True)

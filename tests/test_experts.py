@@ -132,6 +132,12 @@ def test_float32(sparse, sparse_file, compile_model, tmp_path):
         assert_right(mpkc.load(folder, step_rows=step_rows), sparse, sparse.tokens_without_ties(1, 6), 1e-4)
 
 
+def test_float32_sums_over_a_single_chosen_expert(compile_model, tmp_path):
+    model, x = block(chosen=1), torch.randn(5, 48)
+    ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", dtype="fp32", max_batch=1))
+    assert worst_error(*ours.run({"inputs_0": x}).values(), model(x)) < 1e-4
+
+
 def test_a_deep_block_alone_with_sigmoid_scores(compile_model, tmp_path):
     model, x = block(count=3, hidden=1101, sigmoid=True), torch.randn(40, 48)
     keys = model.experts.keys(x).sort().values

@@ -82,10 +82,19 @@ def test_a_killed_compiler_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("MPKC_CACHE", str(tmp_path / "cache"))
-    with pytest.raises(BuildError):
+    with pytest.raises(BuildError, match="ended by signal 9"):
         mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", **OPTIONS)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.stat().st_size]
     assert not (tmp_path / "out").exists()
+
+
+def test_a_build_says_that_it_needs_sigchld(models, tmp_path):
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with pytest.raises(BuildError, match="SIGCHLD is ignored"):
+            mpkc.compile(next(iter(models)), tmp_path, **OPTIONS)
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
 
 
 @pytest.mark.parametrize("room", [100, 150_000, 300_000])

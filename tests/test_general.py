@@ -84,6 +84,7 @@ def test_every_function_and_reduction_in_the_kernel(compile_model, tmp_path):
         real = [f(unit) for f in (torch.asin, torch.acos, torch.atanh, torch.log1p, torch.tan, torch.expm1, torch.sinh)]
         real += [f(x) for f in (torch.atan, torch.asinh, torch.cosh, torch.floor, torch.ceil, torch.round, torch.trunc)]
         real += [(x.abs() + 1).acosh(), x % 0.7, x.fmod(-0.7), x // 0.7, x.abs() ** x, x.sign(), x.isnan().float()]
+        real += [x // (x.roll(1) * torch.inf), (x.sign() * -3e38) // 2e38]
         odd = n * 2 + 1
         whole = [
             n // odd.roll(1),
@@ -117,11 +118,22 @@ def test_products_of_any_size_accumulate_in_float32(dtype, compile_model, tmp_pa
         )
 
     inputs = [torch.rand(shape).bfloat16().float() for shape in ((3, 8192), (8192, 5), (3, 17, 21), (3, 35, 21))]
-    model = fixed(function, *inputs, linear=nn.Linear(21, 70).bfloat16().float())
+    model = fixed(function, *inputs, linear=nn.Linear(21, 70))
     model.linear.weight.copy_(model.linear.weight.bfloat16())
     exact = model.double()(*(x.double() for x in inputs))
     for (got, _), want in zip(run_both(model.float(), compile_model, tmp_path, dtype=dtype), exact, strict=True):
         np.testing.assert_allclose(got, want, 5e-6, 2e-6)
+
+
+def test_a_factor_counts_once_where_its_view_also_has_a_buffer(compile_model, tmp_path):
+    def function(self, x, y, keys):
+        turned, half, queries = (x * 2).t(), (y * 3)[:16], (keys * 0.25).transpose(0, 1)
+        attended = F.scaled_dot_product_attention(queries, keys, keys)
+        return self.a(turned), turned @ y, self.a(x[:16]) + half, half @ x + half, attended, self.a(queries)
+
+    model = fixed(function, torch.randn(32, 32), torch.randn(32, 32), torch.randn(4, 4, 32), a=nn.Linear(32, 32))
+    for got, want in run_both(model, compile_model, tmp_path, dtype="fp16"):
+        assert worst_error(got, want) < TOLERANCE["fp16"]
 
 
 def test_sorts_keep_equals_in_order_and_scatters_add_repeats(compile_model, tmp_path):

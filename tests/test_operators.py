@@ -1,4 +1,4 @@
-"""The importers' operators against PyTorch and ONNX Runtime, through the Graph's float64 meaning."""
+"""The importers' operators against PyTorch and ONNX Runtime."""
 
 import numpy as np
 import onnx
@@ -42,6 +42,10 @@ def test_aten_operators_match_pytorch(tmp_path):
             *(x.var(), x.var(1, False, True), x.std(0, correction=0), x.norm(), x.norm(1, 1), x.logsumexp(1)),
             *(x.log_softmax(1), F.normalize(x), x.flip(0, 1), x.roll(2, 1), x.roll(-1), x.repeat(2, 1, 2), x.mT),
             *(F.pad(x, (1, -2, 0, 1), value=3.0), F.pad(x, (2, 1), "reflect"), F.pad(x, (2, 1), "replicate")),
+            *(F.pad(x, (-3, 4), "reflect"), F.pad(x, (5, -2), "reflect"), F.pad(x, (-6, 2), "replicate")),
+            *(F.pad(x, (-2, 3), "circular"), (x > 0).diff(), x.relu().sum(1, dtype=torch.bool)),
+            *(f(x.relu(), x.flip(1).relu()) for f in (torch.logical_xor, torch.logical_and, torch.logical_or)),
+            *(x.relu().any(()), x.relu().all(()), x.relu().all(), x.sum(()), torch.einsum("ij,ij", x[:1], x.T[:, :1])),
             *(F.glu(x), *x.topk(2), *x.topk(1, 0, False), *x.sort(0, True), x.argsort(), x.histc(4, -1, 1)),
             *(x.index_add(1, ranks % 2, x), ranks.bincount(), (ranks % 2).nonzero(), x[:, ranks > 5]),
             *(x.gather(1, ranks.view(2, 3) % 6), x.scatter(1, ranks.view(2, 3) % 5, -x), F.one_hot(ranks % 4, 5)),

@@ -53,4 +53,4 @@ def test_a_trace_changes_no_bit_and_its_path_runs_through_the_model(batch, decod
 
 
 def test_a_trace_that_cannot_be_written_says_so(decoder_folder, tmp_path):
-    assert "missing" in fail("bench", decoder_folder, "--context", 4, "--trace", tmp_path / "missing/t.json")
+    assert "No such file" in fail("bench", decoder_folder, "--context", 4, "--trace", tmp_path / "missing/t.json")

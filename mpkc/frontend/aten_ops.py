@@ -57,9 +57,18 @@ def _axes(dim: int | Sequence[int] | None) -> Sequence[int]:
 
 def _reduction(name: str) -> Lowering:
     def lower(t: Tracer, x: Node, dim: Any = None, keepdim: bool = False, dtype: Dtype | None = None) -> Node:
-        return t.reduce(name, _as(t, x, dtype), _axes(dim), keepdim)
+        return _as(t, t.reduce(name, _as(t, x, dtype), _axes(dim), keepdim), dtype)
 
     return lower
+
+
+def _any(t: Tracer, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
+    """Unlike the other reductions, it takes an empty list of axes to mean none."""
+    return t.reduce("any", x, _axes(dim), keepdim) if dim is None or _axes(dim) else t.cast(x, "bool")
+
+
+def _differs(t: Tracer, a: Value, b: Value) -> Node:
+    return composites.negated(t, "equal", a, b)
 
 
 def _arg(t: Tracer, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
@@ -98,7 +107,12 @@ def _vector_norm(t: Tracer, x: Node, ord: float = 2, dim: Any = None, keepdim: b
 def _pad(t: Tracer, x: Node, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Node:
     for i in range(len(pad) // 2):
         own = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-        x = indexing.pad(t, x, -1 - i, pad[2 * i], pad[2 * i + 1], own, value or 0)
+        before, after = pad[2 * i : 2 * i + 2]
+        if own in ("reflect", "edge") and min(before, after) < 0:  # these see what is cut off, unlike ONNX's
+            x = indexing.pad(t, x, -1 - i, max(before, 0), max(after, 0), own)
+            x = indexing.pad(t, x, -1 - i, min(before, 0), min(after, 0))
+        else:
+            x = indexing.pad(t, x, -1 - i, before, after, own, value or 0)
     return x
 
 
@@ -214,7 +228,8 @@ def _diff(
 ) -> Node:
     x = t.concat([part for part in (prepend, x, append) if part], dim)
     for _ in range(n):
-        x = t.apply("sub", t.slice(x, dim, 1, None), t.slice(x, dim, None, -1))
+        pair = t.slice(x, dim, 1, None), t.slice(x, dim, None, -1)
+        x = _differs(t, *pair) if x.kind == "bool" else t.apply("sub", *pair)
     return x
 
 
@@ -227,14 +242,13 @@ FRESH: dict[str, Lowering] = {
     **{name: _function(name) for name in _SAME_NAME},
     **{f"logical_{name}": _function(name) for name in ("not", "and", "or")},
     **{f"bitwise_{name}": _bitwise(name) for name in ("not", "and", "or")},
-    **{name: _reduction(name) for name in ("mean", "sum", "prod", "any")},
+    **{name: _reduction(name) for name in ("mean", "sum", "prod")},
     **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], lambda t, a, b: t.matmul(a, b)),
     **dict.fromkeys(["clone", "lift_fresh_copy"], lambda t, x: x),
     **dict.fromkeys(["item", "_local_scalar_dense"], lambda t, x: t.dense(x).item()),
     **dict.fromkeys(["copy", "fill"], _filled),
     **dict.fromkeys(["repeat", "tile"], indexing.tile),
     **dict.fromkeys(["cat", "concat", "concatenate"], lambda t, parts, dim=0: t.concat(parts, dim)),
-    **dict.fromkeys(["logical_xor", "ne"], lambda t, a, b: composites.negated(t, "equal", a, b)),
     **aten_layers.OPERATORS,
     "zero": lambda t, x: _filled(t, x, 0),
     **dict.fromkeys(["__xor__", "bitwise_xor"], lambda t, a, b: t.apply("not", _bitwise("equal")(t, a, b))),
@@ -254,6 +268,8 @@ FRESH: dict[str, Lowering] = {
     "gt": lambda t, a, b: t.apply("less", b, a),
     "ge": lambda t, a, b: t.apply("less_equal", b, a),
     "eq": _function("equal"),
+    "ne": _differs,
+    "logical_xor": lambda t, a, b: _differs(t, t.apply("not", a), t.apply("not", b)),
     "isnan": composites.is_nan,
     "isinf": lambda t, x: t.apply("equal", t.apply("abs", x), math.inf),
     "isneginf": lambda t, x: t.apply("equal", x, -math.inf),
@@ -278,9 +294,8 @@ FRESH: dict[str, Lowering] = {
     "min": _extreme("min"),
     "argmax": _arg,
     "argmin": lambda t, x, *rest, **named: _arg(t, _negative(t, x), *rest, **named),
-    "all": lambda t, x, dim=None, keepdim=False: t.apply(
-        "not", t.reduce("any", t.apply("not", x), _axes(dim), keepdim)
-    ),
+    "any": _any,
+    "all": lambda t, x, dim=None, keepdim=False: t.apply("not", _any(t, t.apply("not", x), dim, keepdim)),
     "var": _variance,
     "std": lambda t, *rest, **named: t.apply("sqrt", _variance(t, *rest, **named)),
     "linalg_vector_norm": _vector_norm,

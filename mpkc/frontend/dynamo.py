@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from mpkc.errors import UnsupportedError
+from mpkc.errors import UnsupportedError, first_line
 from mpkc.frontend.aten import Ref, is_known, make_program
 from mpkc.frontend.fx import dtype_of, graph_of, operator_of, storage_of, stored_tensor
 from mpkc.frontend.general.anchors import LEAST_DEPTH
@@ -147,9 +147,7 @@ def _traced(module: Any, arguments: Sequence[Any], places: Sequence[int]) -> Any
         except Exception as error:  # PyTorch raises many kinds
             if first is not None:
                 return first
-            raise UnsupportedError(
-                f"PyTorch can't trace it to ATen: {str(error).strip().splitlines()[:1] or error!r}"
-            ) from error
+            raise UnsupportedError(f"PyTorch can't trace it to ATen: {first_line(error)}") from error
         first = traced if first is None else first
         calls = {node.target for node in traced.graph.nodes if node.op == "call_function"}
         if not (unknown := {target for target in calls if not is_known(operator_of(target))}):

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from mpkc.frontend.node import Node
 from mpkc.frontend.tracer import Tracer
 
@@ -38,7 +40,9 @@ def _contract(t: Tracer, a: Node, of_a: str, b: Node, of_b: str, needed: str) ->
     rows, columns = ("".join(c for c in own if c in needed and c not in batch) for own in (of_a, of_b))
     a, b = _arranged(t, a, of_a, batch + rows + inner), _arranged(t, b, of_b, batch + inner + columns)
     first, heights, widths = len(batch), a.shape[len(batch) : len(batch + rows)], b.shape[len(batch + inner) :]
-    depth = math.prod(a.shape[len(batch + rows) :])
+    summed = np.broadcast_shapes(a.shape[len(batch + rows) :], b.shape[first : len(batch + inner)])
+    a, b = t.broadcast(a, (*a.shape[:first], *heights, *summed)), t.broadcast(b, (*b.shape[:first], *summed, *widths))
+    depth = math.prod(summed)
     a = t.reshape(a, (*a.shape[:first], math.prod(heights), depth))
     b = t.reshape(b, (*b.shape[:first], depth, math.prod(widths)))
     product = t.matmul(a, b) if inner else t.apply("mul", a, b)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from mpkc.errors import ModelFileError, UnsupportedError
+from mpkc.errors import ModelFileError, UnsupportedError, first_line
 from mpkc.files import read_text
 from mpkc.frontend.checkpoint import as_loaded, read_checkpoint
 from mpkc.frontend.fx import dtype_of, import_exported
@@ -33,7 +33,7 @@ def download(name: str, with_weights: bool) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # of the hub, the network or the disk
         raise ModelFileError(
-            f"{name} is neither a file nor a folder, and the Hugging Face hub didn't give it: {_first_line(error)}"
+            f"{name} is neither a file nor a folder, and the Hugging Face hub didn't give it: {first_line(error)}"
         ) from error
     finally:
         if silences:
@@ -48,20 +48,20 @@ def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int
     try:
         config = _read_config(folder)
     except Exception as error:  # transformers raises many kinds
-        raise ModelFileError(f"transformers can't read {folder / 'config.json'}: {_first_line(error)}") from error
+        raise ModelFileError(f"transformers can't read {folder / 'config.json'}: {first_line(error)}") from error
     if getattr(config, "quantization_config", None):
         raise UnsupportedError(f"{folder} is quantized; use the model's bf16 or fp16 weights")
     try:
         model = _without_weights(config)
     except Exception as error:
-        raise UnsupportedError(f"transformers can't build {folder} as a decoder: {_first_line(error)}") from error
+        raise UnsupportedError(f"transformers can't build {folder} as a decoder: {first_line(error)}") from error
     stored = as_loaded(model, checkpoint or {})
     weights = _bind(model, stored, folder)
     log.info("exporting %s", type(model).__name__)
     try:
         exported = _export(model)
     except Exception as error:
-        raise UnsupportedError(f"torch.export failed on {type(model).__name__}: {_first_line(error)}") from error
+        raise UnsupportedError(f"torch.export failed on {type(model).__name__}: {first_line(error)}") from error
     program = import_exported(exported, lambda name: weights.get(name.removeprefix("model.")))
     # Only now, because a model that isn't supported often has other names in its files too.
     if checkpoint is not None and (missing := [name for name, weight in weights.items() if weight.source is None]):
@@ -79,10 +79,6 @@ def _read_config(folder: Path) -> Any:
             return transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
         except Exception as error:
             raise ValueError(str(error).replace(clean, str(folder))) from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _without_weights(config: Any) -> Any:

@@ -34,7 +34,7 @@ class Expr:
 
     @property
     def extent(self) -> int:
-        """Of a variable."""
+        assert self.op == "variable"
         return int(self.detail[1])
 
     def __str__(self) -> str:
@@ -106,7 +106,7 @@ def has_checks(roots: Iterable[Expr]) -> bool:
 
 
 def work_of(roots: Iterable[Expr], loops: Iterable[Expr]) -> int:
-    """About how many operations it takes over these variables. Those that a part doesn't depend on don't count."""
+    """About how many operations it takes in all. A part counts for every value of `loops` and of its own variables."""
     outer = frozenset(loops)
     sizes = ([own.extent for own in part.free | outer] for part in parts_of(roots) if part.bounds is None)
     return sum(int(np.prod(own, dtype=float)) for own in sizes)

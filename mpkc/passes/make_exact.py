@@ -11,6 +11,7 @@ from mpkc.ir.formula import PRODUCT, Call, Formula, Product, substitute
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Constant
+from mpkc.limits import MOST_INDEXED
 from mpkc.ops import products
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise, Output
@@ -44,6 +45,8 @@ def _all_wider(values: Sequence[Value]) -> tuple[Value, ...]:
 
 def _converted(operator: Operator) -> Iterator[Operator]:
     name, output = operator.name, _wider(operator.output)
+    if any(isinstance(own, Constant) and own.rows * own.columns > MOST_INDEXED for own in operator.operands()):
+        raise UnsupportedError(f"the weights at {name} are too large for --dtype fp32; use bf16 or fp16")
     match operator:
         case Embed():
             yield look_up(name, output, (_wider(operator.table),), TOKEN)
@@ -115,8 +118,6 @@ def _linear(linear: Linear) -> Iterator[Operator]:
 
 def _of_slot(experts: ExpertLinear, slot: Expr, column: Expr) -> tuple[Expr, Expr]:
     """The row of the experts' constants, and the slot's weight. The first source is the route."""
-    if experts.matrices[0].rows * experts.matrices[0].columns >= 2**31:
-        raise UnsupportedError(f"the experts at {experts.name} are too large for --dtype fp32; use bf16 or fp16")
     router = experts.router
     expert = index.within(cast(load(0, slot), "int"), router.experts)
     return index.total([(expert, experts.expert_rows), (column, 1)]), load(0, index.total([(slot, 1)], router.chosen))
@@ -124,7 +125,7 @@ def _of_slot(experts: ExpertLinear, slot: Expr, column: Expr) -> tuple[Expr, Exp
 
 def _dot(source: int, matrix: Constant, row: Expr, start: Expr) -> Expr:
     """Of a matrix's row, and the second source from `start` on."""
-    k = index.variable("k", matrix.columns)
+    k = index.loop_variable("k", matrix.columns)
     terms = load(1, index.total([(start, 1), (k, 1)])), load(source, index.total([(row, matrix.columns), (k, 1)]))
     return make("reduce", [k, call("mul", *terms)], "sum", "float")
 
@@ -144,7 +145,7 @@ def _expert_down(down: ExpertDown, route: Activation) -> Generated:
     sources = [route, down.input, *down.matrices, *filter(None, [down.bias]), *down.formula_operands()]
 
     def element(at: Expr) -> Expr:
-        slot = index.variable("slot", down.router.chosen)
+        slot = index.loop_variable("slot", down.router.chosen)
         row, weight = _of_slot(down, slot, at)
         term = _dot(2, down.matrices[0], row, index.total([(slot, down.input.width // down.router.chosen)]))
         term = call("add", term, call("mul", weight, load(3, row))) if down.bias else term

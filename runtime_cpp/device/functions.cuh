@@ -42,7 +42,10 @@ MPKC_DEVICE T floor_mod(T a, T b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 MPKC_DEVICE int64_t floor_div(int64_t a, int64_t b) { return trunc_div(a, b) - (floor_mod(a, b) != trunc_mod(a, b)); }
-MPKC_DEVICE float floor_div(float a, float b) { return b == 0 ? a / b : rintf((a - floor_mod(a, b)) / b); }
+MPKC_DEVICE float floor_div(float a, float b) {
+  const float rest = trunc_mod(a, b);  // with floor_mod, the difference could overflow
+  return b == 0 ? a / b : rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+}
 
 MPKC_DEVICE int clamp_index(int index, int size) { return index < 0 ? 0 : least(index, size - 1); }
 

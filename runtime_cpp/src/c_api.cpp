@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <memory>
 #include <random>
 
 #include "src/follower.h"
@@ -92,7 +93,10 @@ mpkc_status mpkc_create(const char* folder, const mpkc_options* options, mpkc_mo
   });
 }
 
-void mpkc_destroy(mpkc_model* model) { delete model; }
+void mpkc_destroy(mpkc_model* model) {
+  std::unique_ptr<mpkc_model> owned(model);  // which ends it even if its device can't be selected
+  if (owned) mpkc::with_model(model, nullptr, [&] { owned.reset(); });
+}
 
 mpkc_status mpkc_make_group_id(mpkc_group_id* id, mpkc_error* error) {
   return mpkc::guarded(error, [&] {

@@ -43,6 +43,7 @@ class ProductAnchor:
     guard: str = "never"
     skipped: dict[Node, Node] = field(default_factory=dict)  # factors of operands that are applied to the product
     factor: float = 1
+    scaled_views: list[Node] = field(default_factory=list)  # of those; a buffer of one would hold the factor too
 
     @property
     def operands(self) -> list[Node]:
@@ -86,12 +87,16 @@ class Anchors:
         self.products[anchor.chain[-1]] = anchor
 
     def _skip_factors(self, anchor: ProductAnchor, node: Node) -> None:
+        views = []
         while node.varies and node.op in (*LAYOUT_OPS, "mul"):
             inner, *others = sorted(node.inputs, key=lambda value: not value.varies)
             if others:
                 if not (factor := self.t.scalar(others[0])) or not np.isfinite(factor) or inner.kind != "float":
                     return
                 anchor.skipped[node], anchor.factor = inner, anchor.factor * factor
+                anchor.scaled_views += views
+            else:
+                views.append(node)
             node = inner
 
     def _chain(self, start: Node, accepts: Callable[[Node], bool], moves: bool) -> list[Node]:

@@ -202,7 +202,8 @@ class Lowering:
 
     def _product(self, anchor: ProductAnchor, output: Activation) -> Operator:
         def attempt(depth: int) -> Operator:
-            speller = self._speller(anchor.chain + anchor.scores, lambda node, _: node.op in COSTLY_OPS, depth)
+            own = anchor.chain + anchor.scores + anchor.scaled_views
+            speller = self._speller(own, lambda node, _: node.op in COSTLY_OPS, depth)
             fields = spell_product(anchor, speller)
             name, sources = anchor.product.origin, self._sources(speller.sources)
             if anchor.softmax:

@@ -15,11 +15,12 @@ from mpkc.ir import index
 from mpkc.ir.expression import Expr, call, cast, literal, load, make
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Array, Constant, Weight
+from mpkc.limits import MOST_INDEXED
 
 At: TypeAlias = tuple[Expr, ...]
 Source: TypeAlias = Node | Constant
 
-MOST_ELEMENTS = 2**31 - 1  # indices have 32 bits
+
 MOST_PARTS = 1500
 MOST_JOINED = 4  # tensors in one concat, so that a longer one can be cut
 LEAST_ROUNDED = 1 << 20  # a weight with fewer elements stays in float32: it may hold angles
@@ -81,8 +82,8 @@ class Speller:
         if (node, at) not in self._known:
             if len(self._known) > MOST_PARTS:
                 raise TooLargeError
-            if node.size > MOST_ELEMENTS:
-                raise node.refuse(f"a tensor may have {MOST_ELEMENTS:,} elements, and this has {node.size:,}")
+            if node.size > MOST_INDEXED:
+                raise node.refuse(f"a tensor may have {MOST_INDEXED:,} elements, and this has {node.size:,}")
             self._known[node, at] = cast(self._element(node, at, depth), node.kind)
         return self._known[node, at]
 
