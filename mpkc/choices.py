@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 from mpkc import _runtime
 from mpkc.arguments import require_range
 from mpkc.errors import InputError
-from mpkc.files import cache_folder
+from mpkc.files import cache_folder, replacing
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph
@@ -21,7 +20,7 @@ log = logging.getLogger("mpkc")
 
 HandOver: TypeAlias = Literal["data", "tile", "operator"]
 Weights: TypeAlias = Literal["auto", "plain", "packed"]
-LEAST_RING_PAGES = 5  # a wide linear holds four at once
+LEAST_RING_PAGES = 5  # a wide linear holds four as a fifth loads
 MOST_PASS_GROUPS = 8
 
 
@@ -33,7 +32,7 @@ class Choices:
     weights: Weights = "auto"
     hand_over: HandOver = "data"
     loads_in_flight: int = 2
-    ring_pages: int = _runtime.RING_PAGES
+    ring_pages: int = _runtime.MAX_RING_PAGES
     attention_spans: int = 4  # the fewest pages of KV that are worth a task of their own
     pass_groups: Mapping[str, int] = field(default_factory=dict)  # the most groups of 8 weight rows in a pass
     tiles: Mapping[str, int] = field(default_factory=dict)  # the most in a narrow step
@@ -44,7 +43,7 @@ class Choices:
         if self.weights not in get_args(Weights):
             raise InputError(f"--weights must be auto, plain or packed, not {self.weights}")
         require_range("--workers", 1 if self.workers is None else self.workers, 1, _runtime.MAX_WORKERS)
-        require_range("ring_pages", self.ring_pages, LEAST_RING_PAGES, _runtime.RING_PAGES)
+        require_range("ring_pages", self.ring_pages, LEAST_RING_PAGES, _runtime.MAX_RING_PAGES)
         require_range("loads_in_flight", self.loads_in_flight, 1, self.ring_pages - 1)
         require_range("attention_spans", self.attention_spans, 1, 1 << 16)
         for count in self.pass_groups.values():
@@ -61,9 +60,8 @@ class Choices:
 
     def save(self, path: Path, **facts: object) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{os.getpid()}-{path.name}")
-        partial.write_text(json.dumps({"choices": asdict(self), **facts}, indent=1) + "\n")
-        partial.replace(path)
+        with replacing(path) as partial:
+            partial.write_text(json.dumps({"choices": asdict(self), **facts}, indent=1) + "\n")
 
     @staticmethod
     def read(path: Path) -> "Choices":

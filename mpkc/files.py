@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpkc.errors import ModelFileError, MpkcError
@@ -30,3 +32,15 @@ def read_text(path: Path) -> str:
     """In the encoding of its byte-order mark, else UTF-8. Any line ending becomes a newline."""
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write what then takes its place, whole or not at all."""
+    partial = path.with_name(f".mpkc-{os.getpid()}-{path.name[-50:]}")  # any name leaves room for that
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()

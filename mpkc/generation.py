@@ -61,7 +61,8 @@ class Generation:
     def __init__(self, model: "Model", request: Request, sequence: "KeptSequence | None" = None) -> None:
         self.tokens: list[int] = []  # those handed over so far
         self.finish_reason: FinishReason | None = "error"
-        self._model, self._sequence, self._lock = model, sequence, threading.RLock()
+        self._model, self._lock = model, threading.RLock()
+        self._sequence = sequence  # held, because dropping a sequence cancels its request
         if not 0 < (top_p := as_number("top_p", request.top_p)) <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {request.top_p}")
         self._id = model._handle.submit(

@@ -10,34 +10,36 @@ from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.choices import Choices, HandOver
-from mpkc.codegen.plan import Bucket, Plan, Stage
 from mpkc.errors import InternalError
 from mpkc.ir.graph import Graph
 from mpkc.ir.tgraph import TGraph
 from mpkc.ir.values import ceil_div
 from mpkc.passes.add_sampling import add_sampling
 from mpkc.passes.apply_choices import apply_choices
+from mpkc.passes.balance_statically import balance_statically
 from mpkc.passes.form_waves import form_waves
 from mpkc.passes.fuse_events import fuse_events
 from mpkc.passes.fuse_formulas import fuse_formulas
 from mpkc.passes.fuse_norms import fuse_norms
 from mpkc.passes.infer_dependencies import infer_dependencies
 from mpkc.passes.linearize import linearize
-from mpkc.passes.lower_events import lower_events, poll_inputs
+from mpkc.passes.lower_events import lower_events
 from mpkc.passes.make_exact import make_exact
 from mpkc.passes.mark_jit import mark_jit
 from mpkc.passes.merge_triggers import merge_triggers
 from mpkc.passes.normalize import normalize
 from mpkc.passes.pack_qkv import pack_qkv
 from mpkc.passes.pack_weights import pack_weights
-from mpkc.passes.place_experts import balance_statically, place_experts
+from mpkc.passes.place_experts import place_experts
 from mpkc.passes.plan_memory import MemoryPlan, plan_general_memory, plan_memory
+from mpkc.passes.poll_inputs import poll_inputs
 from mpkc.passes.schedule import schedule
 from mpkc.passes.shard import shard
 from mpkc.passes.tie_weights import tie_weights
 from mpkc.passes.tile import tile
 from mpkc.passes.verify import verify, verify_lowered
 from mpkc.passes.widen import widen
+from mpkc.plan import Bucket, Plan, Stage
 from mpkc.target import Balance, Launch, Target
 
 log = logging.getLogger("mpkc")
@@ -94,7 +96,9 @@ def make_plan(
 ) -> Plan:
     dump = _Dumps(dump_folder)
     graph = rewrite(graph, dump, passes_for(graph, dtype, ranks, choices.hand_over))
-    graph = balance_statically(graph) if balance == "static" else graph
+    if balance == "static":
+        graph = balance_statically(graph)
+        graph.verify("balance_statically")
     narrow = _powers_of_two(1, max_batch)
     # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
     narrow = narrow if graph.is_decoder else sorted({1, narrow[-1]})
@@ -154,7 +158,10 @@ def _completed(choices: Choices, target: Target, dtype: str) -> Choices:
 
 
 def _implement(graph: Graph, choices: Choices, random_weights: bool, dump: Dump) -> Graph:
-    graph = pack_weights(apply_choices(graph, choices), choices.weights, random_weights)
+    graph = apply_choices(graph, choices)
+    graph.verify("apply_choices")
+    graph = pack_weights(graph, choices.weights, random_weights)
+    graph.verify("pack_weights")
     dump("pack_weights", graph)
     return graph
 
@@ -204,7 +211,9 @@ def passes_for(
     return EXACT_PASSES if dtype == "fp32" and not graph.is_general else GRAPH_PASSES
 
 
-def rewrite(graph: Graph, dump: Dump, passes: Sequence[Callable[[Graph], Graph]] = GRAPH_PASSES) -> Graph:
+def rewrite(
+    graph: Graph, dump: Dump = lambda *_: None, passes: Sequence[Callable[[Graph], Graph]] = GRAPH_PASSES
+) -> Graph:
     graph.verify("import")
     dump("import", graph)
     for step in passes:

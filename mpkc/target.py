@@ -10,7 +10,6 @@ from mpkc.errors import InputError
 # Model widths divide evenly by it, and it streams weights as fast as all 132 SMs of an H100.
 GPU_WORKERS = 128
 EMULATOR_WORKERS = 4
-MOST_WORKERS = _runtime.MAX_WORKERS
 # With fewer rows, the matmuls of a small model have too few tiles for a GPU's workers.
 GPU_PREFILL_ROWS = 1024
 
@@ -149,6 +148,6 @@ def choose_target(arch: str | None, workers: int | None, device: int = 0) -> Tar
     if workers is None:
         multiprocessors = (gpu if gpu and gpu.arch == runner.name else runner).multiprocessors
         workers = min(multiprocessors - 1, GPU_WORKERS)  # one SM is left for the manager
-    if not 1 <= workers <= MOST_WORKERS:
-        raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {workers}")
+    if not 1 <= workers <= _runtime.MAX_WORKERS:
+        raise InputError(f"--workers must be from 1 to {_runtime.MAX_WORKERS}, not {workers}")
     return Target(name, workers)

@@ -19,6 +19,7 @@ from mpkc.model import Model
 from mpkc.summary import summarise
 from mpkc.tracing import Trace
 
+DEFAULT_CONTEXT = 128
 TRACED_STEP = 4  # by when a launch has settled
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from mpkc import _runtime
 from mpkc.errors import InputError
 from mpkc.model import Model
+from mpkc.summary import texts_at
 
 TRACKS = ("compute", "wait", "load")
 
@@ -47,14 +48,14 @@ class Trace:
 
     def __init__(self, model: Model) -> None:
         blob = _runtime.read_blob(str(model.folder / "graph.bin"))
-        times, text = model._handle.read_trace(len(blob["tasks"])), blob["text"].tobytes()
+        times = model._handle.read_trace(len(blob["tasks"]))
         (ran,) = times["ended"].nonzero()
         if not len(ran):
             raise InputError("the launch ended before the step that was to be traced; raise --steps-a-launch")
         start, writers, described = int(times["begun"][ran].min()), dict[int, int](), {}
         for number in sorted(set(blob["tasks"]["operator_index"][ran].tolist())):
             record = blob["operators"][number]
-            kind, name = (text[record[key] : text.index(0, record[key])].decode() for key in ("kind", "name"))
+            kind, name = texts_at(blob, [record["kind"], record["name"]])
             buffers = {own for own in record["operands"].tolist() if own != _runtime.NONE}
             polled = {own for own in buffers if blob["buffers"]["kind"][own] == _runtime.BUFFER_KINDS["polled"]}
             # Such a buffer has one writer, which is the first to use it.

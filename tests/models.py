@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -15,6 +16,7 @@ from mpkc.frontend.tracer import Tracer
 TOLERANCE = {"bf16": 0.06, "fp16": 0.015}
 # Options under which a decoder has every narrow bucket, two wide ones, and four shares of each KV head's contexts.
 SERVER = {"max_context": 1100, "prefill_rows": 256, "workers": 8, "dtype": "fp16"}
+STEPS = pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
 
 
 def worst_error(got, want):
@@ -186,3 +188,27 @@ def traced(program, *arrays, precise=False):
 
 def imported(path, max_context=None, dims=None):
     return import_model(str(path), max_context, dims or {}, {}, random_weights=False).graph
+
+
+def run_plain(ours, x):
+    return next(iter(ours.run(dict.fromkeys(ours.inputs, x)).values()))
+
+
+def serve_all(model, requests, **options):
+    tokens, last = [[] for _ in requests], {}
+    for update in model.serve(requests, **options):
+        tokens[update.index] += update.tokens
+        last[update.index] = update
+    return tokens, [last[index] for index in range(len(requests))]
+
+
+def assert_all_greedy(decoder, requests, results):
+    for request, tokens in zip(requests, results, strict=True):
+        assert len(tokens) == request.max_new_tokens
+        assert is_greedy(decoder, request.tokens, tokens)
+
+
+def fixed(function, *examples, **layers):
+    model = Plain(function, **layers)
+    model.example, model.free_sizes = lambda: examples, lambda: None
+    return model

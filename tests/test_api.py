@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from models import TOLERANCE, is_greedy, save_pt2, sequential, worst_error
+from models import TOLERANCE, assert_all_greedy, is_greedy, save_pt2, sequential, serve_all, worst_error
 from torch import nn
 
 import mpkc
@@ -20,14 +20,9 @@ def ours(decoder_folder):
 @pytest.mark.parametrize("steps_a_launch", [1, 5, 1000])
 def test_more_requests_than_slots_are_each_continued_greedily(steps_a_launch, decoder, ours):
     requests = [mpkc.Request(torch.randint(101, (1 + 3 * i,)).tolist(), 12 - i) for i in range(7)]
-    results, reasons = [[] for _ in requests], {}
-    for update in ours.serve(requests, steps_a_launch=steps_a_launch):
-        results[update.index] += update.tokens
-        reasons[update.index] = update.finish_reason
-    for request, tokens in zip(requests, results, strict=True):
-        assert len(tokens) == request.max_new_tokens
-        assert is_greedy(decoder, request.tokens, tokens)
-    assert reasons == dict.fromkeys(range(7), "length")
+    results, lasts = serve_all(ours, requests, steps_a_launch=steps_a_launch)
+    assert_all_greedy(decoder, requests, results)
+    assert [last.finish_reason for last in lasts] == ["length"] * 7
 
 
 def test_a_request_ends_at_its_limit_a_stop_token_or_the_context(decoder, ours):

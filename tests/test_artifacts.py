@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from models import Decoder, save_pt2, sequential
+from models import Decoder, run_plain, save_pt2, sequential
 from safetensors.torch import load_file
 from torch import nn
 
@@ -230,7 +230,7 @@ def test_a_new_build_is_loaded_while_the_old_one_is_open(folder, small_file, com
     earlier = mpkc.load(folder)
     later = mpkc.load(compile_model(small_file, folder))
     assert earlier.is_decoder
-    assert np.isfinite(*later.run(dict.fromkeys(later.inputs, np.ones((1, 4)))).values()).all()
+    assert np.isfinite(run_plain(later, np.ones((1, 4)))).all()
 
 
 @pytest.mark.parametrize("name", ["graph.bin", "manifest.json", "weights.safetensors", "src/model.cu", "include"])

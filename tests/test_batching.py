@@ -4,25 +4,11 @@ import random
 
 import numpy as np
 import pytest
-from models import TOLERANCE, is_greedy, random_tokens, worst_error
+from models import STEPS, TOLERANCE, assert_all_greedy, random_tokens, serve_all, worst_error
 
 import mpkc
 from mpkc import Request
 from mpkc.errors import InputError, NotFiniteError
-
-
-def serve_all(model, requests, **options):
-    tokens, last = [[] for _ in requests], {}
-    for update in model.serve(requests, **options):
-        tokens[update.index] += update.tokens
-        last[update.index] = update
-    return tokens, [last[index] for index in range(len(requests))]
-
-
-def assert_all_greedy(decoder, requests, results):
-    for request, tokens in zip(requests, results, strict=True):
-        assert len(tokens) == request.max_new_tokens
-        assert is_greedy(decoder, request.tokens, tokens)
 
 
 def mixed_requests(count, longest, **options):
@@ -31,7 +17,7 @@ def mixed_requests(count, longest, **options):
 
 
 @pytest.mark.parametrize("batch", [1, 2, 3, 5, 16])
-@pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
+@STEPS
 def test_every_row_of_a_batch_is_right(batch, step_rows, decoder, server_folder):
     ours = mpkc.load(server_folder, step_rows=step_rows, fill="nan")
     tokens = random_tokens(batch, 19)
@@ -39,7 +25,7 @@ def test_every_row_of_a_batch_is_right(batch, step_rows, decoder, server_folder)
     assert bool(ours.statistics()["wide_steps"]) == (step_rows is None)
 
 
-@pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
+@STEPS
 def test_logits_do_not_depend_on_the_slot_or_the_neighbours(step_rows, server_folder):
     ours, own = mpkc.load(server_folder, step_rows=step_rows), random_tokens(9)
     alone = ours.run({"input_ids": [own]})["logits"][0]

@@ -45,7 +45,7 @@ def test_every_export_recipe_gives_the_same_function_and_operators(arch, tmp_pat
     paths = [path for path in tmp_path.glob("[0-9]/model.*") if path.suffix != ".data"]
     assert len(paths) == len(RECIPES) == 6
     for path in paths:
-        graph = rewrite(imported(path, 20), lambda *_: None)
+        graph = rewrite(imported(path, 20))
         assert (
             worst_error(graph.evaluate({"input_ids": tokens.numpy()})["logits"], model(tokens[None]).logits[0]) < 1e-4
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import output_of
-from models import TOLERANCE, is_greedy, random_tokens, save_pt2, sequential, worst_error
+from models import TOLERANCE, is_greedy, random_tokens, run_plain, save_pt2, sequential, worst_error
 from torch import nn
 
 import mpkc
@@ -76,7 +76,7 @@ def test_a_plain_graphs_counters_wrap_around(compile_model, tmp_path):
     folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", launch="jit", dtype="fp16", max_batch=1)
     ours = mpkc.load(folder, steps_before=2**32 - 3, jitter_seed=1)
     for x in torch.randn(3, 2, 10):
-        assert worst_error(*ours.run(dict.fromkeys(ours.inputs, x)).values(), model(x)) < TOLERANCE["fp16"]
+        assert worst_error(run_plain(ours, x), model(x)) < TOLERANCE["fp16"]
 
 
 def test_results_stay_right_while_another_process_uses_the_gpu(arch, decoder, server_folder):

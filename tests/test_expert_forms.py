@@ -25,7 +25,7 @@ def save_traced(model, folder):
 
 def assert_means(model, path):
     found, want = import_model(str(path), 32, {}, {}, False), model(TOKENS).logits[0]
-    graph = rewrite(found.graph, lambda *_: None)
+    graph = rewrite(found.graph)
     assert worst_error(graph.evaluate({"input_ids": TOKENS[0].numpy()})["logits"], want) < 1e-4
     assert worst_error(decoder_logits(found.signature, TOKENS[0].numpy()), want) < 1e-4
     return [own.kind for own in graph.operators]
@@ -73,7 +73,7 @@ def test_transformers_exports_need_no_generic_task(spelling, save, tmp_path):
 def test_a_block_has_one_meaning_in_any_spelling(options, save, tmp_path):
     model, x = block(**options), torch.randn(30, 48)
     found = import_model(str(save(model, tmp_path)), None, {}, {}, False)
-    graph, feeds = rewrite(found.graph, lambda *_: None), {found.program.inputs[0].name: x.numpy()}
+    graph, feeds = rewrite(found.graph), {found.program.inputs[0].name: x.numpy()}
     assert [own.kind for own in graph.operators if own.kind.startswith("expert")] == ["expert_up", "expert_down"]
     for results in graph.evaluate(feeds), program_outputs(found.program, feeds):
         assert worst_error(*results.values(), model(x)) < 1e-5

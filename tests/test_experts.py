@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from commands import succeed
-from models import TOLERANCE, random_tokens, save_pt2, worst_error
+from models import STEPS, TOLERANCE, random_tokens, save_pt2, serve_all, worst_error
 from sparse_models import SparseDecoder, block
 
 import mpkc
@@ -14,7 +14,6 @@ from mpkc import Request
 from mpkc.errors import NotFiniteError
 from mpkc.timing import time_generation
 
-STEPS = pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
 OPTIONS = {"max_context": 200, "dtype": "fp16"}
 
 
@@ -94,9 +93,7 @@ def test_a_row_that_is_not_finite_spoils_no_other(step_rows, sparse, folder):
 def test_requests_come_and_go_and_sample(sparse, folder):
     model, weights = skewed(sparse)
     requests = [Request(random_tokens(1 + 3 * i), 1 + i % 4, temperature=i % 2, top_k=3, seed=i) for i in range(20)]
-    results = [[] for _ in requests]
-    for update in mpkc.load(folder, weights=weights).serve(requests):
-        results[update.index] += update.tokens
+    results, _ = serve_all(mpkc.load(folder, weights=weights), requests)
     for request, tokens in zip(requests, results, strict=True):
         logits = model.logits([request.tokens + tokens])[0, len(request.tokens) - 1 : -1]
         least = np.sort(logits)[:, -3 if request.temperature else -1]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from models import TOLERANCE, save_pt2, sequential, worst_error
+from models import TOLERANCE, run_plain, save_pt2, sequential, worst_error
 from torch import nn
 
 import mpkc
@@ -46,7 +46,7 @@ def models(tmp_path_factory):
 def which(models, folder):
     x = torch.randn(1, 300)
     with mpkc.load(folder) as ours:
-        (y,) = ours.run(dict.fromkeys(ours.inputs, x)).values()
+        y = run_plain(ours, x)
     (path,) = (path for path, model in models.items() if worst_error(y, model(x)) < TOLERANCE["fp16"])
     return path
 

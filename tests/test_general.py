@@ -8,7 +8,7 @@ import transformers
 from commands import fail, succeed
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import TOLERANCE, Plain, randomise, save_pt2, worst_error
+from models import TOLERANCE, fixed, randomise, save_pt2, worst_error
 from random_graphs import RandomGraph
 from torch import nn
 
@@ -64,12 +64,6 @@ def test_a_random_graph_runs_as_in_onnx_runtime_under_any_delays(seed, compile_m
             got[name], want[name], *(2 * [1e-4 if dtype == "fp32" else 2e-2]), err_msg=name, strict=True
         )
         assert got[name].tobytes() == again[name].tobytes()
-
-
-def fixed(function, *examples, **layers):
-    model = Plain(function, **layers)
-    model.example, model.free_sizes = lambda: examples, lambda: None
-    return model
 
 
 def run_both(model, compile_model, folder, **options):

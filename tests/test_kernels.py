@@ -5,15 +5,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import TOLERANCE, Decoder, Plain, save_pt2, sequential, worst_error
+from models import STEPS, TOLERANCE, Decoder, Plain, run_plain, save_pt2, sequential, worst_error
 from torch import nn
 
 import mpkc
 from mpkc.errors import NotFiniteError
-
-
-def run_plain(ours, x):
-    return next(iter(ours.run(dict.fromkeys(ours.inputs, x)).values()))
 
 
 def normed(width, outputs, bias=True):
@@ -107,7 +103,7 @@ def test_decoders_of_any_shape(name, compile_model, tmp_path):
             assert worst_error(got, model.logits(tokens)) < TOLERANCE["fp16"]
 
 
-@pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
+@STEPS
 def test_delays_first_contents_and_the_loaders_depth_change_no_bit(step_rows, decoder, decoder_folder):
     inputs = {"input_ids": torch.randint(101, (3, 70))}
     first = mpkc.load(decoder_folder, step_rows=step_rows, fill="zero").run(inputs)["logits"]
@@ -124,7 +120,7 @@ def test_of_equal_logits_the_first_wins(decoder, decoder_folder):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
+@STEPS
 def test_logits_that_are_not_finite_are_an_error(value, step_rows, decoder, decoder_folder):
     table = decoder.embedding.weight.clone()
     table[9, 3] = value

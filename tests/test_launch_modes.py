@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import SERVER, TOLERANCE, random_tokens, save_pt2, sequential, worst_error
+from models import SERVER, TOLERANCE, random_tokens, run_plain, save_pt2, sequential, worst_error
 from torch import nn
 
 import mpkc
@@ -42,4 +42,4 @@ def test_a_plain_graph_runs_just_in_time(workers, compile_model, tmp_path):
     ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", **options), jitter_seed=1)
     for rows in (1, 23, 1):
         x = torch.randn(rows, 10)
-        assert worst_error(*ours.run(dict.fromkeys(ours.inputs, x)).values(), model(x)) < TOLERANCE["fp16"]
+        assert worst_error(run_plain(ours, x), model(x)) < TOLERANCE["fp16"]

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Plain, imported, save_pt2, traced
+from models import Plain, fixed, imported, save_pt2, traced
 from onnx import parser
 from torch import nn
 
@@ -62,8 +62,7 @@ def test_aten_operators_match_pytorch(tmp_path):
             F.scaled_dot_product_attention(grid, grid, grid, attn_mask=x[0, :3], scale=0.3),
         ]  # fmt: skip
 
-    model = Plain(everything, 6)
-    model.example, model.free_sizes = lambda: (torch.randn(2, 6),), lambda: None
+    model = fixed(everything, torch.randn(2, 6))
     x = torch.randn(2, 6)
     program = import_pt2(save_pt2(model, tmp_path))
     for name, got, want in zip(program.output_names, traced(program, x.numpy()), model(x), strict=True):
@@ -84,8 +83,7 @@ def test_writes_reach_every_view_of_their_memory(tmp_path):
         x[1].neg_()
         return y, row, columns, copy, x + 0
 
-    model, x = Plain(function, 6), torch.randn(2, 6)
-    model.example, model.free_sizes = lambda: (torch.randn(2, 6),), lambda: None
+    model, x = fixed(function, torch.randn(2, 6)), torch.randn(2, 6)
     for decompose in (False, True):
         got = traced(import_pt2(save_pt2(model, tmp_path, decompose)), x.numpy().copy())
         for own, want in zip(got, model(x.clone()), strict=True):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from models import TOLERANCE, Decoder, imported, random_tokens, randomise, save_pt2, sequential, worst_error
+from models import TOLERANCE, Decoder, imported, random_tokens, randomise, run_plain, save_pt2, sequential, worst_error
 from sparse_models import Experts, block
 from torch import nn
 
@@ -60,7 +60,7 @@ def test_the_kernel_reads_every_finite_value_exactly(compile_model, tmp_path):
     folder = compile_model(path, tmp_path / "out", weights="packed")
     assert summarise(folder / "graph.bin")["packed_bytes"] == weight.size // 1024 * 1552
     ours = mpkc.load(folder, weights={"layers.0.weight": weight})
-    (got,) = ours.run(dict.fromkeys(ours.inputs, np.eye(128, dtype=np.float32))).values()
+    got = run_plain(ours, np.eye(128, dtype=np.float32))
     assert np.array_equal(got.T, weight)
 
 
@@ -108,7 +108,7 @@ def test_experts_of_less_than_a_page(compile_model, tmp_path):
     assert summarise(folder / "graph.bin")["packed_bytes"] == 5 * 6 * 2 * 1552
     ours = mpkc.load(folder)
     for rows in (x, x[:1]):
-        assert worst_error(*ours.run(dict.fromkeys(ours.inputs, rows)).values(), model(rows)) < TOLERANCE["bf16"]
+        assert worst_error(run_plain(ours, rows), model(rows)) < TOLERANCE["bf16"]
 
 
 def plain_matrices(graph, dtype="bf16", **choices):

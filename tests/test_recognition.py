@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from models import TOLERANCE, Decoder, Plain, imported, is_greedy, save_pt2, sequential, worst_error
+from models import TOLERANCE, Decoder, Plain, imported, is_greedy, run_plain, save_pt2, sequential, worst_error
 from torch import nn
 from torch.export import Dim
 
@@ -102,7 +102,7 @@ def test_an_unusual_decoder_is_still_one(name, tmp_path):
     model = UNUSUAL[name]()
     graph = imported(save_pt2(model, tmp_path), 1100)
     for passes in (GRAPH_PASSES, EXACT_PASSES):
-        assert agrees_with_pytorch(model, rewrite(graph, lambda *_: None, passes), 1100 if "late" in name else 40)
+        assert agrees_with_pytorch(model, rewrite(graph, passes=passes), 1100 if "late" in name else 40)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
@@ -208,7 +208,7 @@ def test_any_work_within_a_row_takes_any_rows(dtype, compile_model, tmp_path):
     model = Plain(function, 11, linear=nn.Linear(11, 24), norm=nn.LayerNorm(24))
     ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", dtype=dtype))
     for x in (torch.randn(1, 11), torch.randn(37, 11)):
-        (got,) = ours.run(dict.fromkeys(ours.inputs, x)).values()
+        got = run_plain(ours, x)
         assert worst_error(got, model(x)) < (TOLERANCE["fp16"] if dtype == "fp16" else 1e-5)
 
 

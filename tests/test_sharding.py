@@ -71,7 +71,7 @@ def logits_of_all_ranks(graph):
 
 
 def split(graph, ranks):
-    return rewrite(graph, lambda *_: None, passes_for(graph, "bf16", ranks))
+    return rewrite(graph, passes=passes_for(graph, "bf16", ranks))
 
 
 def matrix_elements(graph):

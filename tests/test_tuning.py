@@ -12,6 +12,7 @@ from sparse_models import SparseDecoder
 
 import mpkc
 from mpkc.choices import Choices
+from mpkc.codegen.folder import read_manifest
 from mpkc.codegen.graph_file import read_graph
 from mpkc.pipeline import make_plan
 from mpkc.summary import summarise
@@ -28,10 +29,6 @@ def tunable(compile_model, tmp_path_factory):
     return path, compile_model(path, folder / "out", max_context=16, max_batch=1, workers=3, tuning="none")
 
 
-def manifest_of(folder):
-    return json.loads((folder / "manifest.json").read_text())
-
-
 def test_changes_that_gain_are_combined_saved_and_reused(tunable, compile_model, tmp_path, monkeypatch):
     path, folder = tunable
     # As it is; with counters; with 1, 3 and 4 loads in flight; with the gains together.
@@ -43,7 +40,7 @@ def test_changes_that_gain_are_combined_saved_and_reused(tunable, compile_model,
 
     def compiled(**options):
         own = compile_model(path, tmp_path, build=False, max_context=9, max_batch=1, **options)
-        choices = manifest_of(own)["choices"]
+        choices = read_manifest(own)["choices"]
         return choices["workers"], choices["loads_in_flight"], bool(summarise(own / "graph.bin")["polled_buffers"])
 
     assert compiled() == compiled(tuning=result["path"]) == (3, 3, False)

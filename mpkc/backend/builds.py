@@ -9,9 +9,9 @@ from pathlib import Path
 from mpkc import api
 from mpkc.codegen import folder
 from mpkc.codegen.emit import emit
-from mpkc.codegen.plan import Plan
 from mpkc.errors import BuildError
 from mpkc.files import cache_folder
+from mpkc.plan import Plan
 
 log = logging.getLogger("mpkc")
 

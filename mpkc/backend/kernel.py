@@ -113,8 +113,8 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
             results = context.kernel.module(*arguments)
         chosen = [i for i, wanted in enumerate(context.kernel.captured.differentiable) if wanted]
         leaves = [own for own, need in zip(arguments, needed, strict=True) if need]
-        outputs, weights = ([own[i] for i in chosen] for own in (results, gradients))
-        found = iter(torch.autograd.grad(outputs, leaves, weights, allow_unused=True))
+        outputs, incoming = ([own[i] for i in chosen] for own in (results, gradients))
+        found = iter(torch.autograd.grad(outputs, leaves, incoming, allow_unused=True))
         return None, *(next(found) if need else None for need in needed)
 
 

@@ -6,7 +6,7 @@ import click
 
 from mpkc.cli.common import PATH, json_option, load_options, loaded
 from mpkc.errors import InputError
-from mpkc.timing import time_generation, time_prefill
+from mpkc.timing import DEFAULT_CONTEXT, time_generation, time_prefill
 
 COUNT = click.IntRange(min=1)
 REPORT = (
@@ -56,7 +56,7 @@ def bench(
         raise InputError("--longest skews a batch that decodes, so it doesn't go with --prefill")
     given = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "trace")}
     with loaded(folder, **options) as model:
-        context = min(128, model.max_context) if context is None else context
+        context = min(DEFAULT_CONTEXT, model.max_context) if context is None else context
         repeats = repeats or (1 if model.is_emulated else 9)
         if prefill:
             result = time_prefill(model, batch, context, repeats, **given)

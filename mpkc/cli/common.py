@@ -1,11 +1,10 @@
 """Options and files that several commands share."""
 
 import logging
-import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from mpkc.cli.progress import clear_progress
 from mpkc.errors import InputError
+from mpkc.files import replacing
 from mpkc.ir.values import Array
 from mpkc.loading import load
 from mpkc.model import Model
@@ -56,19 +56,11 @@ def loaded(folder: Path, **options: Any) -> Iterator[Model]:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Where to write what then takes its place. A pipe or a device, such as /dev/stdout, is written as it is."""
-    is_stream = path.exists() and not path.is_file()
-    target = path if is_stream else path.resolve()
-    partial = path if is_stream else target.with_name(f".mpkc-{os.getpid()}.partial")
     try:
-        yield partial
-        if not is_stream:
-            partial.replace(target)
+        with nullcontext(path) if path.exists() and not path.is_file() else replacing(path.resolve()) as partial:
+            yield partial
     except OSError as error:
         raise InputError(f"can't write {path}: {error.strerror}") from error
-    finally:
-        if not is_stream:
-            with suppress(OSError):
-                partial.unlink()
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

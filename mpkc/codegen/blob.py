@@ -7,11 +7,11 @@ import numpy as np
 
 from mpkc import _runtime
 from mpkc._runtime import NONE
-from mpkc.codegen.plan import Bucket, Plan
 from mpkc.codegen.source import EMPTY_VARIANT, Variants
 from mpkc.codegen.weights import Placement
 from mpkc.ir.values import Activation, Array, Cache, Operand, Slice, Weight, Workspace, round_up
 from mpkc.passes.plan_memory import MemoryPlan
+from mpkc.plan import Bucket, Plan
 
 
 def encode_sections(

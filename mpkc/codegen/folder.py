@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mpkc.errors import ArtifactError, BuildError
+from mpkc.files import replacing
 
 MANIFEST = "manifest.json"
 _SCRATCH = ".mpkc-staging-"
@@ -48,12 +49,8 @@ def add_file(folder: Path, name: str) -> None:
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    partial = folder / f".mpkc-{os.getpid()}-{MANIFEST}"
-    try:
+    with replacing(folder / MANIFEST) as partial:
         partial.write_text(json.dumps(manifest, indent=1) + "\n")
-        partial.replace(folder / MANIFEST)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def files_in(folder: Path) -> list[str]:

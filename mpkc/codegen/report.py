@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mpkc.codegen.plan import Bucket, Plan
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.elementwise import Elementwise
@@ -14,6 +13,7 @@ from mpkc.ops.generated import Generated
 from mpkc.ops.norm import Norm
 from mpkc.ops.wide import Wide
 from mpkc.passes import fuse_formulas, fuse_norms
+from mpkc.plan import Bucket, Plan
 
 REPORT = "report.json"
 MOST_TEXT = 2000  # characters of an operator's IR

@@ -7,13 +7,13 @@ from pathlib import Path
 import jinja2
 
 from mpkc.codegen.expressions import literal, members
-from mpkc.codegen.plan import Plan
 from mpkc.codegen.toolchain import needs_nvshmem
 from mpkc.files import ASSETS
 from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.operator import FormulaOperator, Operator
 from mpkc.ops.generated import ExpressionOperator
+from mpkc.plan import Plan
 
 EMPTY_VARIANT = 0
 

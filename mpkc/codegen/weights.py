@@ -11,9 +11,10 @@ from mpkc import _runtime
 from mpkc.errors import UnsupportedError
 from mpkc.ir.graph import Graph
 from mpkc.ir.values import Weight
+from mpkc.summary import texts_at
 from mpkc.tensor_file import DTYPES, make_header
 
-NUMPY_TYPES = {"bf16": DTYPES["BF16"], "fp16": DTYPES["F16"], "fp32": DTYPES["F32"]}
+STORED_TYPES = {"bf16": DTYPES["BF16"], "fp16": DTYPES["F16"], "fp32": DTYPES["F32"]}
 CHUNK_ELEMENTS = 1 << 23
 
 
@@ -43,10 +44,10 @@ def write_weights(path: Path, graphs: Sequence[Graph], dtype: str, random: bool)
     # The wider type first keeps every tensor aligned.
     stored.sort(key=lambda weight: placements[weight].dtype != "fp32")
     with path.open("wb") as file:
-        file.write(make_header({w.name: (NUMPY_TYPES[placements[w].dtype], w.shape) for w in stored}))
+        file.write(make_header({w.name: (STORED_TYPES[placements[w].dtype], w.shape) for w in stored}))
         for weight in stored:
             own, offset = placements[weight].dtype, file.tell()
-            placements[weight] = Placement(own, offset, _copy(weight, NUMPY_TYPES[own], file))
+            placements[weight] = Placement(own, offset, _copy(weight, STORED_TYPES[own], file))
     return placements
 
 
@@ -54,9 +55,10 @@ def reuse_weights(path: Path, graphs: Sequence[Graph], folder: Path) -> dict[Wei
     """Links to the file of another build of the same graphs."""
     path.symlink_to((folder / path.name).absolute())
     blob = _runtime.read_blob(str(folder / "graph.bin"))
-    text, dtypes = blob["text"].tobytes(), {number: name for name, number in _runtime.ELEMENTS.items()}
-    records = blob["weights"][["name", "element", "file_offset", "checksum", "mean", "deviation"]].tolist()
-    named = {text[at : text.index(0, at)].decode(): Placement(dtypes[element], *rest) for at, element, *rest in records}
+    dtypes = {number: name for name, number in _runtime.ELEMENTS.items()}
+    records = blob["weights"][["element", "file_offset", "checksum", "mean", "deviation"]].tolist()
+    placements = (Placement(dtypes[element], *rest) for element, *rest in records)
+    named = dict(zip(texts_at(blob, blob["weights"]["name"]), placements, strict=True))
     return {weight: named[weight.name] for graph in graphs for weight in graph.weights()}
 
 

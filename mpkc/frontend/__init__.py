@@ -1,4 +1,4 @@
-"""From a model's files to the Graph. Only this package imports onnx, torch or transformers."""
+"""From a model's files to the Graph. Only this package and `backend` import onnx, torch or transformers."""
 
 import json
 import logging

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from mpkc.frontend import aten_layers, composites, indexing, sorting
+from mpkc.frontend.aten_layers import Lowering
 from mpkc.frontend.einsum import einsum
 from mpkc.frontend.node import Kind, Node
 from mpkc.frontend.tracer import Tracer, Value, axis_of
-
-Lowering = Callable[..., Any]
 
 # They say where a tensor lives, not what it holds.
 PLACEMENT_KEYWORDS = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "sparse_grad"}

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from mpkc.errors import UnsupportedError, first_line
 from mpkc.frontend.aten import Ref, is_known, make_program
+from mpkc.frontend.aten_ops import Dtype
 from mpkc.frontend.fx import dtype_of, graph_of, operator_of, storage_of, stored_tensor
 from mpkc.frontend.general.anchors import LEAST_DEPTH
 from mpkc.frontend.program import InputSpec, Program
@@ -82,7 +83,7 @@ def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Cap
             stored[node.name] = Weight(node.name, tuple(tensor.shape), dtype_of(tensor), None, borrowed=True)
             weights[node.name] = place
         elif node.users:
-            specs.append(InputSpec(node.name, _checked(tensor).kind, tuple(tensor.shape)))
+            specs.append(InputSpec(node.name, _supported_dtype(tensor).kind, tuple(tensor.shape)))
             inputs.append(place)
     for node in nodes:
         if node.op == "get_attr" and torch.is_tensor(constant := getattr(traced, node.target)):
@@ -99,7 +100,7 @@ def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Cap
         make_program(graph, stored, specs, {}, "mpkc's docs/operators.md lists those that are"),
         device,
         _dtype(nodes),
-        [ELEMENTS[_checked(tensor)] for tensor in (*(arguments[i] for i in inputs), *values)],
+        [ELEMENTS[_supported_dtype(tensor)] for tensor in (*(arguments[i] for i in inputs), *values)],
         inputs,
         weights,
         [(tuple(value.shape), value.dtype) for value in values],
@@ -108,7 +109,7 @@ def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Cap
     )
 
 
-def _checked(tensor: Any) -> Any:
+def _supported_dtype(tensor: Any) -> Dtype:
     if (dtype := dtype_of(tensor)) not in ELEMENTS:
         raise UnsupportedError(f"it has a tensor of {dtype}, and mpkc takes {', '.join(ELEMENTS)}")
     return dtype
@@ -205,7 +206,7 @@ def _dtype(nodes: Sequence[Any]) -> str:
             name = operator_of(node.target).split(".")[1]
             is_deep = name in _PRODUCTS and node.args[_PRODUCTS[name]].meta["val"].shape[-1] >= LEAST_DEPTH
             if (is_deep or name.startswith(("conv", "einsum"))) and values[0].is_floating_point():
-                found.add(ELEMENTS[_checked(values[0])])
+                found.add(ELEMENTS[_supported_dtype(values[0])])
             if any(own.dtype == torch.float64 for own in values):
                 raise UnsupportedError(f"'{node.name}' is float64, and mpkc computes in float32")
     return found.pop() if len(found) == 1 else "fp32"

@@ -93,3 +93,12 @@ def kind_of(dtype: np.dtype[Any]) -> Kind:
     if dtype.name in ("float16", "bfloat16", "float32", "float64"):
         return "float"
     raise UnsupportedError(f"tensors of {dtype.name} are not supported")
+
+
+def without_reshape(node: Node) -> Node:
+    return node.inputs[0] if node.op == "reshape" else node
+
+
+def grows(node: Node) -> bool:
+    """Whether it may be too large for 16 bits, where its inputs are not."""
+    return node.op in ("exp", "pow") or (node.op == "mul" and node.inputs[0] is node.inputs[1])

@@ -9,7 +9,7 @@ from mpkc.frontend.node import Node, Shape, upstream
 from mpkc.frontend.program import Program
 from mpkc.frontend.recognise.affine import before_layout
 from mpkc.frontend.recognise.decoder import logits_among, run_trace
-from mpkc.frontend.recognise.heads import Window
+from mpkc.frontend.recognise.heads import Stretch
 from mpkc.frontend.recognise.signature import Signature
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.values import Array
@@ -78,11 +78,11 @@ def decoder_logits(signature: Signature, tokens: Array) -> Array:
 
     parts = []
     for past in calls:
-        window = Window(batch if isinstance(batch, int) else 1, past, new)
-        known[signature.tokens.name] = np.tile(np.resize(tokens[past:], new), (window.batch, 1))
-        t, _, outputs = run_trace(signature, window, lambda: _Routing(value_of))
+        stretch = Stretch(batch if isinstance(batch, int) else 1, past, new)
+        known[signature.tokens.name] = np.tile(np.resize(tokens[past:], new), (stretch.batch, 1))
+        t, _, outputs = run_trace(signature, stretch, lambda: _Routing(value_of))
         assert isinstance(t, _Routing)
-        logits, results = logits_among(outputs, window), [*outputs, *(change.after for change in t.changes.values())]
+        logits, results = logits_among(outputs, stretch), [*outputs, *(change.after for change in t.changes.values())]
         holders = {before_layout(put.inputs[0]): node for node in results if (put := before_layout(node)).op == "put"}
         given = t.values() | {node: known[node.detail] for node in holders if node.detail in known}
         values, *states = evaluate(t, [logits, *holders.values()], given)

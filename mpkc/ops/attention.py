@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkc import _runtime
+from mpkc.choices import Choices
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Array, Cache, Constant, Operand, Workspace, ceil_div, round_up, row_stride
@@ -56,7 +57,7 @@ class Attention(Operator):
     cap: float = 0.0  # if it isn't 0, a score is this times the tanh of the scaled product
     slopes: Constant | None = None  # for each head, what a score loses with each position of distance
     polls: bool = False
-    least_spans: int = 4  # as in Choices
+    least_spans: int = Choices.attention_spans
 
     @property
     def group(self) -> int:

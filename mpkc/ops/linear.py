@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mpkc._runtime import MAX_ROWS
+from mpkc.choices import MOST_PASS_GROUPS
 from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import FormulaOperator, Settings, Values
 from mpkc.ir.regions import Region
@@ -96,7 +97,9 @@ class Linear(FormulaOperator):
         turn = len(self.matrices) if self.borrows else 1
         groups = ceil_div(task_groups, turn)
         # With many rows, the staged input leaves fewer registers for weights.
-        passes = ceil_div(groups, max(min(8 if rows <= 2 else 6, self.most_groups or groups * turn) // turn, 1))
+        passes = ceil_div(
+            groups, max(min(MOST_PASS_GROUPS if rows <= 2 else 6, self.most_groups or groups * turn) // turn, 1)
+        )
         return {
             **self.formula_settings(),
             "Rows": rows,

@@ -1,52 +1,11 @@
-"""Lets tasks poll their data in place of an event's counter, which saves a fence and a trip to L2 at each hand-over.
+"""Drops the counters that polling makes needless.
 
-A polled value has a buffer of its own, which holds a reserved NaN until it is written. Such a wait orders that data and
-nothing else, so no buffer of the graph is reused, and the last event takes in every worker.
+A poll orders its data and nothing else, so no buffer of the graph is reused, and the last event takes in every worker.
 """
 
 from dataclasses import replace
 
-from mpkc.ir.graph import Graph
-from mpkc.ir.operator import Operator
 from mpkc.ir.tgraph import Event, TGraph
-from mpkc.ir.values import Activation
-from mpkc.ops.attention import Attention
-from mpkc.ops.experts import ExpertDown
-from mpkc.ops.linear import Linear
-from mpkc.ops.tokens import Embed, Rearm
-
-
-def poll_inputs(graph: Graph) -> Graph:
-    """For a decoder's steps of one row. With more, the polls would crowd out the stores that they wait for."""
-    users = graph.users()
-    values = [own.output for own in graph.operators if _stores_for_polls(own)]
-    while True:
-        polled = set(values)
-        pollers = {own.output for own in graph.operators if _can_poll(own) and polled.issuperset(own.inputs())}
-        values = [value for value in values if all(user.output in pollers for user in users[value])]
-        if len(values) == len(polled):
-            break
-    if not values:
-        return graph
-    *body, sample = (
-        replace(own, polls=True) if isinstance(own, Linear | Attention) and own.output in pollers else own
-        for own in graph.operators
-    )
-    rearm = Rearm("rearm", Activation("rearmed", 1, element="none"), sample.inputs()[0], tuple(values))
-    return graph.with_operators([*body, rearm, sample])
-
-
-def _stores_for_polls(operator: Operator) -> bool:
-    is_head = isinstance(operator, Linear) and operator.argmax
-    return (
-        type(operator) in (Embed, Linear, Attention, ExpertDown) and operator.output.element == "model" and not is_head
-    )
-
-
-def _can_poll(operator: Operator) -> bool:
-    if type(operator) is Linear:
-        return not (operator.norm and operator.norm.bias)  # a LayerNorm reads its input twice
-    return type(operator) is Attention
 
 
 def lower_events(tgraph: TGraph) -> TGraph:

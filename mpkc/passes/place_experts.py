@@ -44,9 +44,3 @@ def place_experts(graph: Graph) -> Graph:
         return replace(operator, output=exact[operator.output]) if operator.output in exact else operator
 
     return graph.with_operators(map(with_exact_logits, operators))
-
-
-def balance_statically(graph: Graph) -> Graph:
-    return graph.with_operators(
-        replace(own, static=True) if isinstance(own, ExpertLinear) else own for own in graph.operators
-    )

@@ -13,6 +13,7 @@ from mpkc.codegen.graph_file import read_graph
 from mpkc.codegen.toolchain import find_compiler
 from mpkc.errors import DeviceError, InputError
 from mpkc.target import find_gpu, is_emulated
+from mpkc.timing import DEFAULT_CONTEXT
 from mpkc.tuning.changes import changes
 from mpkc.tuning.trials import Trial, Trials
 
@@ -35,7 +36,7 @@ def tune(folder: Path, batch: int, context: int | None, vary: Collection[str], d
         raise InputError(f"--vary takes {', '.join(names)}, not {', '.join(sorted(unknown))}")
     find_compiler(manifest["arch"])
     graph, start = read_graph(folder), Choices(**manifest["choices"])
-    context = min(128, graph.max_context) if context is None else context
+    context = min(DEFAULT_CONTEXT, graph.max_context) if context is None else context
     gpu = None if is_emulated(manifest["arch"]) else find_gpu(device)
     with tempfile.TemporaryDirectory(prefix="mpkc-tune-") as scratch:
         trials = Trials(folder, Path(scratch), batch, context, device)

@@ -9,7 +9,7 @@ import numpy as np
 from mpkc import _runtime
 from mpkc.codegen import blob
 from mpkc.codegen.source import EMPTY_VARIANT
-from mpkc.codegen.weights import NUMPY_TYPES
+from mpkc.codegen.weights import STORED_TYPES
 from mpkc.errors import NotFiniteError
 from mpkc.frontend import Imported
 from mpkc.ir.graph import Graph
@@ -24,7 +24,7 @@ from mpkc.ops.tokens import TOKENS_PORT, Publish
 from mpkc.passes.form_waves import form_waves
 from mpkc.passes.widen import widen
 from mpkc.pipeline import passes_for, rewrite
-from mpkc.summary import summarise
+from mpkc.summary import summarise, texts_at
 from mpkc.verification.compare import Run, distance
 
 # What one operator may add to the error of its inputs.
@@ -116,10 +116,10 @@ class _Probe:
 
     def __init__(self, folder: Path, number: int, dtype: str) -> None:
         self.folder, self.dtype, self.sections = folder, dtype, _runtime.read_blob(str(folder / "graph.bin"))
-        graphs, text = self.sections["graphs"], self.sections["text"].tobytes()
+        graphs = self.sections["graphs"]
         first, self.rows = int(graphs["task_count"][:number].sum()), int(graphs["rows"][number])
         used = np.unique(self.sections["tasks"]["operator_index"][first : first + graphs["task_count"][number]])
-        kinds = {int(i): text[self.sections["operators"]["kind"][i] :].partition(b"\0")[0].decode() for i in used}
+        kinds = dict(zip(used.tolist(), texts_at(self.sections, self.sections["operators"]["kind"][used]), strict=True))
         self.records = [index for index, kind in kinds.items() if kind not in ("empty", "rearm")]
         # Polled values must outlast their step. Each launch rearms them too.
         self.sections["operators"]["variant"][[index for index, kind in kinds.items() if kind == "rearm"]] = (
@@ -193,5 +193,5 @@ class _Probe:
         if not value.rows and self.rows == _runtime.PANEL_ROWS and element != "fp32":
             panel, within = np.divmod(column, _runtime.PANEL_COLUMNS)
             places = (panel * self.rows + row) * _runtime.PANEL_COLUMNS + (within ^ row % 8 * 8)
-        found: Array = data.view(NUMPY_TYPES.get(element, element))[places]
+        found: Array = data.view(STORED_TYPES.get(element, element))[places]
         return found.astype(float) if value.kind == "float" else found

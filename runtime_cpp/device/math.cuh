@@ -52,7 +52,7 @@ MPKC_DEVICE float shuffle_xor(float value, int mask) {
   return ptx::float_of(ptx::shuffle_xor(ptx::bits_of(value), mask));
 }
 
-MPKC_DEVICE uint64_t shuffle_wide(uint64_t value, int lane) {
+MPKC_DEVICE uint64_t shuffle_64(uint64_t value, int lane) {
   const uint64_t high = ptx::shuffle(uint32_t(value >> 32), lane);
   return high << 32 | ptx::shuffle(uint32_t(value), lane);
 }
@@ -63,7 +63,7 @@ MPKC_DEVICE T running_sum(T value, int lane) {
   MPKC_UNROLL
   for (int distance = 1; distance < 32; distance *= 2) {
     const int from = (lane - distance) & 31;
-    const T earlier = sizeof(T) == 8 ? T(shuffle_wide(value, from)) : T(ptx::shuffle(uint32_t(value), from));
+    const T earlier = sizeof(T) == 8 ? T(shuffle_64(value, from)) : T(ptx::shuffle(uint32_t(value), from));
     if (lane >= distance) value += earlier;
   }
   return value;

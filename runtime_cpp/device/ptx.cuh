@@ -1,5 +1,5 @@
 // Every instruction, atomic and fence that plain C++ can't express. The emulator implements the same
-// functions in emulator/ptx.h; no other device code differs between the two.
+// functions in emulator/ptx.h; no other device code differs between the two, but for `join_bytes` in packed.h.
 #pragma once
 
 #include "device/layout.h"
@@ -316,7 +316,7 @@ MPKC_DEVICE void host_store(void* p, uint32_t value) {
 MPKC_DEVICE void host_release(void* p, uint32_t value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(p), "r"(value) : "memory");
 }
-MPKC_DEVICE void host_store_wide(uint64_t* p, uint64_t value) {
+MPKC_DEVICE void host_store_64(uint64_t* p, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
 }
 

@@ -133,7 +133,7 @@ inline void host_store(void* p, uint32_t value) {
 inline void host_release(void* p, uint32_t value) {
   __atomic_store_n(static_cast<uint32_t*>(p), value, __ATOMIC_RELEASE);
 }
-inline void host_store_wide(uint64_t* p, uint64_t value) { __atomic_store_n(p, value, __ATOMIC_RELAXED); }
+inline void host_store_64(uint64_t* p, uint64_t value) { __atomic_store_n(p, value, __ATOMIC_RELAXED); }
 
 // So do the other ranks.
 inline uint64_t peer_acquire(const uint64_t* p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); }

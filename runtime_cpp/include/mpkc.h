@@ -209,7 +209,7 @@ MPKC_API mpkc_status mpkc_submit(mpkc_model* model, const mpkc_request* request,
 MPKC_API mpkc_status mpkc_wait(mpkc_model* model, const uint64_t* ids, size_t count, uint8_t* ready,
                                uint32_t timeout_ms, uint32_t max_steps, mpkc_error* error);
 /* Launches up to `max_steps` steps of all requests, after the work on `stream`, and waits for them. If a launch is
- * running, it waits for that one instead. */
+ * running, it waits for that one instead. With 0 steps it launches none. */
 MPKC_API mpkc_status mpkc_advance(mpkc_model* model, uint32_t max_steps, void* stream, mpkc_error* error);
 /* Hands over up to `capacity` tokens that were generated since the last poll. It never waits; if there are none, it
  * sees that the kernel is running. Once `finish` is not MPKC_RUNNING, or the request's own failure is returned, the id

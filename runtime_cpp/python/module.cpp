@@ -82,7 +82,7 @@ void define_format(py::module_& module) {
   module.attr("MAX_PORTS") = kMaxPorts;
   module.attr("MAX_STOP_TOKENS") = kMaxStopTokens;
   module.attr("KV_PAGE_POSITIONS") = kKvPagePositions;
-  module.attr("RING_PAGES") = kMaxRingPages;
+  module.attr("MAX_RING_PAGES") = kMaxRingPages;
   module.attr("UNIT_COLUMNS") = kUnitColumns;
   module.attr("PACKED_UNIT_BYTES") = sizeof(PackedUnit);
   module.attr("MOST_ESCAPES") = PackedUnit::kMostEscapes;

@@ -140,13 +140,14 @@ mpkc_status mpkc_describe_port(mpkc_model* model, int32_t index, mpkc_port* port
   });
 }
 
-mpkc_status mpkc_describe_shape(mpkc_model* model, int32_t sizes, int32_t port, mpkc_shape* shape, mpkc_error* error) {
+mpkc_status mpkc_describe_shape(mpkc_model* model, int32_t size_set, int32_t port, mpkc_shape* shape,
+                                mpkc_error* error) {
   return mpkc::with_model(model, error, [&] {
     const mpkc::Blob& blob = model->session.blob;
-    if (!blob.is_general() || size_t(sizes) >= blob.graphs.size() || size_t(port) >= blob.ports.size()) {
-      mpkc::fail(MPKC_INVALID_ARGUMENT, "the model has no port ", port, " in a set of sizes ", sizes);
+    if (!blob.is_general() || size_t(size_set) >= blob.graphs.size() || size_t(port) >= blob.ports.size()) {
+      mpkc::fail(MPKC_INVALID_ARGUMENT, "the model has no port ", port, " in a set of sizes ", size_set);
     }
-    const mpkc::format::Shape& record = blob.shapes[sizes * blob.ports.size() + port];
+    const mpkc::format::Shape& record = blob.shapes[size_set * blob.ports.size() + port];
     *mpkc::given(shape, "shape") = {mpkc::kind_of(record), int32_t(record.is_changed), int32_t(record.rank), {}};
     std::copy_n(record.sizes, record.rank, shape->sizes);
   });

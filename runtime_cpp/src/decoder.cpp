@@ -10,11 +10,7 @@ namespace mpkc {
 constexpr size_t kMaxRequests = 1 << 20;
 
 Decoder::Decoder(Session& session, const mpkc_options& options)
-    : session_(session),
-      model_(session.blob.model),
-      interrupted_(options.interrupted),
-      interrupted_context_(options.interrupted_context),
-      engine_(session, options) {}
+    : session_(session), model_(session.blob.model), interruption_(options), engine_(session, options) {}
 
 void Decoder::check_token(int64_t token, const char* role) const {
   if (token >= 0 && token < model_.vocabulary) return;
@@ -26,10 +22,6 @@ void Decoder::check_length(size_t length) const {
   if (length <= model_.max_context) return;
   fail(MPKC_INVALID_ARGUMENT, "the prompt has ", length, " tokens, and the model was compiled with --max-context ",
        model_.max_context);
-}
-
-void Decoder::check_interruption() const {
-  if (interrupted_ && interrupted_(interrupted_context_)) fail(MPKC_INTERRUPTED, "the call was interrupted");
 }
 
 Sampling Decoder::sampling_of(const mpkc_request& given, Purpose purpose) const {

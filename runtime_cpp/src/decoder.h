@@ -31,7 +31,7 @@ class Decoder {
   void check_token(int64_t token, const char* role) const;
   void check_length(size_t length) const;
   // Throws if the caller's `interrupted` says so.
-  void check_interruption() const;
+  void check_interruption() const { interruption_.check(); }
 
   int32_t step_rows() const { return engine_.step_rows(); }
   mpkc_statistics statistics();
@@ -62,8 +62,7 @@ class Decoder {
 
   const Session& session_;
   const format::Model& model_;
-  int (*const interrupted_)(void*);
-  void* const interrupted_context_;
+  const Interruption interruption_;
   std::mutex mutex_;
   std::atomic<int> waiters_ = 0;
   Engine engine_;

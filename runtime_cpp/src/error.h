@@ -19,4 +19,18 @@ template <class... Parts>
   throw Error(status, join(parts...));
 }
 
+// The caller's way to end a wait.
+class Interruption {
+ public:
+  explicit Interruption(const mpkc_options& options)
+      : ask_(options.interrupted), context_(options.interrupted_context) {}
+  void check() const {
+    if (ask_ && ask_(context_)) fail(MPKC_INTERRUPTED, "the call was interrupted");
+  }
+
+ private:
+  int (*const ask_)(void*);
+  void* const context_;
+};
+
 }  // namespace mpkc

@@ -44,10 +44,7 @@ Links::Socket::~Socket() {
 }
 
 Links::Links(const mpkc_options& options, uint32_t ranks, const std::string& build_id, uint32_t deadline_ms)
-    : rank_(options.rank),
-      deadline_(deadline_ms),
-      interrupted_(options.interrupted),
-      interrupted_context_(options.interrupted_context) {
+    : rank_(options.rank), deadline_(deadline_ms), interruption_(options) {
   rank_ ? join_rank_0(options.group, build_id) : gather(options.group, ranks, build_id);
 }
 
@@ -163,10 +160,6 @@ Error Links::report(const Error& error) {
   const std::string cause = join("rank ", rank_, " has failed: ", error.what());
   send(Message::kFailure, 0, cause);
   return failure_.emplace(MPKC_RANK_FAILED, cause);
-}
-
-void Links::check_interruption() const {
-  if (interrupted_ && interrupted_(interrupted_context_)) fail(MPKC_INTERRUPTED, "the call was interrupted");
 }
 
 }  // namespace mpkc

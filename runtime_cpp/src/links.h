@@ -40,9 +40,8 @@ class Links {
 
   // Tells the others, unless a failure is known. Returns the first one.
   Error report(const Error& error);
-  bool has_failed() const { return failure_.has_value(); }
   bool is_closed() const { return is_closed_; }  // by rank 0, in good order
-  void check_interruption() const;
+  void check_interruption() const { interruption_.check(); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -70,8 +69,7 @@ class Links {
 
   const uint32_t rank_;
   const std::chrono::milliseconds deadline_;
-  int (*const interrupted_)(void*);
-  void* const interrupted_context_;
+  const Interruption interruption_;
   std::vector<Link> links_;
   Clock::time_point spoken_ = Clock::now();
   std::optional<Error> failure_;

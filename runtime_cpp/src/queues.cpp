@@ -6,7 +6,7 @@
 namespace mpkc {
 namespace {
 
-// Where a graph has tasks of both kinds. A wide linear needs five pages at once, and either kind may have one.
+// Where a graph has tasks of both kinds. Either may have a wide linear, which holds four pages as a fifth loads.
 constexpr uint32_t kSharedJitPages = 5;
 
 template <class T>

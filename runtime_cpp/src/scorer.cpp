@@ -15,7 +15,8 @@ constexpr uint32_t kInterruptionMs = 20;
 // Logits for the host pass through device memory, this many rows at a time.
 size_t Scorer::staged_rows() const { return std::max<size_t>(kStagingBytes / 4 / session_.blob.model.vocabulary, 1); }
 
-void Scorer::check_logits(const Tensor& logits, Shape expected) const {
+void Scorer::check_logits(const Tensor& logits, Shape leading) const {
+  Shape expected = std::move(leading);
   expected.push_back(session_.blob.model.vocabulary);
   if (logits.shape == expected && logits.element() == Element::kFp32) return;
   fail(MPKC_INVALID_ARGUMENT, "'", logits.name, "' must be float32 of the shape ", to_string(expected));

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, upstream
-from mpkc.frontend.recognise.fusion import without_reshape
+from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, grows, upstream, without_reshape
 from mpkc.frontend.recognise.patterns import find_norm, match, without_guard
 from mpkc.frontend.recognise.weights import is_one_matrix, matrix_of, stored_matrix, vector_of
 from mpkc.frontend.tracer import Tracer
@@ -87,7 +86,7 @@ class Anchors:
         self.products[anchor.chain[-1]] = anchor
 
     def _skip_factors(self, anchor: ProductAnchor, node: Node) -> None:
-        views = []
+        views: list[Node] = []
         while node.varies and node.op in (*LAYOUT_OPS, "mul"):
             inner, *others = sorted(node.inputs, key=lambda value: not value.varies)
             if others:
@@ -127,8 +126,7 @@ class Anchors:
 
     def _is_summed(self, node: Node) -> bool:
         """Squares and powers on their way into a reduction could overflow 16 bits."""
-        grows = node.op in ("exp", "pow") or (node.op == "mul" and node.inputs[0] is node.inputs[1])
-        return grows and any(user.op in REDUCTION_OPS for user in self.users[node])
+        return grows(node) and any(user.op in REDUCTION_OPS for user in self.users[node])
 
     def is_own_type(self, node: Node) -> bool:
         """Of a weight that is borrowed."""

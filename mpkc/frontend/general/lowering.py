@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from mpkc.frontend.general.anchors import Anchors, ProductAnchor
 from mpkc.frontend.general.products import spell_product
-from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node
+from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, without_reshape
 from mpkc.frontend.recognise.expressions import At, Source, Speller
-from mpkc.frontend.recognise.fusion import as_deep_as_fits, fuse, without_reshape
+from mpkc.frontend.recognise.fusion import as_deep_as_fits, fuse
 from mpkc.frontend.tracer import Change, Tracer
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, load
@@ -33,7 +33,7 @@ class Form(NamedTuple):
     width: int
 
 
-class Lowering:
+class GeneralLowering:
     def __init__(
         self,
         t: Tracer,

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.general.lowering import Lowering
+from mpkc.frontend.general.lowering import GeneralLowering
 from mpkc.frontend.program import Program
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.expression import make
@@ -44,7 +44,9 @@ def lower_general(
         for value in [values[names.index(name)]]
     ]
     given = dict(zip(inputs, values, strict=False))
-    operators = Lowering(t, given, list(zip(outputs, values[len(inputs) :], strict=True)), changes, dtype).operators()
+    operators = GeneralLowering(
+        t, given, list(zip(outputs, values[len(inputs) :], strict=True)), changes, dtype
+    ).operators()
     if not operators:
         raise UnsupportedError("the model computes nothing: all its outputs are empty")
     if any(isinstance(operator, ExpressionOperator) and operator.has_checks() for operator in operators):

@@ -16,7 +16,7 @@ from mpkc.frontend.tracer import Tracer
 from mpkc.ir.values import Array
 
 Coordinates: TypeAlias = tuple[Array, ...]
-MOST_NODES = 256
+MOST_EXPANDED = 256
 _ZERO, _ONE, _TRUE = np.asarray(0), np.asarray(1.0), np.asarray(True)
 
 
@@ -120,8 +120,8 @@ class Expander:
         structure: list[Hashable] = [(own.shape, own.tobytes()) for own in at]
         pending = [node]
         while pending:
-            if len(structure) > MOST_NODES:
-                raise node.refuse(f"it is a sum of more than {MOST_NODES} operations")
+            if len(structure) > MOST_EXPANDED:
+                raise node.refuse(f"it is a sum of more than {MOST_EXPANDED} operations")
             last = pending.pop()
             if not last.varies:
                 structure.append(last)
@@ -138,17 +138,13 @@ class Expander:
         self.used.append(self._known[key])
         return self._known[key], sources
 
-    def _value(self, node: Node, at: Coordinates) -> Array:
-        compact = self.t.compact(node)
-        return np.asarray(compact[broadcast_from(at, compact.shape)])
-
     def _terms(self, node: Node, term: Term, sources: list[Node]) -> Iterator[Term]:
         def of(value: Node, factor: Array | float = 1, live: Array = _TRUE) -> Iterator[Term]:
             own = Term(None, broadcast_from(term.at, value.shape), term.factor * factor, term.live & live)
             return self._terms(value, own, sources)
 
         if not node.varies:
-            yield replace(term, factor=term.factor * self._value(node, term.at))
+            yield replace(term, factor=term.factor * value_at(self.t, node, term.at))
         elif node in sources:
             yield replace(term, source=sources.index(node))
         elif node.op in LAYOUT_OPS:
@@ -162,12 +158,12 @@ class Expander:
                     yield from self._terms(part, replace(term, at=at, live=live), sources)
                 along = along - part.shape[axis]
         elif node.op == "where":
-            condition = self._value(node.inputs[0], term.at)
+            condition = value_at(self.t, node.inputs[0], term.at)
             yield from of(node.inputs[1], live=condition)
             yield from of(node.inputs[2], live=~condition)
         elif node.op in ("mul", "div"):
             value, constant = sorted(node.inputs, key=lambda own: not own.varies)
-            factor = self._value(constant, term.at).astype(np.float64)
+            factor = value_at(self.t, constant, term.at).astype(np.float64)
             yield from of(value, factor if node.op == "mul" else 1 / factor)
         else:
             for value, sign in zip(node.inputs, {"neg": [-1], "add": [1, 1], "sub": [1, -1]}[node.op], strict=True):
@@ -180,3 +176,14 @@ def _is_affine(node: Node) -> bool:
     if node.op in ("div", "where"):
         return not node.inputs[1 if node.op == "div" else 0].varies
     return node.op in LAYOUT_OPS or node.op in ("concat", "neg", "add", "sub")
+
+
+def value_at(t: Tracer, constant: Node, at: Coordinates) -> Array:
+    compact = t.compact(constant)
+    return np.asarray(compact[broadcast_from(at, compact.shape)])
+
+
+def matmul_operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node, Coordinates]]:
+    *leading, row, column = at
+    places = (*leading, row, summed), (*leading, summed, column)
+    return [(value, broadcast_from(own, value.shape)) for value, own in zip(product.inputs, places, strict=True)]

@@ -14,13 +14,13 @@ from mpkc.frontend.recognise.affine import (
     Sum,
     Term,
     before_layout,
-    broadcast_from,
     follow_layout,
+    matmul_operands,
     mesh,
     reshaped,
     same,
 )
-from mpkc.frontend.recognise.heads import DIM, KEY, QUERY, HeadFinder, Heads, Takes, Window
+from mpkc.frontend.recognise.heads import DIM, KEY, QUERY, HeadFinder, Heads, Stretch, Takes
 from mpkc.frontend.recognise.masks import MASKED, Mask, classify
 from mpkc.frontend.recognise.patterns import without_guard
 from mpkc.frontend.tracer import Tracer
@@ -58,9 +58,9 @@ def _varies_along(at: Coordinates, axis: int) -> bool:
 
 
 class AttentionFinder:
-    def __init__(self, t: Tracer, window: Window) -> None:
-        self.t, self.window, self.expander = t, window, Expander(t)
-        self.heads = HeadFinder(self.expander, window)
+    def __init__(self, t: Tracer, stretch: Stretch) -> None:
+        self.t, self.stretch, self.expander = t, stretch, Expander(t)
+        self.heads = HeadFinder(self.expander, stretch)
         self.caches: dict[Node, int] = {}  # with how often each has been read
         self.masks: set[Node] = set()  # the constants among its scores
         self._masks: dict[Sum, Mask] = {}
@@ -70,9 +70,9 @@ class AttentionFinder:
         """The positions that static caches hold."""
         return min((cache.shape[cache.detail] for cache in self.caches if cache.op == "put"), default=None)
 
-    def move(self, window: Window) -> None:
-        """The tracer has been given that window's positions."""
-        self.window = self.heads.window = window
+    def move(self, stretch: Stretch) -> None:
+        """The tracer has been given that stretch's positions."""
+        self.stretch = self.heads.stretch = stretch
         self.expander.forget()
         self.heads.forget()
         self._masks.clear()
@@ -80,7 +80,7 @@ class AttentionFinder:
             self._check_follows(cache)
 
     def _check_follows(self, cache: Node) -> None:
-        _, past, new = self.window
+        _, past, new = self.stretch
         if cache.op == "put":
             places = cache.inputs[1]
             follows = not places.varies and np.array_equal(self.t.dense(places), np.arange(past, past + new))
@@ -106,22 +106,22 @@ class AttentionFinder:
 
     def find(self, node: Node) -> Found:
         """`node` has the heads of each token side by side."""
-        window, product = self.window, before_layout(node)
+        stretch, product = self.stretch, before_layout(node)
         dim, length = product.shape[-1], product.inputs[0].shape[-1]
-        heads, rest = divmod(node.size, window.rows * dim)
+        heads, rest = divmod(node.size, stretch.rows * dim)
         if without_guard(self.t, before_layout(product.inputs[0])).op != "softmax":
             raise product.refuse(
                 "it multiplies two computed tensors, and the first is not a softmax of attention scores"
             )
-        if rest or length < window.past + window.new:
+        if rest or length < stretch.past + stretch.new:
             raise product.refuse("attention must cover each token of the cache and of the input, once")
         if dim > MOST_HEAD_DIM:
             raise product.refuse(f"a head may have {MOST_HEAD_DIM} dimensions, and these have {dim}")
-        batch, head, token, earlier, own_dim = mesh(window.batch, heads, window.new, length, dim)
+        batch, head, token, earlier, own_dim = mesh(stretch.batch, heads, stretch.new, length, dim)
         _, at = follow_layout(
-            node, reshaped((batch, token, head, own_dim), (window.batch, window.new, heads, dim), node.shape)
+            node, reshaped((batch, token, head, own_dim), (stretch.batch, stretch.new, heads, dim), node.shape)
         )
-        (weights, weights_at), (values, values_at) = _operands(product, at, earlier)
+        (weights, weights_at), (values, values_at) = matmul_operands(product, at, earlier)
 
         softmax, at = follow_layout(weights, weights_at)
         softmax = without_guard(self.t, softmax)
@@ -131,7 +131,7 @@ class AttentionFinder:
             raise softmax.refuse("it must be taken over the keys of one query")
         scores, source, dot = self._scores(softmax.inputs[0], at)
         if scores not in self._masks:
-            self._masks[scores] = classify(softmax, scores, heads, window.past + token, earlier)
+            self._masks[scores] = classify(softmax, scores, heads, stretch.past + token, earlier)
             near = upstream(softmax.inputs, lambda own: own.varies and own is not source)
             self.masks.update(own for own in near if not own.varies)
         mask = self._masks[scores]
@@ -144,7 +144,7 @@ class AttentionFinder:
         if not is_attention(source) or source.inputs[0].shape[-1] != dim:
             raise source.refuse("attention scores must be scaled products of queries and keys as wide as the values")
 
-        (queries, queries_at), (keys, keys_at) = _operands(source, dot.at, own_dim)
+        (queries, queries_at), (keys, keys_at) = matmul_operands(source, dot.at, own_dim)
         (keys, keys_at, key_factor), (values, values_at, value_factor) = (
             self._new_entries(*own, length) for own in ((keys, keys_at), (values, values_at))
         )
@@ -183,7 +183,7 @@ class AttentionFinder:
 
     def _new_entries(self, node: Node, at: Coordinates, length: int) -> tuple[Node, Coordinates, float]:
         """Where the keys or values of the new tokens are, and the factor that is applied after the cache."""
-        _, past, new = self.window
+        _, past, new = self.stretch
         total, sources = self.expander.expand(node, at, _is_cache)
         if not any(map(_is_cache, sources)):
             if length != new or past or _varies_along(at, QUERY):
@@ -199,12 +199,6 @@ class AttentionFinder:
         self._check_follows(cache)
         self.caches[cache] = self.caches.get(cache, 0) + 1
         return cache.inputs[-1], (*term.at[:axis], token, *term.at[axis + 1 :]), term.factor.item()
-
-
-def _operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node, Coordinates]]:
-    *leading, row, column = at
-    places = (*leading, row, summed), (*leading, summed, column)
-    return [(value, broadcast_from(own, value.shape)) for value, own in zip(product.inputs, places, strict=True)]
 
 
 def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:

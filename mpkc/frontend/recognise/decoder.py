@@ -11,7 +11,7 @@ from mpkc.frontend.node import Node, upstream
 from mpkc.frontend.program import Program
 from mpkc.frontend.recognise.affine import before_layout
 from mpkc.frontend.recognise.attention import AttentionFinder
-from mpkc.frontend.recognise.heads import Window
+from mpkc.frontend.recognise.heads import Stretch
 from mpkc.frontend.recognise.positions import Sighting, Survey
 from mpkc.frontend.recognise.rows import RowFinder
 from mpkc.frontend.recognise.signature import FORM, Signature, readings
@@ -47,7 +47,7 @@ class Decoder:
 
 @dataclass(frozen=True)
 class _Trace:
-    window: Window
+    stretch: Stretch
     operators: list[Operator]
     sightings: dict[Activation, Sighting]
     finder: RowFinder
@@ -73,11 +73,11 @@ def recognise_decoder(
     context = context or tracing.longest_context(wanted)
 
     survey = Survey(context)
-    survey.add(first.window, first.sightings)
+    survey.add(first.stretch, first.sightings)
     log.info("checking the model at %d positions", context)
     try:
-        for window, sightings in tracing.cover(context):
-            survey.add(window, sightings)
+        for stretch, sightings in tracing.cover(context):
+            survey.add(stretch, sightings)
     except UnsupportedError as error:
         raise UnsupportedError(f"{error}; a lower --max-context may avoid that") from error
 
@@ -101,12 +101,12 @@ def _first_reading(
 
 
 def run_trace(
-    signature: Signature, window: Window, tracer: Callable[[], Tracer] = Tracer
+    signature: Signature, stretch: Stretch, tracer: Callable[[], Tracer] = Tracer
 ) -> tuple[Tracer, list[Node], list[Node]]:
     """The tracer, the inputs and the outputs, once the signature has learned all that a trace can teach it."""
     for _ in range(2 * len(signature.program.inputs) + 2):
         t = tracer()
-        inputs = signature.inputs(t, window)
+        inputs = signature.inputs(t, stretch)
         try:
             outputs = signature.program.trace(t, inputs)
         except ShapeMismatchError as mismatch:
@@ -124,14 +124,14 @@ def run_trace(
     raise UnsupportedError("the sizes of the cache don't settle; fix them with --dim")
 
 
-def logits_among(outputs: Sequence[Node], window: Window) -> Node:
+def logits_among(outputs: Sequence[Node], stretch: Stretch) -> Node:
     """They are those of each token, or of each sequence's last."""
-    shapes = (window.batch, window.new), (window.batch, 1), (window.batch,)
+    shapes = (stretch.batch, stretch.new), (stretch.batch, 1), (stretch.batch,)
     found = [node for node in outputs if node.shape[:-1] in shapes and node.op not in ("concat", "put")]
     if len(found) != 1:
         raise NoLogitsError(
             f"a decoder must have one output of logits [batch, length, vocabulary], and for tokens "
-            f"{[window.batch, window.new]} this model gives {', '.join(str(list(node.shape)) for node in outputs[:4])}"
+            f"{list(shapes[0])} this model gives {', '.join(str(list(node.shape)) for node in outputs[:4])}"
         )
     return found[0]
 
@@ -181,28 +181,28 @@ class _Tracing:
         self.signature, self.exact, self.is_wanted = signature, exact, is_wanted
         self.by_position: set[str] = set()
         own_batch, new = signature.tokens.shape[0], signature.length or min(context, 3)
-        window = Window(own_batch if isinstance(own_batch, int) else 2, 0, new)
-        self.has_cache = signature.program.has_cache or bool(run_trace(signature, window)[0].changes)
+        stretch = Stretch(own_batch if isinstance(own_batch, int) else 2, 0, new)
+        self.has_cache = signature.program.has_cache or bool(run_trace(signature, stretch)[0].changes)
         past = min(context - new, 5) if self.has_cache and not signature.length else 0
-        self.first = self._trace(window._replace(past=past))
+        self.first = self._trace(stretch._replace(past=past))
         self.by_position = {output.name for output in self.first.sightings}
 
-    def window(self, past: int, new: int) -> Window:
+    def stretch(self, past: int, new: int) -> Stretch:
         """The nearest that the model takes."""
         batch = own if isinstance(own := self.signature.tokens.shape[0], int) else 1
         end, new = past + new, self.signature.length or (new if self.has_cache else past + new)
-        return Window(batch, max(end - new, 0) if self.has_cache else 0, new)
+        return Stretch(batch, max(end - new, 0) if self.has_cache else 0, new)
 
-    def _trace(self, window: Window) -> _Trace:
+    def _trace(self, stretch: Stretch) -> _Trace:
         signature = self.signature
-        t, inputs, outputs = run_trace(signature, window)
-        is_movable, logits = not t.has_read_positions, logits_among(outputs, window)
+        t, inputs, outputs = run_trace(signature, stretch)
+        is_movable, logits = not t.has_read_positions, logits_among(outputs, stretch)
         tokens = inputs[signature.program.inputs.index(signature.tokens)]
         _check_vocabulary(tokens, logits, self.is_wanted)
         _check_caches_are_free(signature, tokens, logits, outputs)
-        attention = AttentionFinder(t, window)
-        finder = RowFinder(t, window, [tokens], self.exact, attention, self.by_position)
-        if logits.size != window.rows * logits.shape[-1]:
+        attention = AttentionFinder(t, stretch)
+        finder = RowFinder(t, stretch, [tokens], self.exact, attention, self.by_position)
+        if logits.size != stretch.rows * logits.shape[-1]:
             finder.keep_all_tokens(logits)
         operators = finder.operators([(LOGITS_PORT, logits)])
 
@@ -213,14 +213,14 @@ class _Tracing:
         for name, change in t.changes.items():
             if change.after not in passed_on and name not in signature.counters:
                 raise change.after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
-        self._check_counters(t, window)
+        self._check_counters(t, stretch)
         _check_roles(signature, inputs, logits, finder, attention)
-        return _Trace(window, operators, dict(finder.sightings), finder, attention, is_movable)
+        return _Trace(stretch, operators, dict(finder.sightings), finder, attention, is_movable)
 
-    def _check_counters(self, t: Tracer, window: Window) -> None:
+    def _check_counters(self, t: Tracer, stretch: Stretch) -> None:
         for name in self.signature.counters:
             after = t.changes[name].after
-            if after.varies or np.any(t.compact(after) != window.past + window.new):
+            if after.varies or np.any(t.compact(after) != stretch.past + stretch.new):
                 raise after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
 
     def _like_first(self, operators: Sequence[Operator], others: Sequence[Operator]) -> None:
@@ -228,23 +228,23 @@ class _Tracing:
             name = next((own.name for own, other in zip(operators, others, strict=False) if own != other), LOGITS_PORT)
             raise UnsupportedError(f"{name} is not supported here: it changes with the batch or the length")
 
-    def sightings(self, window: Window) -> Mapping[Activation, Sighting]:
+    def sightings(self, stretch: Stretch) -> Mapping[Activation, Sighting]:
         first = self.first
         if self.signature.length and first.is_movable and first.attention.capacity:
-            return self._moved(window)
-        trace = first if window == first.window else self._trace(window)
+            return self._moved(stretch)
+        trace = first if stretch == first.stretch else self._trace(stretch)
         self._like_first(trace.operators, first.operators)
         return trace.sightings
 
-    def _moved(self, window: Window) -> Mapping[Activation, Sighting]:
+    def _moved(self, stretch: Stretch) -> Mapping[Activation, Sighting]:
         """Every call has the same shapes, so the first trace serves, with other positions. Equal layers count once."""
         finder, operators = self.first.finder, {operator.output: operator for operator in self.first.operators}
-        window = window._replace(batch=finder.window.batch)
-        for name, value in self.signature.positions(window).items():
+        stretch = stretch._replace(batch=finder.stretch.batch)
+        for name, value in self.signature.positions(stretch).items():
             finder.t.give(name, value)
-        finder.window = window
-        self.first.attention.move(window)
-        self._check_counters(finder.t, window)
+        finder.stretch = stretch
+        self.first.attention.move(stretch)
+        self._check_counters(finder.t, stretch)
         seen = {}
         for output, observer in finder.observers.items():
             if observer.signature not in seen:
@@ -254,11 +254,11 @@ class _Tracing:
 
     def longest_context(self, wanted: int) -> int:
         """Less than `wanted` where the graph ends earlier, as it does with a stored table of rotary angles."""
-        works, fails, length = min(self.first.window.past + self.first.window.new, wanted), wanted + 1, wanted
+        works, fails, length = min(self.first.stretch.past + self.first.stretch.new, wanted), wanted + 1, wanted
         reason = None
         while works + 1 < fails:
             try:
-                self.sightings(self.window(length - 1, 1))
+                self.sightings(self.stretch(length - 1, 1))
                 works = length
             except UnsupportedError as error:
                 fails, reason = length, error
@@ -267,12 +267,12 @@ class _Tracing:
             log.warning("the context is limited to %d positions, because beyond them %s", works, reason)
         return works
 
-    def cover(self, context: int) -> Iterator[tuple[Window, Mapping[Activation, Sighting]]]:
-        """Where the model allows it, each window shares a position with the one before."""
+    def cover(self, context: int) -> Iterator[tuple[Stretch, Mapping[Activation, Sighting]]]:
+        """Where the model allows it, each stretch shares a position with the one before."""
         keys = self.first.attention.capacity or context
         # Only a bias has values for each head.
         heads = max((len(own.slopes) for own in self.first.sightings.values() if np.any(own.slopes)), default=1)
         step = self.signature.length or max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // keys // heads), 1)
         ends = [(max(start - 1, 0), min(start + step, context)) for start in range(0, context, step) if self.has_cache]
-        for window in dict.fromkeys(self.window(past, end - past) for past, end in [*ends, (context - 1, context)]):
-            yield window, self.sightings(window)
+        for stretch in dict.fromkeys(self.stretch(past, end - past) for past, end in [*ends, (context - 1, context)]):
+            yield stretch, self.sightings(stretch)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mpkc import _runtime
-from mpkc.frontend.node import Depends, Node
+from mpkc.frontend.node import Depends, Node, without_reshape
 from mpkc.frontend.recognise.expert_rows import Row, RowFollower, Weighing
-from mpkc.frontend.recognise.fusion import without_reshape
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.formula import Call, Formula, Product, substitute, vectors_of
 from mpkc.ir.values import Array, Constant, Weight, round_up

@@ -12,9 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from mpkc.frontend.constants import Constants
-from mpkc.frontend.node import LAYOUT_OPS, Node, upstream
-from mpkc.frontend.recognise.affine import Coordinates, before, broadcast_from, mesh, reshaped, same
-from mpkc.frontend.recognise.fusion import without_reshape
+from mpkc.frontend.node import LAYOUT_OPS, Node, upstream, without_reshape
+from mpkc.frontend.recognise.affine import (
+    Coordinates,
+    before,
+    broadcast_from,
+    matmul_operands,
+    mesh,
+    reshaped,
+    same,
+    value_at,
+)
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.formula import Call, Formula
 from mpkc.ir.functions import FUNCTIONS
@@ -125,17 +133,20 @@ class RowFollower:
             start = ends[first] - node.inputs[first].shape[node.detail]
             return (node.inputs[first], _with(at, node.detail, at[node.detail] - start)) if first == last else None
         if node.op == "where" and not node.inputs[0].varies:
-            condition = self._read(node.inputs[0], at)
+            condition = value_at(self.t, node.inputs[0], at)
             side = node.inputs[1 if condition.all() else 2]
             return (side, broadcast_from(at, side.shape)) if condition.all() or not condition.any() else None
         if node.op == "take" and not node.inputs[1].varies:
             (x, places), axis = node.inputs, node.detail
             end = axis + places.rank
-            return x, (*at[:axis], self._read(places, at[axis:end]) % x.shape[axis], *at[end:])
+            return x, (*at[:axis], value_at(self.t, places, at[axis:end]) % x.shape[axis], *at[end:])
         if node.op == "index" and not any(own.varies for own in node.inputs[1:]):
             x, *indices = node.inputs
             new = node.rank - x.rank + len(indices)
-            return x, (*(self._read(own, at[:new]) % n for own, n in zip(indices, x.shape, strict=False)), *at[new:])
+            return x, (
+                *(value_at(self.t, own, at[:new]) % n for own, n in zip(indices, x.shape, strict=False)),
+                *at[new:],
+            )
         if node.op == "put" and not node.inputs[1].varies:
             writers = np.full(node.shape[node.detail], -1)
             writers[self.t.dense(node.inputs[1])] = np.arange(node.inputs[1].size)
@@ -143,10 +154,6 @@ class RowFollower:
                 return node.inputs[2], _with(at, node.detail, writer)
             return (node.inputs[0], at) if np.all(writer < 0) else None
         return None
-
-    def _read(self, node: Node, at: Coordinates) -> Array:
-        values = self.t.compact(node)
-        return np.asarray(values[broadcast_from(at, values.shape)])
 
     def _scaled(self, term: _Term, factor: Node, at: Coordinates, power: int = 1) -> Array | None:
         """The term's weight with one more factor, if that is one number which follows from the logits."""
@@ -203,9 +210,7 @@ class RowFollower:
 
     def _operands(self, node: Node, at: Coordinates, depth: Array) -> list[tuple[Node, Coordinates]]:
         """Of a matmul. The one that has the columns comes last."""
-        *batch, row, column = at
-        places = zip(node.inputs, ((*batch, row, depth), (*batch, depth, column)), strict=True)
-        return [(own, broadcast_from(place, own.shape)) for own, place in places][:: 1 if np.size(row) == 1 else -1]
+        return matmul_operands(node, at, depth)[:: 1 if np.size(at[-2]) == 1 else -1]
 
     def _product(self, node: Node, at: Coordinates) -> tuple[_Term, Constant]:
         """The input and the matrix."""
@@ -234,7 +239,11 @@ class RowFollower:
 
         def spell(node: Node, at: Coordinates) -> Formula:
             if not node.varies:
-                return float(self._read(node, at).item()) if _is_single(at) else self._constant("vector", node, at, 1)
+                return (
+                    float(value_at(self.t, node, at).item())
+                    if _is_single(at)
+                    else self._constant("vector", node, at, 1)
+                )
             if node.op in FUNCTIONS and node.kind != "int":
                 return Call(node.op, tuple(spelled(own, broadcast_from(at, own.shape)) for own in node.inputs))
             x, matrix = self._product(node, at)

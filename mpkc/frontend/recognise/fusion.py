@@ -24,10 +24,6 @@ class Fused(NamedTuple):
     place: Expr
 
 
-def without_reshape(node: Node) -> Node:
-    return node.inputs[0] if node.op == "reshape" else node
-
-
 def as_deep_as_fits(root: Node, attempt: Callable[[int], T]) -> T:
     """`attempt` is given how many nodes in a row it may fuse."""
     for depth in (48, 24, 12, 6, 3, 2, 1, 0):

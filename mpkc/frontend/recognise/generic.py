@@ -10,7 +10,7 @@ from mpkc.frontend.node import LAYOUT_OPS, Depends, Node
 from mpkc.frontend.recognise.attention import is_attention
 from mpkc.frontend.recognise.expressions import At, Speller
 from mpkc.frontend.recognise.fusion import Fused, fuse
-from mpkc.frontend.recognise.heads import Columns, Window
+from mpkc.frontend.recognise.heads import Columns, Stretch
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, has_checks, work_of
@@ -30,13 +30,13 @@ def fuse_row(
     t: Tracer,
     root: Node,
     columns: Columns,
-    window: Window,
+    stretch: Stretch,
     is_value: Callable[[Node], bool],
     by_position: ByPosition,
     exact: bool,
 ) -> tuple[Fused, dict[Node, Activation]]:
     """Its sources are nodes that `is_value` accepts, results of attentions, and those that the dictionary replaces."""
-    row, width = index.variable("row", window.rows), root.size // window.rows
+    row, width = index.variable("row", stretch.rows), root.size // stretch.rows
     suffixes = (root.shape[axis:] for axis in range(root.rank))
     shape = (len(columns),) if columns else next((own for own in suffixes if math.prod(own) == width), (width,))
     constants: dict[Node, int] = {}
@@ -44,13 +44,13 @@ def fuse_row(
 
     class RowSpeller(Speller):
         def load_node(self, node: Node, at: At) -> Expr:
-            if node.op == "matmul" and is_attention(node) and node.shape[-2] == window.new:
-                grid = window.batch, node.size // window.rows // node.shape[-1], window.new, node.shape[-1]
+            if node.op == "matmul" and is_attention(node) and node.shape[-2] == stretch.new:
+                grid = stretch.batch, node.size // stretch.rows // node.shape[-1], stretch.new, node.shape[-1]
                 batch, head, token, dim = index.reshaped(at, node.shape, grid)
                 with t.like(node):
                     node, at = t.transpose(t.reshape(node, grid), [0, 2, 1, 3]), (batch, token, head, dim)
-            within = index.total([(index.flat(at, node.shape), 1), (row, -(node.size // window.rows))])
-            if (node.size % window.rows or row in within.free) and not self.is_probe:
+            within = index.total([(index.flat(at, node.shape), 1), (row, -(node.size // stretch.rows))])
+            if (node.size % stretch.rows or row in within.free) and not self.is_probe:
                 raise root.refuse("it mixes rows, or tokens outside an attention")
             return self.load(node, within)
 
@@ -71,11 +71,11 @@ def fuse_row(
                 )
                 for axes in (own, rest)
             )
-            if place is not index.remainder(row, count) or window.rows % count:
+            if place is not index.remainder(row, count) or stretch.rows % count:
                 raise root.refuse("its constant operand follows neither the columns nor the positions")
             with t.like(node):
                 table = t.reshape(t.transpose(t.cast(node, "float"), own + rest), (count, size))
-                view = t.broadcast(table, (window.rows // count, count, size))
+                view = t.broadcast(table, (stretch.rows // count, count, size))
             views[view] = number
             return self.load(view, column)
 

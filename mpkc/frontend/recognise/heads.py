@@ -33,7 +33,7 @@ def as_columns(chosen: Array, width: int) -> Columns:
     return () if np.array_equal(chosen, np.arange(width)) else tuple(chosen.tolist())
 
 
-class Window(NamedTuple):
+class Stretch(NamedTuple):
     """The tokens of one trace: in each sequence, `new` of them follow `past` earlier ones."""
 
     batch: int
@@ -58,8 +58,8 @@ class Heads:
 
 
 class HeadFinder:
-    def __init__(self, expander: Expander, window: Window) -> None:
-        self.expander, self.t, self.window = expander, expander.t, window
+    def __init__(self, expander: Expander, stretch: Stretch) -> None:
+        self.expander, self.t, self.stretch = expander, expander.t, stretch
         self._rotations: dict[Sum, tuple[Pairing, Array, Array]] = {}
 
     def find(self, node: Node, at: Coordinates, heads: int, dim: int, takes: Takes) -> Heads:
@@ -102,8 +102,8 @@ class HeadFinder:
             raise node.refuse("a head must be a run of its own token's projection, and a KV head serve a run of heads")
         if total not in self._rotations:
             own_dim = mesh(1, 1, 1, 1, dim)[DIM]
-            self._rotations[total] = _rotation(node, total, [compacted(own) for own in dims], own_dim, self.window.new)
-        chosen = as_columns((distinct[:, None] + np.arange(dim)).reshape(-1), projection.size // self.window.rows)
+            self._rotations[total] = _rotation(node, total, [compacted(own) for own in dims], own_dim, self.stretch.new)
+        chosen = as_columns((distinct[:, None] + np.arange(dim)).reshape(-1), projection.size // self.stretch.rows)
         return Heads(projection, chosen, len(distinct), norm, gain, *self._rotations[total])
 
     def forget(self) -> None:
@@ -117,9 +117,9 @@ class HeadFinder:
 
     def _in_rows(self, user: Node, source: Node, places: list[Coordinates], heads: int) -> tuple[Node, list[Array]]:
         """The source, or a view of it that has its tokens before its heads, and the column of each place in that."""
-        batch, _, new = self.window
+        batch, _, new = self.stretch
         own_batch, _, token, *_ = mesh(batch, heads, new, 1, 1)
-        width, rest = divmod(source.size, self.window.rows)
+        width, rest = divmod(source.size, self.stretch.rows)
         if not rest and source.rank:
             found = [reshaped(where, source.shape, (batch, new, width)) for where in places]
             if all(same(where[:2], [own_batch, token]) for where in found):

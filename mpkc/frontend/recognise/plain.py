@@ -7,7 +7,7 @@ from functools import partial
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.heads import Window
+from mpkc.frontend.recognise.heads import Stretch
 from mpkc.frontend.recognise.rows import RowFinder
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.graph import Graph, Port
@@ -36,10 +36,7 @@ def recognise_plain(program: Program, given: Mapping[str, int], exact: bool, is_
 def _recognise(program: Program, exact: bool, has_generic: bool, sizes: Mapping[str, int]) -> tuple[Graph, int]:
     """Also returns how many leading dimensions count rows."""
     t = Tracer()
-    inputs = [
-        t.input(spec.name, tuple(sizes[size] if isinstance(size, str) else size for size in spec.shape), spec.kind)
-        for spec in program.inputs
-    ]
+    inputs = [t.input(spec.name, spec.shape_at(sizes), spec.kind) for spec in program.inputs]
     outputs = list(zip(program.output_names, program.trace(t, inputs), strict=True))
     for name, change in t.changes.items():
         raise change.after.refuse(f"it changes '{name}' in place")
@@ -47,7 +44,7 @@ def _recognise(program: Program, exact: bool, has_generic: bool, sizes: Mapping[
     rows = math.prod(next(products, inputs[0]).shape[:-1])
     if not rows:
         raise UnsupportedError("its input is empty")
-    operators = RowFinder(t, Window(rows, 0, 1), inputs, exact, has_generic=has_generic).operators(outputs)
+    operators = RowFinder(t, Stretch(rows, 0, 1), inputs, exact, has_generic=has_generic).operators(outputs)
 
     tensors = [(node.detail, False, node.shape) for node in inputs] + [
         (name, True, node.shape) for name, node in outputs

@@ -9,7 +9,7 @@ import numpy as np
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.node import Node
 from mpkc.frontend.recognise.affine import broadcast_from, follow_layout, mesh, reshaped, same
-from mpkc.frontend.recognise.heads import Columns, Window
+from mpkc.frontend.recognise.heads import Columns, Stretch
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Array, Constant, Weight
@@ -25,22 +25,22 @@ class Sighting:
 
 
 def learned_positions(
-    t: Tracer, node: Node, user: Node, columns: Columns, window: Window, output: Activation, exact: bool
+    t: Tracer, node: Node, user: Node, columns: Columns, stretch: Stretch, output: Activation, exact: bool
 ) -> tuple[Generated, Sighting]:
     """Looks a constant operand up by position. Unless it is rows of a weight, the survey gives it its table."""
-    grid = window.batch, window.new, user.size // window.rows
+    grid = stretch.batch, stretch.new, user.size // stretch.rows
     _, token, column = everywhere = mesh(*grid)
     source, at = follow_layout(node, broadcast_from(reshaped(everywhere, grid, user.shape), node.shape))
     if source.op == "take" and source.detail == 0 and source.inputs[0].rank == 2:
         source, at = source.inputs[0], (t.dense(source.inputs[1])[at[:-1]], at[-1])
     if source.op == "stored" and source.shape[1:] == grid[2:] and not columns:
         first = int(np.min(at[0]))
-        if first + window.new > source.shape[0]:
+        if first + stretch.new > source.shape[0]:
             raise node.refuse(f"its table has only {source.shape[0]} rows")
-        if first >= window.past and same(at, [first + token, column]):
+        if first >= stretch.past and same(at, [first + token, column]):
             table = Constant.of("table" if exact else "rows", source.detail)
-            return look_up(node.origin, output, (table,), POSITION, first - window.past), Sighting(
-                np.empty((window.new, 0))
+            return look_up(node.origin, output, (table,), POSITION, first - stretch.past), Sighting(
+                np.empty((stretch.new, 0))
             )
     rows = np.broadcast_to(t.compact(node), user.shape).reshape(grid)
     if not np.array_equal(rows, np.broadcast_to(rows[0], grid)):
@@ -53,13 +53,13 @@ class Survey:
 
     def __init__(self, context: int) -> None:
         self.context = context
-        self.traced: list[Window] = []
+        self.traced: list[Stretch] = []
         self.parts: dict[Activation, list[Weight]] = defaultdict(list)
         self.reaches: dict[Activation, list[int]] = defaultdict(list)
         self.slopes: dict[Activation, Array] = {}
         self.tables: dict[tuple[Weight, ...], Constant] = {}
 
-    def add(self, traced: Window, sightings: Mapping[Activation, Sighting]) -> None:
+    def add(self, traced: Stretch, sightings: Mapping[Activation, Sighting]) -> None:
         self.traced.append(traced)
         distinct: dict[Weight, Weight] = {}
         parts = {id(own): own for own in sightings.values()}

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, upstream
+from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, grows, upstream, without_reshape
 from mpkc.frontend.recognise.affine import before_layout, follow_layout, mesh, reshaped, same
 from mpkc.frontend.recognise.attention import AttentionFinder, is_attention
-from mpkc.frontend.recognise.fusion import without_reshape
 from mpkc.frontend.recognise.generic import ByPosition, fuse_row
-from mpkc.frontend.recognise.heads import Columns, Heads, Window, as_columns
+from mpkc.frontend.recognise.heads import Columns, Heads, Stretch, as_columns
 from mpkc.frontend.recognise.patterns import find_norm
 from mpkc.frontend.recognise.positions import Sighting, learned_positions
 from mpkc.frontend.recognise.weights import is_one_matrix, matrix_of, vector_of
@@ -46,12 +45,12 @@ class Observer(NamedTuple):
 
 
 class RowFinder:
-    """Each node that it accepts holds the window's rows, one after another, whatever its shape."""
+    """Each node that it accepts holds the stretch's rows, one after another, whatever its shape."""
 
     def __init__(
         self,
         t: Tracer,
-        window: Window,
+        stretch: Stretch,
         inputs: Sequence[Node],
         exact: bool,
         attention: AttentionFinder | None = None,
@@ -59,7 +58,7 @@ class RowFinder:
         has_generic: bool = True,
     ) -> None:
         """An earlier trace has shown that the values named in `by_position` differ between positions."""
-        self.t, self.window, self.inputs, self.exact, self.attention = t, window, inputs, exact, attention
+        self.t, self.stretch, self.inputs, self.exact, self.attention = t, stretch, inputs, exact, attention
         self.by_position, self.has_generic = by_position, has_generic
         # What each operator doesn't have yet, because it takes all traces to know.
         self.sightings: dict[Activation, Sighting] = {}
@@ -74,7 +73,7 @@ class RowFinder:
 
     def keep_all_tokens(self, output: Node) -> None:
         """For a model that drops all but the last token before its head. The others can have logits just as well."""
-        batch, _, new = self.window
+        batch, _, new = self.stretch
 
         def is_cut(node: Node) -> bool:
             axis, picked = node.detail if node.op == "slice" else (0, None)
@@ -101,16 +100,16 @@ class RowFinder:
             self._found.append((place, self._operator(own, self._values[own])))
         return [operator for _, operator in sorted(self._found, key=lambda pair: pair[0])] + last
 
-    def _window(self, node: Node) -> Window:
-        return self.window._replace(new=1) if node in self._last_rows else self.window
+    def _stretch(self, node: Node) -> Stretch:
+        return self.stretch._replace(new=1) if node in self._last_rows else self.stretch
 
     def _width(self, node: Node) -> int:
-        return node.size // self._window(node).rows
+        return node.size // self._stretch(node).rows
 
     def _value(self, node: Node, columns: Columns = (), is_generic: bool = False) -> Activation:
         if not node.varies:
             raise node.refuse("it must depend on the model's input")
-        if node.size % self._window(node).rows or not node.size:
+        if node.size % self._stretch(node).rows or not node.size:
             raise node.refuse("it must keep a row for each token, or for each row of the input")
         own = _Value(node, columns, is_generic)
         while not own.is_generic and (simpler := self._simplified(own)) != own:
@@ -126,7 +125,7 @@ class RowFinder:
             return value._replace(node=node.inputs[0])
         if node.op not in LAYOUT_OPS or (is_attention(node) and self.attention and node not in self._last_rows):
             return value
-        rows, width = shape = self._window(node).rows, self._width(node)
+        rows, width = shape = self._stretch(node).rows, self._width(node)
         source, at = follow_layout(node, reshaped(mesh(*shape), shape, node.shape), self._cuts)
         # With one token a transpose may change nothing, and the result must not depend on that.
         moves = any(own.op == "transpose" for own in upstream([node], lambda own: own is not source))
@@ -231,9 +230,7 @@ class RowFinder:
             raise root.refuse("it is no linear layer, norm or elementwise formula of whole rows")
 
         def is_value(node: Node) -> bool:
-            # A square may be too large for 16 bits.
-            grows = node.op in ("exp", "pow") or (node.op == "mul" and node.inputs[0] is node.inputs[1])
-            return node in self._cuts or (node.op not in LAYOUT_OPS and not grows and self._is_anchored(node))
+            return node in self._cuts or (node.op not in LAYOUT_OPS and not grows(node) and self._is_anchored(node))
 
         def table(number: int, view: Node) -> Activation:
             return self._looked_up(
@@ -241,7 +238,7 @@ class RowFinder:
             )
 
         by_position = ByPosition(lambda number: f"{output.name}.{number}" in self.by_position, table)
-        fused, tables = fuse_row(self.t, root, value.columns, self._window(root), is_value, by_position, self.exact)
+        fused, tables = fuse_row(self.t, root, value.columns, self._stretch(root), is_value, by_position, self.exact)
         operands = tuple(tables.get(own) or self._value(own) if isinstance(own, Node) else own for own in fused.sources)
         return Generated(root.origin, output, operands, *fused[1:])
 
@@ -290,7 +287,9 @@ class RowFinder:
             raise reader.refuse("its constant operand differs from row to row")
 
         def find() -> Operator:
-            operator, self.sightings[spare] = learned_positions(self.t, node, *user[:2], self.window, spare, self.exact)
+            operator, self.sightings[spare] = learned_positions(
+                self.t, node, *user[:2], self.stretch, spare, self.exact
+            )
             return operator
 
         self.looked_up[spare] = node

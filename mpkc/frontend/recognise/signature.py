@@ -9,7 +9,7 @@ import numpy as np
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.node import Node, Shape
 from mpkc.frontend.program import InputSpec, Program
-from mpkc.frontend.recognise.heads import Window
+from mpkc.frontend.recognise.heads import Stretch
 from mpkc.frontend.tracer import ShapeMismatchError, Tracer
 from mpkc.ir.values import Array
 
@@ -52,38 +52,38 @@ class Signature:
                 self.caches[other.name] = found
         return True
 
-    def inputs(self, t: Tracer, window: Window) -> list[Node]:
-        known = {name: t.positions(name, value) for name, value in self.positions(window).items()}
+    def inputs(self, t: Tracer, stretch: Stretch) -> list[Node]:
+        known = {name: t.positions(name, value) for name, value in self.positions(stretch).items()}
         t.states = {name: known[name] for name in self.counters}
         return [
-            known.get(spec.name) or t.input(spec.name, self._shape(spec, window), spec.kind)
+            known.get(spec.name) or t.input(spec.name, self._shape(spec, stretch), spec.kind)
             for spec in self.program.inputs
         ]
 
-    def positions(self, window: Window) -> dict[str, Array]:
+    def positions(self, stretch: Stretch) -> dict[str, Array]:
         """The values of the inputs and buffers that follow from where the tokens are."""
-        end = window.past + window.new
-        values = {name: np.full(shape, window.past) for name, shape in self.counters.items()}
+        end = stretch.past + stretch.new
+        values = {name: np.full(shape, stretch.past) for name, shape in self.counters.items()}
         for spec in self.program.inputs:
             length = spec.shape[-1] if spec.shape else 1
             if self.roles.get(spec.name) == "mask":
                 row: Array = np.arange(length if isinstance(length, int) else end) < end
             elif spec.name in self.roles:
-                row = np.arange(window.past, window.past + 1 if length == 1 else end)
+                row = np.arange(stretch.past, stretch.past + 1 if length == 1 else end)
             else:
                 continue
-            grid = np.tile(row, (window.batch, 1)) if len(spec.shape) == 2 else row if spec.shape else row[0]
+            grid = np.tile(row, (stretch.batch, 1)) if len(spec.shape) == 2 else row if spec.shape else row[0]
             values[spec.name] = np.asarray(grid, bool if spec.kind == "bool" else int)
         return values
 
-    def _shape(self, spec: InputSpec, window: Window) -> Shape:
+    def _shape(self, spec: InputSpec, stretch: Stretch) -> Shape:
         if spec is self.tokens:
-            return window.batch, window.new
+            return stretch.batch, stretch.new
         free = _free_axes(spec)
         guess = tuple(self.sizes.get(size, 1) if isinstance(size, str) else size for size in spec.shape)
         axis, shape = self.caches.get(spec.name, (free[0] if len(free) == 1 else self.length_axis, guess))
-        batch = spec.shape[0] if isinstance(spec.shape[0], int) else window.batch
-        return batch, *(window.past if own == axis and own in free else shape[own] for own in range(1, len(shape)))
+        batch = spec.shape[0] if isinstance(spec.shape[0], int) else stretch.batch
+        return batch, *(stretch.past if own == axis and own in free else shape[own] for own in range(1, len(shape)))
 
 
 def _free_axes(cache: InputSpec) -> list[int]:

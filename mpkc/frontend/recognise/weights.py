@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from mpkc.frontend.node import Depends, Node
+from mpkc.frontend.node import Depends, Node, without_reshape
 from mpkc.frontend.recognise.affine import before_layout, follow_layout, mesh, same
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.values import Constant, Weight
 
 
 def vector_of(t: Tracer, node: Node) -> Constant:
-    stored = node.inputs[0] if node.op == "reshape" else node
+    stored = without_reshape(node)
     if stored.op == "stored" and stored.shape[-1:] == (stored.size,):
         return Constant.of("vector", stored.detail)
     return Constant.of("vector", Weight.derive("vector", t.dense(node).reshape(-1)))

@@ -68,7 +68,7 @@ class Admission {
     } else {
       while ((slot = slots_.any(own.use == Use::kFree)) < 0) slots_.evict();
     }
-    const uint64_t ticket = shuffle_wide(lane_ == 0 ? ++launch_.serving->tickets : 0, 0);
+    const uint64_t ticket = shuffle_64(lane_ == 0 ? ++launch_.serving->tickets : 0, 0);
     if (lane_ == slot) {
       own.use = Use::kRunning, own.ticket = ticket, own.record = record_, own.sequence = next.sequence;
       own.cached = least(own.cached, next.reusable), own.length = next.length, own.limit = next.limit;

@@ -130,10 +130,10 @@ class Planner {
     own.expert_reads += expert_reads - expert_reads_, expert_reads_ = expert_reads;
     Statistics& host = launch_.mailbox->statistics;
     if (lane_ == 0) {
-      ptx::host_store_wide(&host.steps, own.steps), ptx::host_store_wide(&host.wide_steps, own.wide_steps);
-      ptx::host_store_wide(&host.rows, own.rows), ptx::host_store_wide(&host.free_pages, own.free_pages);
-      ptx::host_store_wide(&host.preemptions, own.preemptions), ptx::host_store_wide(&host.evictions, own.evictions);
-      ptx::host_store_wide(&host.expert_reads, own.expert_reads);
+      ptx::host_store_64(&host.steps, own.steps), ptx::host_store_64(&host.wide_steps, own.wide_steps);
+      ptx::host_store_64(&host.rows, own.rows), ptx::host_store_64(&host.free_pages, own.free_pages);
+      ptx::host_store_64(&host.preemptions, own.preemptions), ptx::host_store_64(&host.evictions, own.evictions);
+      ptx::host_store_64(&host.expert_reads, own.expert_reads);
     }
   }
 

@@ -70,7 +70,7 @@ class Slots {
   MPKC_DEVICE void provide_pages() {
     for (int slot; (slot = oldest(running() && !ready())) >= 0;) {
       const int missing = ptx::shuffle(pages_for(own.length) - own.pages, slot);
-      const uint64_t ticket = shuffle_wide(own.ticket, slot);
+      const uint64_t ticket = shuffle_64(own.ticket, slot);
       const bool younger = running() && own.ticket > ticket;
       if (free_count() + int(ptx::reduce_add(younger || parked() ? own.pages : 0)) < missing) return;
       while (free_count() < missing) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/tasks/kv_cache.cuh"
+#include "device/tasks/segments.cuh"
 #include "device/tasks/wide.cuh"
 
 namespace mpkc {
@@ -37,8 +38,7 @@ struct Append : LoadsNothing {
     for (int first_row = task.row + self.warp * (32 / kLanes); first_row < end; first_row += kComputeThreads / kLanes) {
       const int own_row = first_row + self.lane / kLanes, row = least(own_row, end - 1);
       const Segment& segment = segment_of_row(self.shared.plan, row);
-      const int position = segment.position + row - segment.row,
-                page = Cache::page_of(self.launch, segment.slot, position);
+      const int position = position_of(segment, row), page = Cache::page_of(self.launch, segment.slot, position);
       const Angles angles = load_angles(task, position, dim);
       MPKC_NO_UNROLL
       for (int first = 0; first <= kValue; first += kBatch) {

@@ -4,15 +4,10 @@
 #include "device/loader.cuh"
 #include "device/tasks/matrix.cuh"
 #include "device/tasks/polling.cuh"
+#include "device/tasks/segments.cuh"
 #include "device/tasks/wide.cuh"
 
 namespace mpkc {
-
-MPKC_DEVICE int token_of(const Segment& segment, int row) {
-  const int within = row - segment.row;
-  if (within == segment.rows - 1 && segment.last_token >= 0) return segment.last_token;
-  return ptx::host_load(segment.tokens + segment.position + within);
-}
 
 // By kThreads threads. Each takes what a lane has of a unit: pairs of columns, 8 columns apart.
 // Op: kWidth, kPacked. Operands: table, output.

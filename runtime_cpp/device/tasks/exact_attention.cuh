@@ -4,6 +4,7 @@
 #pragma once
 
 #include "device/tasks/kv_cache.cuh"
+#include "device/tasks/segments.cuh"
 #include "device/tasks/wide.cuh"
 
 namespace mpkc {
@@ -34,7 +35,7 @@ struct ExactRow {
     for (int item = self.warp; item < (self.row_end(task) - int(task.row)) * kItems; item += kComputeWarps) {
       const int row = task.row + item / kItems;
       const Segment& segment = segment_of_row(self.shared.plan, row);
-      visit(ExactRow{task, self.launch, row, segment.slot, segment.position + row - segment.row}, item % kItems);
+      visit(ExactRow{task, self.launch, row, segment.slot, position_of(segment, row)}, item % kItems);
     }
   }
 };

@@ -15,7 +15,7 @@ namespace mpkc {
 template <class Op>
 struct ExpertUp {
   using Pass = NarrowPass<Op>;
-  using Choice = RowChoice<Op>;
+  using ExpertChoice = RowChoice<Op>;
   static constexpr int kExpertGroups = Op::kSlotWidth * Op::kProducts / kGroupRows;
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
@@ -46,12 +46,12 @@ struct ExpertUp {
         if (!is_first) self.sync();
         Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
           operands[i].load(task, 0, batch.expert * Op::kSlotWidth + column + at);
-          if (Op::kRows == 1) slot = Choice::slot_of(routing.chosen[row], batch.expert);
+          if (Op::kRows == 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
         });
       });
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
         if (!chose(row)) return;
-        if (Op::kRows > 1) slot = Choice::slot_of(routing.chosen[row], batch.expert);
+        if (Op::kRows > 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
         const float value = Pass::finish(self, row, at, operands[i]) * routing.weights[row][slot];
         operand(task, 2)[row * Op::kWidth + slot * Op::kSlotWidth + column + at] =
             ptx::narrow(typename Op::Type{}, value);
@@ -77,7 +77,7 @@ struct ExpertUp {
   // the weights come after it.
   static MPKC_DEVICE void route(const Task& task, Compute& self, int rows) {
     Routing& routing = self.shared.routing;
-    Choice choices[ceil_div(Op::kRows, kComputeWarps)] = {};
+    ExpertChoice choices[ceil_div(Op::kRows, kComputeWarps)] = {};
     const auto for_own_rows = [&](auto visit) {
       MPKC_UNROLL
       for (int i = 0; i < ceil_div(Op::kRows, kComputeWarps); ++i) {
@@ -86,15 +86,16 @@ struct ExpertUp {
     };
     await_loader(self);
     self.await_inputs();
-    for_own_rows([&](Choice& choice, int row) { choice.load(task.operands[kRouterOperand], false, row, self.lane); });
-    for_own_rows([&](Choice& choice, int row) {
+    for_own_rows(
+        [&](ExpertChoice& choice, int row) { choice.load(task.operands[kRouterOperand], false, row, self.lane); });
+    for_own_rows([&](ExpertChoice& choice, int row) {
       choice.choose(operand<float>(task, kRouterOperand + 1), self.lane);
       MPKC_UNROLL
-      for (int i = 0; i < Choice::kWords; ++i) routing.chosen[row][i] = choice.chosen[i];
+      for (int i = 0; i < ExpertChoice::kWords; ++i) routing.chosen[row][i] = choice.chosen[i];
     });
     Op::kRows > 1 ? self.sync() : ptx::sync_warp();
     if (self.warp == 0) list_batches(task, self, rows);
-    for_own_rows([&](Choice& choice, int row) {
+    for_own_rows([&](ExpertChoice& choice, int row) {
       choice.weigh(self.lane, [&](int slot, int, float weight) { routing.weights[row][slot] = weight; });
     });
     self.sync();
@@ -102,14 +103,15 @@ struct ExpertUp {
 
   static MPKC_DEVICE void list_batches(const Task& task, Compute& self, int rows) {
     Routing& routing = self.shared.routing;
-    uint32_t masks[Choice::kWords] = {}, count = 0;
+    uint32_t masks[ExpertChoice::kWords] = {}, count = 0;
     MPKC_UNROLL
     for (int row = 0; row < Op::kRows; ++row) {
       MPKC_UNROLL
-      for (int i = 0; i < Choice::kWords; ++i) masks[i] |= (routing.chosen[row][i] >> self.lane & (row < rows)) << row;
+      for (int i = 0; i < ExpertChoice::kWords; ++i)
+        masks[i] |= (routing.chosen[row][i] >> self.lane & (row < rows)) << row;
     }
     MPKC_UNROLL
-    for (int i = 0; i < Choice::kWords; ++i) {
+    for (int i = 0; i < ExpertChoice::kWords; ++i) {
       const uint32_t used = ptx::ballot(masks[i]), place = count + ptx::count_bits(used & ((1u << self.lane) - 1));
       if (masks[i]) routing.batches[place] = {uint16_t(i * 32 + self.lane), uint16_t(masks[i])};
       count += ptx::count_bits(used);

@@ -3,7 +3,8 @@
 
 #include "device/element.cuh"
 #include "device/functions.cuh"
-#include "device/tasks/embed.cuh"
+#include "device/loader.cuh"
+#include "device/tasks/segments.cuh"
 
 namespace mpkc {
 
@@ -105,7 +106,7 @@ struct Frame {
   }
 
   MPKC_DEVICE int token() const { return token_of(segment(), row); }
-  MPKC_DEVICE int position() const { return segment().position + row - segment().row; }
+  MPKC_DEVICE int position() const { return position_of(segment(), row); }
 
   // These two go on with a harmless value, and the host reports the task.
   MPKC_DEVICE int checked(int64_t place, int size) const {

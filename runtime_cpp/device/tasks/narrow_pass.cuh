@@ -254,8 +254,9 @@ struct NarrowPass {
   static MPKC_DEVICE void stage(const uint16_t* input, Compute& self, int rows, IsLive is_live, int first,
                                 bool is_first_pass, const Words2 (&gains)[kStageChunks],
                                 const Words2 (&biases)[kStageChunks], float gain_scale, float (&squares)[kRows]) {
-    constexpr int kSlots = kStageChunks * kRows, kEnd = kBeforeHopper && kFirst + 8 < kSlots ? kFirst + 8 : kSlots;
-    Words2 slots[kSlots] = {};
+    constexpr int kStageSlots = kStageChunks * kRows,
+                  kEnd = kBeforeHopper && kFirst + 8 < kStageSlots ? kFirst + 8 : kStageSlots;
+    Words2 slots[kStageSlots] = {};
     load_when_written<Op::kPolls>(self, [&] {
       uint32_t top = 0;
       MPKC_UNROLL
@@ -293,7 +294,7 @@ struct NarrowPass {
       }
     }
     ptx::sync_warp();
-    if constexpr (kEnd < kSlots)
+    if constexpr (kEnd < kStageSlots)
       stage<kEnd>(input, self, rows, is_live, first, is_first_pass, gains, biases, gain_scale, squares);
   }
 

@@ -3,6 +3,7 @@
 
 #include "device/loader.cuh"
 #include "device/tasks/logits.cuh"
+#include "device/tasks/segments.cuh"
 #include "device/tasks/wide.cuh"
 
 namespace mpkc {

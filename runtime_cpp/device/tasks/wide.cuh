@@ -7,21 +7,6 @@
 
 namespace mpkc {
 
-MPKC_DEVICE const Segment& segment_of_row(const StepPlan& plan, int row) {
-  const Segment* segment = plan.segments;
-  while (row >= segment->row + segment->rows) ++segment;
-  return *segment;
-}
-
-// For a row of the head. Null where a narrow step's row needs no logits.
-MPKC_DEVICE const Segment* segment_of_output(const StepPlan& plan, int output) {
-  MPKC_NO_UNROLL
-  for (const Segment* segment = plan.segments; segment < plan.segments + plan.segment_count; ++segment) {
-    if (output >= segment->output && output < segment->output + segment->outputs) return segment;
-  }
-  return nullptr;
-}
-
 // Waits for the task's inputs, then gives each warp its rows in turn.
 template <class Visit>
 MPKC_DEVICE void for_each_row(const Task& task, Compute& self, int used_rows, Visit visit) {

@@ -1,6 +1,7 @@
 // output = formula(input W^T, ...) for a wide step. The loader brings both operands.
 #pragma once
 
+#include "device/tasks/segments.cuh"
 #include "device/tasks/wide_pass.cuh"
 
 namespace mpkc {

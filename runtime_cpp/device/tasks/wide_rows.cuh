@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/loader.cuh"
+#include "device/tasks/segments.cuh"
 #include "device/tasks/wide.cuh"
 
 namespace mpkc {
