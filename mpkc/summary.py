@@ -1,7 +1,7 @@
 """What a graph.bin holds, as plain data."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from mpkc.ir.values import Array
 from mpkc.target import ARCHITECTURES
 
 
-def texts_at(blob: Mapping[str, Array], offsets: Iterable[int]) -> list[str]:
+def texts_at(blob: Mapping[str, Array], offsets: Array) -> list[str]:
     text = blob["text"].tobytes()
     return [text[at : text.index(0, at)].decode(errors="replace") for at in offsets]
 

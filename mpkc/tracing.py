@@ -53,14 +53,14 @@ class Trace:
         if not len(ran):
             raise InputError("the launch ended before the step that was to be traced; raise --steps-a-launch")
         start, writers, described = int(times["begun"][ran].min()), dict[int, int](), {}
+        kinds, names = (texts_at(blob, blob["operators"][key]) for key in ("kind", "name"))
         for number in sorted(set(blob["tasks"]["operator_index"][ran].tolist())):
             record = blob["operators"][number]
-            kind, name = texts_at(blob, [record["kind"], record["name"]])
             buffers = {own for own in record["operands"].tolist() if own != _runtime.NONE}
             polled = {own for own in buffers if blob["buffers"]["kind"][own] == _runtime.BUFFER_KINDS["polled"]}
             # Such a buffer has one writer, which is the first to use it.
             sources = tuple({writers.setdefault(own, number) for own in polled} - {number})
-            described[number] = name, f"{kind}{record['variant']}", sources
+            described[number] = names[number], f"{kinds[number]}{record['variant']}", sources
         self.tasks = []
         for index in ran.tolist():
             task, (*moments, worker) = blob["tasks"][index], times[index].tolist()

@@ -191,7 +191,8 @@ def imported(path, max_context=None, dims=None):
 
 
 def run_plain(ours, x):
-    return next(iter(ours.run(dict.fromkeys(ours.inputs, x)).values()))
+    (output,) = ours.run(dict.fromkeys(ours.inputs, x)).values()
+    return output
 
 
 def serve_all(model, requests, **options):

@@ -77,12 +77,12 @@ def test_a_killed_compiler_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
     compiler, model = tmp_path / "dying++", sequential(nn.Linear(3, 2))
     compiler.write_text(
         '#!/bin/sh\ncase "$*" in *--version*) exec c++ "$@";; esac\n'
-        'while [ "$1" != -o ]; do shift; done\necho half > "$2"\nkill -KILL $$\n'
+        'while [ "$1" != -o ]; do shift; done\necho half > "$2"\necho last words\nkill -KILL $$\n'
     )
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("MPKC_CACHE", str(tmp_path / "cache"))
-    with pytest.raises(BuildError, match="ended by signal 9"):
+    with pytest.raises(BuildError, match="ended by signal 9:\nlast words"):
         mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", **OPTIONS)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.stat().st_size]
     assert not (tmp_path / "out").exists()

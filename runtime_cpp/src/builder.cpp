@@ -43,9 +43,9 @@ std::string run_command(Command command, const std::string& folder, const Comman
   int status = -1;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
   if (status == -1) fail(MPKC_BUILD_FAILED, "can't learn how ", command[0], " ended, while SIGCHLD is ignored");
-  if (WIFSIGNALED(status)) fail(MPKC_BUILD_FAILED, command[0], " was ended by signal ", WTERMSIG(status));
-  if (status) fail(MPKC_BUILD_FAILED, command[0], " failed:\n", output.substr(0, 4000));
-  return output;
+  if (!status) return output;
+  const std::string how = WIFSIGNALED(status) ? join(" was ended by signal ", WTERMSIG(status)) : " failed";
+  fail(MPKC_BUILD_FAILED, command[0], how, ":\n", output.substr(0, 4000));
 }
 
 // FNV-1a with 128 bits.
