@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from mpkc import _runtime
+from mpkc.arguments import require_range
 from mpkc.errors import InputError
 
 # Model widths divide evenly by it, and it streams weights as fast as all 132 SMs of an H100.
@@ -148,6 +149,5 @@ def choose_target(arch: str | None, workers: int | None, device: int = 0) -> Tar
     if workers is None:
         multiprocessors = (gpu if gpu and gpu.arch == runner.name else runner).multiprocessors
         workers = min(multiprocessors - 1, GPU_WORKERS)  # one SM is left for the manager
-    if not 1 <= workers <= _runtime.MAX_WORKERS:
-        raise InputError(f"--workers must be from 1 to {_runtime.MAX_WORKERS}, not {workers}")
+    require_range("--workers", workers, 1, _runtime.MAX_WORKERS)
     return Target(name, workers)

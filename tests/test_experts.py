@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from commands import succeed
-from models import STEPS, TOLERANCE, random_tokens, save_pt2, serve_all, worst_error
+from models import STEPS, TOLERANCE, random_tokens, run_plain, save_pt2, serve_all, worst_error
 from sparse_models import SparseDecoder, block
 
 import mpkc
@@ -132,7 +132,7 @@ def test_float32(sparse, sparse_file, compile_model, tmp_path):
 def test_float32_sums_over_a_single_chosen_expert(compile_model, tmp_path):
     model, x = block(chosen=1), torch.randn(5, 48)
     ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", dtype="fp32", max_batch=1))
-    assert worst_error(*ours.run({"inputs_0": x}).values(), model(x)) < 1e-4
+    assert worst_error(run_plain(ours, x), model(x)) < 1e-4
 
 
 def test_a_deep_block_alone_with_sigmoid_scores(compile_model, tmp_path):
@@ -141,4 +141,4 @@ def test_a_deep_block_alone_with_sigmoid_scores(compile_model, tmp_path):
     x = x[keys[:, 1] - keys[:, 0] > 0.02][:21]
     ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", dtype="bf16"), fill="nan")
     for rows in x, x[:1]:
-        assert worst_error(*ours.run({"inputs_0": rows}).values(), model(rows)) < TOLERANCE["bf16"] / 3
+        assert worst_error(run_plain(ours, rows), model(rows)) < TOLERANCE["bf16"] / 3
