@@ -1,12 +1,15 @@
 """Gives writes in place their meaning: each makes new nodes for every tensor that shares the memory."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from mpkc.errors import UnsupportedError
+from mpkc.frontend.aten_ops import UNSURE_VIEWS, VIEWS
 from mpkc.frontend.indexing import put_slice
 from mpkc.frontend.node import Node
+from mpkc.frontend.steps import Step
 from mpkc.frontend.tracer import Tracer
 
 
@@ -50,6 +53,32 @@ class Alias:
         for alias in self._views:
             if alias._view:
                 alias._set(alias._view(node))
+
+
+def shares_memory(name: str, step: Step, arguments: list[Any], result: Any) -> bool | None:
+    """Whether an operator's result is a view of its first tensor, or None if that depends on unknown strides."""
+    if name in VIEWS and name not in UNSURE_VIEWS:
+        return True
+    if step.shares is not None or name in UNSURE_VIEWS:
+        return step.shares
+    # A .pt2 file doesn't record storages. Of the other operators, only an einsum that permutes gives a view.
+    return name == "einsum" and len(arguments[1]) == 1 and arguments[1][0].rank == result.rank
+
+
+def first_tensor(arguments: list[Any]) -> Any:
+    """Gives the first Alias or Node, which may be in a list."""
+    for argument in arguments:
+        found = first_tensor(argument) if isinstance(argument, list) else argument
+        if isinstance(found, Alias | Node):
+            return found
+    return None
+
+
+def with_base(arguments: list[Any], base: Node) -> list[Any]:
+    """Gives the arguments of a view's operator, with `base` in place of the first tensor."""
+    place = next(i for i, argument in enumerate(arguments) if first_tensor([argument]))
+    replaced = with_base(arguments[place], base) if isinstance(arguments[place], list) else base
+    return [*arguments[:place], replaced, *arguments[place + 1 :]]
 
 
 def _written_back(t: Tracer, base: Node, view: Callable[[Node], Node], value: Node) -> Node:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.aliases import Alias
-from mpkc.frontend.aten_ops import ASSERTIONS, FRESH, PLACEMENT_KEYWORDS, SIZE_FUNCTIONS, UNSURE_VIEWS, VIEWS
+from mpkc.frontend.aliases import Alias, first_tensor, shares_memory, with_base
+from mpkc.frontend.aten_ops import ASSERTIONS, FRESH, PLACEMENT_KEYWORDS, SIZE_FUNCTIONS, VIEWS
 from mpkc.frontend.node import Node
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
@@ -133,19 +133,20 @@ class _Frame:
             return SIZE_FUNCTIONS[step.operator](*given)
         arguments = _nodes(given)
         keywords = {key: _nodes(self._resolve(v)) for key, v in step.keywords.items() if key not in PLACEMENT_KEYWORDS}
-        result = call(VIEWS.get(name) or FRESH.get(name) or FRESH[_functional(name)], self.t, arguments, keywords)
-        if name in FRESH or (name in UNSURE_VIEWS and step.shares is False):
-            return _mapped(result, lambda node, _: Alias(node))
-        if name not in VIEWS:
+        lowering = VIEWS.get(name) or FRESH.get(name) or FRESH[_functional(name)]
+        result = call(lowering, self.t, arguments, keywords)
+        if name not in VIEWS and name not in FRESH:
             given[0].write(self.t, self.t.cast(result, arguments[0].kind))
             return given[0]
+        if (shares := shares_memory(name, step, arguments, result)) is False:
+            return _mapped(result, lambda node, _: Alias(node))
 
         def view(node: Node, index: int | None) -> Alias:
             def again(base: Node) -> Any:
-                found = VIEWS[name](self.t, base, *arguments[1:], **keywords)
+                found = lowering(self.t, *with_base(arguments, base), **keywords)
                 return found if index is None else found[index]
 
-            return Alias(node, given[0], again if step.shares or name not in UNSURE_VIEWS else None)
+            return Alias(node, first_tensor(given), again if shares else None)
 
         return _mapped(result, view)
 

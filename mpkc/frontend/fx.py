@@ -75,8 +75,11 @@ def storage_of(tensor: Any) -> int:
 
 
 def _shares(node: Any) -> bool | None:
-    values = [getattr(own, "meta", {}).get("val") for own in (node, *node.args[:1])]
-    return len(set(map(storage_of, values))) == 1 if all(isinstance(own, torch.Tensor) for own in values) else None
+    values = [source.meta.get("val") for source in (node, *node.all_input_nodes)]
+    if not isinstance(values[0], torch.Tensor):
+        return None
+    result, *operands = (storage_of(value) for value in values if isinstance(value, torch.Tensor))
+    return result in operands[:1]
 
 
 def operator_of(target: Any) -> str:
