@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from mpkc.errors import ModelFileError, MpkcError
 
@@ -32,6 +33,19 @@ def read_text(path: Path) -> str:
     """In the encoding of its byte-order mark, else UTF-8. Any line ending becomes a newline."""
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_object(path: Path, error_class: type[MpkcError] = ModelFileError) -> dict[str, Any]:
+    try:
+        refuse_lfs_pointer(path, error_class)
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise error_class(f"can't read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise error_class(f"can't read {path}, which is damaged: {error}") from error
+    if not isinstance(value, dict):
+        raise error_class(f"can't read {path}, which is damaged: it holds no JSON object")
+    return value
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from commands import fail, invoke, succeed
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 import mpkc
@@ -177,6 +177,36 @@ def test_the_chat_template_is_applied_as_transformers_does(place, chat, tmp_path
     assert json.loads(succeed("generate", folder, "--requests", path, "--json", *options))["tokens"] == answer
     for bad, cause in (([{"role": "tool", "content": ""}], "no tools here"), (["w1"], "a 'role' and a 'content'")):
         assert cause in fail("generate", folder, "--requests", write_requests(tmp_path, [{"messages": bad}]))
+
+
+def test_others_are_answered_beside_text_that_has_no_tokens(chat, tmp_path):
+    folder = shutil.copytree(chat[0], tmp_path / "out")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content + ' w2' }}")
+    good = {"messages": [{"role": "user", "content": "w1"}]}
+    requests = [{"prompt": "\ud800"}, good, {"messages": [{"role": "user", "content": None}]}, {"messages": []}, good]
+    result = invoke("generate", folder, "--requests", write_requests(tmp_path, requests), "--json")
+    answers = objects(result.stdout)
+    assert result.exit_code == 1
+    assert [answer["tokens"] for answer in answers] == [[], chat[1][:3], [], [], chat[1][:3]]
+    for line, cause in ((1, "Unicode"), (3, "chat template"), (4, "'messages' must be")):
+        assert answers[line - 1]["finish_reason"] == "error"
+        assert re.search(f"line {line}: .*{cause}", result.stderr)
+
+
+def test_the_printed_stream_is_the_text_of_the_json(chat, tmp_path):
+    """The answer is an escape sequence, which click would strip in a pipe, and then half a character."""
+    folder, tokens = shutil.copytree(chat[0], tmp_path / "out"), chat[1]
+    pieces = {n: f"w{n}" for n in range(101)} | {tokens[1]: "\x1b[1m", tokens[2]: "<0xE6>"}
+    tokenizer = Tokenizer(models.WordLevel({piece: n for n, piece in pieces.items()}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.decoder = decoders.ByteFallback()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    prompt = f"{pieces[1]} {pieces[2]}"
+    command = "generate", folder, "--prompt", prompt, "--steps-a-launch", 1
+    expected = tokenizer.decode(tokens[:3])
+    assert expected.endswith("\x1b[1m\ufffd")
+    assert json.loads(succeed(*command, "--json"))["text"] == expected
+    assert succeed(*command) == f"{prompt}{expected}\n"
 
 
 @pytest.mark.parametrize(("template", "cause"), [("{% if %}", "is damaged"), ("{{ messages.pop() }}", "unsafe")])

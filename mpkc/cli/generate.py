@@ -2,28 +2,22 @@ import json
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from mpkc.arguments import nth_seed
 from mpkc.cli.answer import Answer, describe_times
 from mpkc.cli.common import PATH, json_option, load_options, loaded
-from mpkc.cli.requests import SOURCES, Fields, read_requests
-from mpkc.cli.text import Text
+from mpkc.cli.prompts import Question, QuestionMaker
+from mpkc.cli.requests import read_requests
+from mpkc.codegen.folder import read_manifest
 from mpkc.errors import InputError
 from mpkc.generation import Request
 from mpkc.model import Model
+from mpkc.text.tokenizer import Tokenizer
 
 DEFAULTS = ("max_new_tokens", "ignore_eos", "temperature", "top_k", "top_p", "seed")
-
-
-@dataclass(frozen=True)
-class _Question:
-    request: Request
-    continued: list[int]  # the tokens whose text the answer's goes on from
 
 
 @click.command()
@@ -53,62 +47,70 @@ def generate(
     """Continue prompts with a compiled decoder."""
     if (prompt is None) == (requests_path is None):
         raise InputError("pass either --prompt or --requests")
-    text, defaults = Text(folder), Request([], **{name: options.pop(name) for name in DEFAULTS})
+    read_manifest(folder)  # This finishes a compile that was cut short, whose tokenizer may not be in place yet.
+    tokenizer = Tokenizer.from_folder(folder)
+    defaults = Request([], **{name: options.pop(name) for name in DEFAULTS})
     first_seed = defaults.seed if defaults.seed is not None else 0 if requests_path else secrets.randbits(64)
     chat = chat or system is not None
+    as_json = as_json or timings
+    make = QuestionMaker(folder, tokenizer, defaults, first_seed, chat, system)
 
-    def make(index: int, fields: Fields) -> _Question:
-        if chat and "prompt" in fields:
-            turns = {"system": system, "user": fields.pop("prompt")}
-            fields["messages"] = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
-        kind = next(key for key in SOURCES if key in fields)
-        tokens = fields.pop(kind) if kind == "tokens" else text.encode(fields.pop(kind))
-        fields.setdefault("seed", nth_seed(first_seed, index))
-        request = replace(defaults, tokens=tokens, **fields)
-        return _Question(request, [] if kind == "messages" else tokens)
-
-    def show(question: _Question, answer: Answer) -> None:
+    def show(question: Question, answer: Answer) -> None:
         result: dict[str, Any] = {"tokens": answer.tokens, "finish_reason": answer.finish_reason}
-        if text.tokenizer:
-            result["text"] = text.decoder_after(question.continued)(answer.tokens) if answer.tokens else ""
+        if tokenizer:
+            result["text"] = tokenizer.decode(answer.tokens, question.continued) if answer.tokens else ""
         if answer.error:
             result["error"] = answer.error
         if timings:
             result |= {"ms_to_first_token": answer.ms_to_first_token, "ms_per_token": answer.ms_per_token}
-        click.echo(json.dumps(result) if as_json or timings else result.get("text", " ".join(map(str, answer.tokens))))
+        _print(json.dumps(result) if as_json else result.get("text", " ".join(map(str, answer.tokens))))
 
     questions = read_requests(requests_path, make) if requests_path else {"--prompt": make(0, {"prompt": prompt})}
+    if not as_json and all(question.error for question in questions.values()):
+        _raise_failures({place: question.error for place, question in questions.items()})
     with loaded(folder, **options) as model:
         if not model.is_decoder:
             raise InputError("generate needs a decoder; `mpkc run` runs this model")
-        if prompt is None or as_json or timings:
-            answers = _in_order(model, list(questions.values()), show)
+        if prompt is not None and tokenizer and not as_json:
+            answers = [_stream(model, tokenizer, questions["--prompt"], "" if chat else prompt)]
         else:
-            (question,) = questions.values()
-            answers = [_stream(model, question.request, "" if chat else prompt, text.decoder_after(question.continued))]
+            answers = _in_order(model, list(questions.values()), show)
     if any(answer.tokens for answer in answers):
         click.echo(f"mpkc: {describe_times(answers)}", err=True)
-    if failures := [f"{place}: {own.error}" for place, own in zip(questions, answers, strict=True) if own.error]:
+    _raise_failures({place: answer.error for place, answer in zip(questions, answers, strict=True)})
+
+
+def _raise_failures(errors: dict[str, str | None]) -> None:
+    if failures := [f"{place}: {error}" for place, error in errors.items() if error]:
         raise click.ClickException("\n".join(failures))
 
 
-def _stream(model: Model, request: Request, lead: str, decode: Callable[[list[int]], str]) -> Answer:
+def _print(text: str, newline: bool = True) -> None:
+    """Given a string, click would strip escape sequences in a pipe, and fail on what the locale can't encode."""
+    click.echo(text.encode(), nl=newline)
+
+
+def _stream(model: Model, tokenizer: Tokenizer, question: Question, lead: str) -> Answer:
+    detokenizer = tokenizer.detokenizer(question.continued)
     answer = Answer(time.perf_counter())
-    for update in model.serve([request], keep_going=True):
+    for update in model.serve([question.request], keep_going=True):
         answer.add(update)
         if answer.tokens or not answer.error:
-            click.echo(lead + decode(update.tokens), nl=bool(update.finish_reason))
+            has_ended = bool(update.finish_reason)
+            _print(lead + detokenizer.decode(update.tokens, final=has_ended), newline=has_ended)
             lead = ""
     return answer
 
 
-def _in_order(model: Model, questions: list[_Question], show: Callable[[_Question, Answer], None]) -> list[Answer]:
-    """Shows each as soon as it and all before it have ended."""
-    start, shown = time.perf_counter(), 0
-    answers = [Answer(start) for _ in questions]
-    for update in model.serve([question.request for question in questions], keep_going=True):
-        answers[update.index].add(update)
-        while shown < len(answers) and answers[shown].finish_reason:
-            show(questions[shown], answers[shown])
-            shown += 1
+def _in_order(model: Model, questions: list[Question], show: Callable[[Question, Answer], None]) -> list[Answer]:
+    """Shows each answer as soon as it and all before it have ended."""
+    start = time.perf_counter()
+    answers = [Answer(start, finish_reason="error" if item.error else None, error=item.error) for item in questions]
+    runnable = [index for index, question in enumerate(questions) if not question.error]
+    updates = iter(model.serve([questions[index].request for index in runnable], keep_going=True))
+    for question, answer in zip(questions, answers, strict=True):
+        while not answer.finish_reason:
+            update = next(updates)
+            answers[runnable[update.index]].add(update)
+        show(question, answer)
     return answers

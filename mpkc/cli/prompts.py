@@ -1,0 +1,60 @@
+"""Turns the fields of a `generate` request into tokens."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from mpkc.arguments import nth_seed
+from mpkc.cli.requests import SOURCES, Fields
+from mpkc.errors import InputError
+from mpkc.generation import Request
+from mpkc.text.chat_template import ChatTemplate
+from mpkc.text.config import TOKENIZER
+from mpkc.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Question:
+    request: Request
+    continued: list[int]  # the tokens whose text the answer continues; a chat's answer starts afresh
+    error: str | None = None  # why its text has no tokens; the request is then not run
+
+
+@dataclass
+class QuestionMaker:
+    folder: Path
+    tokenizer: Tokenizer | None
+    defaults: Request
+    first_seed: int
+    chat: bool
+    system: str | None
+
+    def __call__(self, index: int, fields: Fields) -> Question:
+        """A fault of the folder is raised. A fault in the request's own text is returned, so that others still run."""
+        if self.chat and "prompt" in fields:
+            turns = {"system": self.system, "user": fields.pop("prompt")}
+            fields["messages"] = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+        kind = next(key for key in SOURCES if key in fields)
+        prompt = fields.pop(kind)
+        fields.setdefault("seed", nth_seed(self.first_seed, index))
+        request = replace(self.defaults, **fields)
+        if kind == "tokens":
+            return Question(replace(request, tokens=prompt), prompt)
+        tokenizer = self._required_tokenizer()
+        template = self._template if kind == "messages" else None
+        try:
+            text = template.render(prompt) if template else prompt
+            tokens = tokenizer.encode(text, add_special_tokens=not template)
+        except InputError as error:
+            return Question(request, [], str(error))
+        return Question(replace(request, tokens=tokens), [] if template else tokens)
+
+    def _required_tokenizer(self) -> Tokenizer:
+        if not self.tokenizer:
+            path = self.folder / TOKENIZER
+            raise InputError(f"a text prompt needs {path}; copy the model's there, or pass tokens with --requests")
+        return self.tokenizer
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._required_tokenizer().config, self.folder)

@@ -1,0 +1,1 @@
+"""Text in and out of a model: its tokenizer, detokenizer and chat template. None needs torch or transformers."""
