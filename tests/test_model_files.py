@@ -128,6 +128,26 @@ def test_a_link_may_not_lead_out_of_the_folder_but_for_a_hub_cache(tmp_path):
     np.testing.assert_array_equal(imported(path).evaluate({"x": np.eye(6)})["y"], WEIGHT)
 
 
+@pytest.mark.parametrize("store", ["blobs/ab", "blobs", "elsewhere/ab", "models--other--name/blobs"])
+def test_a_hub_cache_may_link_on_only_to_its_shared_blobs(store, tmp_path):
+    """The model is small enough to stay in its repository's blobs, and its data is not."""
+    repository = tmp_path / "models--owner--name"
+    snapshot = repository / "snapshots/0/onnx"
+    for folder in (snapshot, repository / "blobs", tmp_path / store):
+        folder.mkdir(parents=True)
+    path = write_onnx(snapshot, "weights.data")
+    for name in ("model.onnx", "weights.data"):
+        (snapshot / name).rename(repository / "blobs" / name)
+        (snapshot / name).symlink_to(f"../../../blobs/{name}")
+    shared = (repository / "blobs/weights.data").rename(tmp_path / store / ("ab" * 32))
+    (repository / "blobs/weights.data").symlink_to(shared)
+    if store == "blobs/ab":
+        np.testing.assert_array_equal(imported(path).evaluate({"x": np.eye(6)})["y"], WEIGHT)
+    else:
+        with pytest.raises(ModelFileError, match="outside the folder"):
+            imported(path)
+
+
 @pytest.mark.parametrize("name", ["model.onnx", "weights.data", "model.pt2"])
 def test_a_git_lfs_pointer_is_named(name, tmp_path):
     path = write_onnx(tmp_path, "weights.data")

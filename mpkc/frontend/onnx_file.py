@@ -57,7 +57,7 @@ def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
         yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
     yield from (tensor.name for tensor in graph.initializer)
     for node in all_nodes(graph):
-        yield from (node.name, node.op_type, *node.input, *node.output, *(own.name for own in node.attribute))
+        yield from (node.name, node.op_type, *node.input, *node.output, *(field.name for field in node.attribute))
 
 
 def _merge_except(
@@ -111,14 +111,27 @@ def source_of(tensor: TensorProto, model: Path) -> Callable[[], Array]:
 
 
 def _stays_beside(path: Path, model: Path) -> bool:
-    """Once links are followed. In a Hugging Face cache the model is one too, and both lead to a folder of blobs."""
+    """Once links are followed, data must be in the model's folder, beside its real file, or in its hub cache."""
     target = Path(os.path.realpath(path))
-    return target.is_relative_to(model.parent.resolve()) or target.parent == model.resolve().parent
+    folder = model.parent.resolve()
+    return target.is_relative_to(folder) or target.parent == model.resolve().parent or _is_hub_blob(target, folder)
+
+
+def _is_hub_blob(target: Path, folder: Path) -> bool:
+    """A file of CACHE/models--OWNER--NAME/snapshots/ links to that repository's blobs/, which may link on to the store
+    that all repositories share, CACHE/blobs/XX/HASH.
+    """
+    for snapshots in folder.parents:
+        repository = snapshots.parent
+        if snapshots.name == "snapshots" and repository.name.startswith("models--"):
+            shared_blob = repository.parent / "blobs" / target.name[:2] / target.name
+            return target in (repository / "blobs" / target.name, shared_blob)
+    return False
 
 
 def count_nodes(model: onnx.ModelProto) -> int:
     """As there will be with its functions inlined, which a small file can make any number."""
-    functions = {(own.domain, own.name, own.overload): own for own in model.functions}
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
 
     @cache
     def of_function(key: tuple[str, str, str]) -> int:
