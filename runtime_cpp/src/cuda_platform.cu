@@ -1,4 +1,5 @@
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <thread>
@@ -22,6 +23,36 @@ int current_device() {
   return device;
 }
 
+// A thread's current device is that of its current context, which all CUDA runtimes in the process share. Going back
+// with cudaSetDevice would create a context on GPU 0 for a thread that had none, so the driver is asked directly.
+class Contexts {
+ public:
+  // The runtime must have loaded the driver.
+  static const Contexts& of_driver() {
+    static const Contexts contexts;
+    return contexts;
+  }
+
+  void* current() const {
+    void* context = nullptr;
+    get_current_(&context);
+    return context;
+  }
+  void make_current(void* context) const { set_current_(context); }
+
+ private:
+  Contexts() {
+    if (void* const driver = dlopen("libcuda.so.1", RTLD_NOW)) {
+      get_current_ = reinterpret_cast<decltype(get_current_)>(dlsym(driver, "cuCtxGetCurrent"));
+      set_current_ = reinterpret_cast<decltype(set_current_)>(dlsym(driver, "cuCtxSetCurrent"));
+    }
+    if (!get_current_ || !set_current_) fail(MPKC_WRONG_DEVICE, "the NVIDIA driver, libcuda.so.1, can't be loaded");
+  }
+
+  int (*get_current_)(void**) = nullptr;
+  int (*set_current_)(void*) = nullptr;
+};
+
 template <class Job>
 __global__ void job_kernel(const Job job) {
   const uint64_t threads = uint64_t(gridDim.x) * blockDim.x;
@@ -37,13 +68,15 @@ DeviceScope::DeviceScope(int device) {
          "); compile with --arch host to run on the CPU emulator");
   }
   if (device < 0 || device >= count) fail(MPKC_WRONG_DEVICE, "there is no GPU ", device, "; this machine has ", count);
-  const int previous = current_device();
+  const Contexts& contexts = Contexts::of_driver();
+  previous_context_ = contexts.current();
   check(cudaSetDevice(device), "select the device");
-  if (previous != device) previous_ = previous;
+  // A thread without a context is on GPU 0 already.
+  restores_ = previous_context_ ? previous_context_ != contexts.current() : device != 0;
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
+  if (restores_) Contexts::of_driver().make_current(previous_context_);
 }
 
 Properties properties(const Kernel& kernel) {

@@ -26,7 +26,8 @@ class DeviceScope {
   ~DeviceScope();
 
  private:
-  int previous_ = -1;
+  void* previous_context_ = nullptr;
+  bool restores_ = false;
 };
 
 Properties properties(const Kernel& kernel);
