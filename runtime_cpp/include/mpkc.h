@@ -2,7 +2,10 @@
  * The one exception is NVSHMEM, which a split model on GPUs starts for the whole process.
  *
  * Any thread may make any call at any time, but for mpkc_destroy, which must be a handle's last. A struct that starts
- * with `size` may grow in later releases: zero it, then set `size` to its sizeof. */
+ * with `size` may grow in later releases: zero it, then set `size` to its sizeof.
+ *
+ * A call selects the handle's GPU, and restores the thread's current device before it returns. A handle works only in
+ * the process that created it: in a forked child, calls return MPKC_INVALID_ARGUMENT and mpkc_destroy does nothing. */
 #ifndef MPKC_H
 #define MPKC_H
 

@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "python/gil.h"
 #include "python/tensors.h"
 #include "src/library.h"
+#include "src/process.h"
 
 using namespace py::literals;
 
@@ -31,10 +33,7 @@ class LoadedModel {
     take(given, "no_run_ahead", options.no_run_ahead), take(given, "steps_before", options.steps_before);
     if (options.no_run_ahead || options.steps_before) require(library_.follow);
     options.group = group.empty() ? nullptr : group.c_str();
-    options.interrupted = [](void*) {
-      const py::gil_scoped_acquire locked;
-      return PyErr_CheckSignals();
-    };
+    options.interrupted = LibraryCall::check_signals;
     if (options.kv_positions || options.step_rows || options.steps_a_launch || options.fill) require(serves());
     take(given, "edited_graph", options.edited_graph);
     options.size = options.edited_graph ? sizeof options
@@ -44,7 +43,11 @@ class LoadedModel {
     call(library_.create, folder.c_str(), &options, &handle_);
   }
   LoadedModel(const LoadedModel&) = delete;
-  ~LoadedModel() { library_.destroy(handle_); }
+  ~LoadedModel() {
+    if (owner_.is_current()) library_.destroy(handle_);
+  }
+
+  void require_owning_process() const { owner_.require_current(); }
 
   py::dict describe() {
     mpkc_info info = {};
@@ -197,9 +200,10 @@ class LoadedModel {
 
   template <class Function, class... Arguments>
   void call(Function function, Arguments... arguments) const {
+    owner_.require_current();
     require(function);
     try {
-      const py::gil_scoped_release unlocked;
+      const LibraryCall without_gil;
       checked(function, arguments...);
     } catch (const Error&) {
       if (PyErr_Occurred()) throw py::error_already_set();  // what a signal's handler raised
@@ -207,6 +211,8 @@ class LoadedModel {
     }
   }
 
+  // A library checks this too, but not one that an earlier release has built.
+  const OwningProcess owner_;
   const Library library_;
   mpkc_model* handle_ = nullptr;
 };

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "python/gil.h"
 #include "python/loaded_model.h"
 #include "python/packing.h"
 #include "src/blob.h"
@@ -106,6 +107,7 @@ PYBIND11_MODULE(_runtime, module) {
       PyErr_SetObject(type.ptr(), py::bytes(error.what()).attr("decode")("utf-8", "replace").ptr());
     }
   });
+  install_exit_handlers();
   define_format(module);
   PYBIND11_NUMPY_DTYPE(mpkc_task_times, begun, ready, ended, load_begun, load_ended, worker);
   module.def("pack_and_widen", pack_and_widen);
@@ -116,7 +118,7 @@ PYBIND11_MODULE(_runtime, module) {
       [](std::string folder, Words compile, Words link, Words sources, Words include_folders, std::string output,
          std::string cache) { return build_library({folder, compile, link, sources, include_folders, output, cache}); },
       "folder"_a, "compile"_a, "link"_a, "sources"_a, "include_folders"_a, "output"_a, "cache"_a,
-      py::call_guard<py::gil_scoped_release>());
+      py::call_guard<WithoutGil>());
   module.def("shape_of", [](py::handle capsule) {
     const mpkc_tensor tensor = Tensors::from_capsule(capsule);
     return std::vector<int64_t>(tensor.shape, tensor.shape + tensor.ndim);
@@ -125,6 +127,7 @@ PYBIND11_MODULE(_runtime, module) {
   py::class_<Tensors>(module, "Tensors").def(py::init<std::vector<Tensors::Description>, int32_t, int32_t>());
   py::class_<LoadedModel>(module, "Model")
       .def(py::init<std::string, std::string, py::dict, py::kwargs>())
+      .def("require_owning_process", &LoadedModel::require_owning_process)
       .def("describe", &LoadedModel::describe)
       .def("statistics", &LoadedModel::statistics)
       .def("run", &LoadedModel::run)

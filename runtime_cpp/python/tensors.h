@@ -45,13 +45,11 @@ class Tensors {
  private:
   mpkc_tensor from_array(const py::array& array) {
     if (!(array.flags() & py::array::c_style)) fail(MPKC_INVALID_ARGUMENT, "'", names_.back(), "' is not contiguous");
-    const std::string type = py::str(array.dtype().attr("name"));
+    // dtype.name would run Python code, in which an exiting interpreter could end this thread.
+    const bool is_bfloat16 = array.dtype().attr("type").attr("__name__").cast<std::string>() == "bfloat16";
+    const char kind = array.dtype().kind();
     constexpr uint8_t kOpaque = 3;
-    const uint8_t code = type == "bool"                ? 6
-                         : type == "bfloat16"          ? 4
-                         : type.rfind("float", 0) == 0 ? 2
-                         : type.rfind("int", 0) == 0   ? 0
-                                                       : kOpaque;
+    const uint8_t code = is_bfloat16 ? 4 : kind == 'b' ? 6 : kind == 'f' ? 2 : kind == 'i' ? 0 : kOpaque;
     std::vector<int64_t>& shape = shapes_.emplace_back(array.shape(), array.shape() + array.ndim());
     return {const_cast<void*>(array.data()),
             {1, 0},

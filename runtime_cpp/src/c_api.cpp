@@ -7,6 +7,7 @@
 
 #include "src/follower.h"
 #include "src/plain.h"
+#include "src/process.h"
 #include "src/scorer.h"
 
 struct mpkc_model {
@@ -26,6 +27,7 @@ struct mpkc_model {
     return *requests;
   }
 
+  const mpkc::OwningProcess owner;
   const int device;
   mpkc::Session session;
   std::optional<mpkc::Plain> plain;
@@ -64,7 +66,8 @@ T* given(T* pointer, const char* name) {
 template <class Body>
 mpkc_status with_model(mpkc_model* model, mpkc_error* error, Body body) {
   return guarded(error, [&] {
-    const platform::DeviceScope scope(given(model, "model")->device);
+    given(model, "model")->owner.require_current();
+    const platform::DeviceScope scope(model->device);
     body();
   });
 }
@@ -94,8 +97,9 @@ mpkc_status mpkc_create(const char* folder, const mpkc_options* options, mpkc_mo
 }
 
 void mpkc_destroy(mpkc_model* model) {
+  if (!model || !model->owner.is_current()) return;
   std::unique_ptr<mpkc_model> owned(model);  // which ends it even if its device can't be selected
-  if (owned) mpkc::with_model(model, nullptr, [&] { owned.reset(); });
+  mpkc::with_model(model, nullptr, [&] { owned.reset(); });
 }
 
 mpkc_status mpkc_make_group_id(mpkc_group_id* id, mpkc_error* error) {
