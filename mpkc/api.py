@@ -4,13 +4,27 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from mpkc import _runtime
-from mpkc.arguments import PathLike, require_range
+from mpkc.arguments import (
+    PathLike,
+    as_array,
+    as_flag,
+    as_integer,
+    as_iterator,
+    as_named,
+    as_number,
+    as_path,
+    as_text,
+    public,
+    require_choice,
+    require_range,
+    shape_of_example,
+)
 from mpkc.choices import Choices, HandOver, Weights, saved_choices, tuning_key
 from mpkc.codegen import folder, toolchain
 from mpkc.errors import InputError, UnsupportedError
@@ -26,6 +40,7 @@ log = logging.getLogger("mpkc")
 MOST_CONTEXT = 1 << 20
 
 
+@public
 def compile(
     model: PathLike,
     output: PathLike,
@@ -55,26 +70,43 @@ def compile(
     from mpkc.frontend import import_model
     from mpkc.pipeline import make_general_plan, make_plan
 
-    if dtype not in (None, "bf16", "fp16", "fp32"):
-        raise InputError(f"--dtype must be bf16, fp16 or fp32, not {dtype}")
+    # Only Python can pass a wrong type, so these errors name its keywords. Those below name the command's options.
+    as_path("model", model)
+    output = as_path("output", output)
+    dump = None if dump_ir is None else as_path("dump_ir", dump_ir)
+    tuning_file = None if tuning is None else as_path("tuning", tuning)
+    arch = None if arch is None else as_text("arch", arch)
+    name = as_text("name", name)
+    hand_over = hand_over if hand_over is None else cast(HandOver, as_text("hand_over", hand_over))
+    max_batch = as_integer("max_batch", max_batch, 64)
+    max_context = None if max_context is None else as_integer("max_context", max_context, 64)
+    prefill_rows = None if prefill_rows is None else as_integer("prefill_rows", prefill_rows, 64)
+    workers = None if workers is None else as_integer("workers", workers, 64)
+    tp = as_integer("tp", tp, 64)
+    random_weights = as_flag("random_weights", random_weights)
+    build = as_flag("build", build)
+    dims = {dimension: _sizes(dimension, given) for dimension, given in as_named("dims", dims).items()}
+    examples = as_named("example_inputs", example_inputs)
+    shapes = {key: shape_of_example(f"example_inputs[{key}]", value) for key, value in examples.items()}
+
+    require_choice("--dtype", dtype, ("bf16", "fp16", "fp32"))
+    require_choice("--launch", launch, get_args(Launch))
+    require_choice("--balance", balance, get_args(Balance))
+    require_choice("--weights", weights, get_args(Weights))
     require_range("--max-batch", max_batch, 1, _runtime.MAX_ROWS)
     if max_context is not None:
         require_range("--max-context", max_context, 1, MOST_CONTEXT)
     if prefill_rows is not None:
         require_range("--prefill-rows", prefill_rows, _runtime.PANEL_ROWS, _runtime.MAX_WIDE_ROWS)
-    if launch not in (None, *get_args(Launch)):
-        raise InputError(f"--launch must be aot, jit or hybrid, not {launch}")
-    if balance not in (None, *get_args(Balance)):
-        raise InputError(f"--balance must be hybrid or static, not {balance}")
-    if not isinstance(tp, int) or tp not in RANK_COUNTS:
+    if tp not in RANK_COUNTS:
         raise InputError(f"--tp must be 1, 2, 4 or 8, not {tp}")
     asked = {"workers": workers, "weights": weights, "hand_over": hand_over}
-    choices = (Choices() if tuning in (None, "none") else Choices.read(Path(tuning))).changed(**asked)
+    choices = (Choices.read(tuning_file) if tuning_file and tuning != "none" else Choices()).changed(**asked)
     if tp > 1 and (dtype == "fp32" or launch not in (None, "aot")):
         raise InputError("--tp needs --dtype bf16 or fp16, and --launch aot")
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
         raise InputError(f"--name may have letters, digits, '_', '.' and '-', and '{name}' has more")
-    target, library, output = choose_target(arch, choices.workers), f"lib{name}.so", Path(output)
+    target, library = choose_target(arch, choices.workers), f"lib{name}.so"
     if launch not in (None, "aot") and not target.design.allows_jit:
         raise InputError(f"--launch {launch} needs sm_90a or sm_100a; on {target.design.name}, leave it out")
     # What would fail at the end fails now.
@@ -84,12 +116,10 @@ def compile(
     if build and toolchain.needs_nvshmem(target.arch, tp):
         toolchain.find_nvshmem()
 
-    shapes = {key: tuple(value.shape) for key, value in (example_inputs or {}).items()}
-    imported = import_model(os.fspath(model), max_context, dims or {}, shapes, random_weights, dtype)
+    imported = import_model(os.fspath(model), max_context, dims, shapes, random_weights, dtype)
     if tp > 1 and not imported.graph.is_decoder:
         raise UnsupportedError("--tp splits decoders, and this model is not one")
     dtype = dtype or _own_dtype(imported.graph)
-    dump = Path(dump_ir) if dump_ir else None
     launch = launch or "aot"  # it measures fastest for every bucket; see docs/performance.md
     key = tuning_key(imported.graph, target.arch, dtype, launch) if imported.graph.is_decoder and tp == 1 else None
     if key and tuning is None:
@@ -129,9 +159,10 @@ def compile(
     return output
 
 
+@public
 def build(output: PathLike) -> Path:
     """Builds the library of a folder that was compiled with `build=False`, or on another kind of machine."""
-    output = Path(output)
+    output = as_path("output", output)
     manifest = folder.read_manifest(output)
     folder.require_writable(output, [manifest["library"]])
     toolchain.build_library(output, manifest["arch"], manifest["library"], manifest.get("ranks", 1))
@@ -139,6 +170,7 @@ def build(output: PathLike) -> Path:
     return output
 
 
+@public
 def verify(
     output: PathLike,
     model: PathLike,
@@ -151,16 +183,37 @@ def verify(
     """Compares a compiled model with NumPy's evaluation of the model that it was compiled from."""
     from mpkc import verification
 
-    return verification.verify(output, model, inputs, tolerance, seed, device)
+    as_path("model", model)
+    return verification.verify(
+        as_path("output", output),
+        model,
+        {name: as_array(f"inputs[{name}]", value) for name, value in as_named("inputs", inputs).items()},
+        None if tolerance is None else as_number("tolerance", tolerance),
+        as_integer("seed", seed, 64),
+        require_range("device", device, 0, 2**31 - 1),
+    )
 
 
+@public
 def tune(
     output: PathLike, *, batch: int = 1, context: int | None = None, vary: Sequence[str] = (), device: int = 0
 ) -> "Tuned":
     """Searches for a compiled decoder's fastest kernel on this GPU, and saves the choices for `compile` to reuse."""
     from mpkc import tuning
 
-    return tuning.tune(Path(output), batch, context, vary, device)
+    return tuning.tune(
+        as_path("output", output),
+        as_integer("batch", batch),
+        None if context is None else as_integer("context", context),
+        [as_text("each of vary", choice) for choice in as_iterator("vary", vary, "names")],
+        require_range("device", device, 0, 2**31 - 1),
+    )
+
+
+def _sizes(dimension: str, given: Any) -> list[int]:
+    name = f"dims[{dimension!r}]"
+    sizes = as_iterator(name, given, "sizes") if isinstance(given, Iterable) else [given]
+    return [as_integer(name, size, 64) for size in sizes]
 
 
 def _own_dtype(graph: "Graph") -> str:

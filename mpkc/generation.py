@@ -1,15 +1,28 @@
 """Requests to a decoder, and the tokens that come back."""
 
 import secrets
+import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypedDict
 
-from mpkc.arguments import as_integer, as_number, as_tokens, nth_seed
+from mpkc import _runtime
+from mpkc.arguments import (
+    as_flag,
+    as_integer,
+    as_iterator,
+    as_number,
+    as_tokens,
+    nth_seed,
+    public,
+    require_range,
+    wrong,
+)
 from mpkc.errors import InputError, MpkcError
+from mpkc.handles import Uncopyable
 
 if TYPE_CHECKING:
     from mpkc.model import Model
@@ -34,6 +47,10 @@ class Request:
     seed: int | None = None  # None takes a random one
 
 
+# The values are checked when the request is submitted, so that `serve` can report each request's error on its own.
+Request.__init__ = public(Request.__init__)  # type: ignore[method-assign]
+
+
 class Options(TypedDict, total=False):
     """The rest of a request, as keyword arguments."""
 
@@ -55,25 +72,55 @@ class Update:
     error: MpkcError | None = None
 
 
-class Generation:
+def handle_of(model: "Model") -> _runtime.Model:
+    if not hasattr(type(model), "_handle"):
+        raise wrong("model", "a Model from mpkc.load", model)
+    return model._handle
+
+
+def checked_request(model: "Model", request: Request) -> Request:
+    """Gives the request in plain Python types. The library checks what depends on the model's sizes."""
+    handle_of(model)
+    if not isinstance(request, Request):
+        raise wrong("request", "an mpkc.Request", request)
+    if not 0 < (top_p := as_number("top_p", request.top_p)) <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1, not {request.top_p}")
+    stop_tokens = list(request.stop_tokens) if isinstance(request.stop_tokens, Set) else request.stop_tokens
+    return Request(
+        as_tokens(request.tokens, "prompt's tokens"),
+        as_integer("max_new_tokens", request.max_new_tokens),
+        as_tokens(stop_tokens, "stop_tokens"),
+        as_flag("ignore_eos", request.ignore_eos),
+        as_number("the temperature", request.temperature),
+        as_integer("top_k", request.top_k),
+        top_p,
+        None if request.seed is None else nth_seed(request.seed, 0),
+    )
+
+
+class Generation(Uncopyable):
     """A running request. Iterating gives its tokens as they come. Any thread may cancel it, as dropping it does."""
 
+    _instead_of_a_copy = "keep its tokens, or submit its request again"
+    finish_reason: FinishReason | None = "error"  # It keeps this value if the request is refused.
+
+    @public
     def __init__(self, model: "Model", request: Request, sequence: "KeptSequence | None" = None) -> None:
+        request = checked_request(model, request)
+        if sequence is not None and getattr(sequence, "_model", None) is not model:
+            raise wrong("sequence", "a Sequence of the same model", sequence)
         self.tokens: list[int] = []  # those handed over so far
-        self.finish_reason: FinishReason | None = "error"
         self._model, self._lock = model, threading.RLock()
         self._sequence = sequence  # held, because dropping a sequence cancels its request
-        if not 0 < (top_p := as_number("top_p", request.top_p)) <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1, not {request.top_p}")
         self._id = model._handle.submit(
-            as_tokens(request.tokens),
-            as_tokens(request.stop_tokens),
-            max_new_tokens=as_integer("max_new_tokens", request.max_new_tokens),
-            ignore_eos=bool(request.ignore_eos),
-            temperature=as_number("the temperature", request.temperature),
-            top_k=as_integer("top_k", request.top_k),
-            top_p=top_p,
-            seed=secrets.randbits(64) if request.seed is None else nth_seed(request.seed, 0),
+            request.tokens,
+            request.stop_tokens,
+            max_new_tokens=request.max_new_tokens,
+            ignore_eos=request.ignore_eos,
+            temperature=request.temperature,
+            top_k=request.top_k,
+            top_p=request.top_p,
+            seed=secrets.randbits(64) if request.seed is None else request.seed,
             sequence=0 if sequence is None else sequence._id,
         )
         self.finish_reason = None
@@ -83,13 +130,17 @@ class Generation:
         self._model._handle.wait([], 0, 0)
         return self
 
+    @public
     def poll(self) -> list[int]:
         """The tokens since the last poll, without waiting. It raises the request's failure, once."""
+        if self.finish_reason:
+            return []
+        handle = self._model._handle  # This raises in a forked child, where the lock's holder may be missing.
         with self._lock:
             if self.finish_reason:
                 return []
             try:
-                tokens, finish = self._model._handle.poll(self._id)
+                tokens, finish = handle.poll(self._id)
             except MpkcError:
                 self.finish_reason = "error"
                 raise
@@ -102,18 +153,28 @@ class Generation:
             if self._model._handle.wait([self._id], WAIT_MS, 0):
                 yield from self.poll()
 
+    @public
     def result(self) -> list[int]:
         """Waits for the end, and gives all its tokens."""
         for _ in self:
             pass
         return self.tokens
 
+    @public
     def cancel(self) -> None:
+        # An exiting interpreter may have stopped a daemon thread that holds the lock.
+        if self.finish_reason or sys.is_finalizing():
+            return
+        try:
+            handle = self._model._handle
+        except InputError:  # The model is closed, or belongs to the parent of a fork.
+            self.finish_reason = "cancelled"
+            return
         with self._lock:
             if not self.finish_reason:
                 self.finish_reason = "cancelled"
-                with suppress(InputError):  # it has gone with its sequence or its model
-                    self._model._handle.cancel(self._id)
+                with suppress(InputError):  # The request has gone with its sequence.
+                    handle.cancel(self._id)
 
     def __enter__(self) -> Self:
         return self
@@ -129,8 +190,12 @@ def serve(
     model: "Model", requests: Iterable[Request], steps_a_launch: int | None, keep_going: bool
 ) -> Iterator[Update]:
     """See `Model.serve`."""
-    if steps_a_launch is not None and as_integer("steps_a_launch", steps_a_launch) < 1:
-        raise InputError(f"steps_a_launch must be at least 1, not {steps_a_launch}")
+    handle_of(model)
+    steps = 0 if steps_a_launch is None else require_range("steps_a_launch", steps_a_launch, 1, 2**32 - 1)
+    return _serve(model, as_iterator("requests", requests, "Requests"), steps, as_flag("keep_going", keep_going))
+
+
+def _serve(model: "Model", requests: Iterable[Request], steps_a_launch: int, keep_going: bool) -> Iterator[Update]:
     running: dict[int, tuple[int, Generation]] = {}
     refused = []
     try:
@@ -146,7 +211,7 @@ def serve(
         while running:
             # Requests are admitted in order, so only the oldest can have tokens.
             oldest = list(islice(running, 2 * model.max_batch))
-            for number in model._handle.wait(oldest, WAIT_MS, steps_a_launch or 0):
+            for number in model._handle.wait(oldest, WAIT_MS, steps_a_launch):
                 index, generation = running[number]
                 try:
                     update = Update(index, generation.poll(), generation.finish_reason)

@@ -2,16 +2,27 @@
 
 import ctypes
 import logging
+import os
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal
 
 from mpkc import _runtime
-from mpkc.arguments import PathLike, as_tensor, require_range
+from mpkc.arguments import (
+    PathLike,
+    as_flag,
+    as_named,
+    as_number,
+    as_path,
+    as_tensor,
+    as_text,
+    public,
+    require_choice,
+    require_range,
+)
 from mpkc.codegen import folder, toolchain
-from mpkc.errors import ArtifactError, BuildError, InputError
+from mpkc.errors import ArtifactError, BuildError, DeviceError, InputError
 from mpkc.model import Model
 from mpkc.ranks import Followers, launched_place
 from mpkc.target import count_gpus, is_emulated
@@ -20,7 +31,10 @@ log = logging.getLogger("mpkc")
 
 FILLS = (None, "zero", "nan")  # in the order of mpkc_fill
 
+_gpu_processes: set[int] = set()  # The ids of this process and its ancestors, if they have loaded a model for a GPU.
 
+
+@public
 def load(
     output: PathLike,
     *,
@@ -54,19 +68,24 @@ def load(
     that were started otherwise each give the same `group`, and their own `rank` and `device`. `alone` is for timing:
     rank 0 runs without the others, so its results are wrong.
     """
-    output = Path(output)
+    output = as_path("output", output)
     manifest = folder.read_manifest(output)
     library, ranks = output / manifest["library"], manifest.get("ranks", 1)
     if not library.exists():
         raise ArtifactError(f"{library} is missing; `mpkc build {output}` builds it")
+    deadline = as_number("deadline", deadline)
     if not 0.001 <= deadline <= 4e6:
         raise InputError(f"the deadline must be from 0.001 to 4,000,000 seconds, not {deadline}")
-    require_range("the device", device, 0, 2**31 - 1)
-    require_range("the jitter seed", jitter_seed, 0, 2**32 - 1)
-    require_range("steps_before", steps_before, 0, 2**32 - 1)
-    require_range("the rank", rank, 0, ranks - 1)
+    device = require_range("device", device, 0, 2**31 - 1)
+    jitter_seed = require_range("jitter_seed", jitter_seed, 0, 2**32 - 1)
+    steps_before = require_range("steps_before", steps_before, 0, 2**32 - 1)
+    rank = require_range("rank", rank, 0, ranks - 1)
+    group = None if group is None else as_text("group", group)
+    alone = as_flag("alone", alone)
+    run_ahead = as_flag("run_ahead", run_ahead)
+    edited_graph = as_flag("edited_graph", edited_graph)
     if ranks == 1 and (group or alone):
-        raise InputError(f"{output} was compiled without --tp, so it has no group and no other ranks")
+        raise InputError(f"{output} was compiled without --tp, so `group` and `alone` don't apply to it")
     if rank and not group:
         raise InputError("a rank needs a group")
     counts = {
@@ -76,10 +95,11 @@ def load(
         "steps_a_launch": steps_a_launch,
     }
     for name, count in counts.items():
-        require_range(name, 1 if count is None else count, 1, 2**32 - 1)
-    if fill not in FILLS:
-        raise InputError(f"fill must be 'zero' or 'nan', not {fill!r}")
-    bound = {name: as_tensor(name, value) for name, value in (weights or {}).items()}
+        counts[name] = None if count is None else require_range(name, count, 1, 2**32 - 1)
+    require_choice("fill", fill, ("zero", "nan"))
+    if not is_emulated(manifest["arch"]):
+        _require_unforked_cuda()
+    bound = {name: as_tensor(name, value) for name, value in as_named("weights", weights).items()}
     if toolchain.needs_nvshmem(manifest["arch"], ranks):
         with suppress(BuildError, OSError):  # the library also knows where it was on the machine that built it
             ctypes.CDLL(str(toolchain.find_nvshmem() / "lib" / toolchain.NVSHMEM_LIBRARY))
@@ -92,7 +112,7 @@ def load(
             gpus = 0 if is_emulated(manifest["arch"]) else count_gpus()
             if place := launched_place(ranks):
                 group, rank = place
-            elif weights:
+            elif bound:
                 raise InputError("every rank needs the weights, so start the ranks yourself, as with torchrun")
             else:
                 group = secrets.token_hex(16)
@@ -126,6 +146,13 @@ def load(
     if kv_positions is None and not rank and model.kv_positions < model.max_batch * model.max_context:
         log.warning("the KV cache has room for %d positions; beyond that, requests take turns", model.kv_positions)
     return model
+
+
+def _require_unforked_cuda() -> None:
+    """CUDA doesn't survive a fork, and a call into it could wait for a lock that a thread of the parent held."""
+    if _gpu_processes - {os.getpid()}:
+        raise DeviceError("this process was forked after its parent had used the GPU, so it can't; spawn it instead")
+    _gpu_processes.add(os.getpid())
 
 
 def _device_of(rank: int, first: int, gpus: int) -> int:

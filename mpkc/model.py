@@ -8,9 +8,10 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from mpkc import _runtime
-from mpkc.arguments import as_tensor, nth_seed
+from mpkc.arguments import as_iterator, as_named, as_stream, as_tensor, nth_seed, public, wrong
 from mpkc.errors import InputError
-from mpkc.generation import Generation, Options, Request, Tokens, Update, serve
+from mpkc.generation import Generation, Options, Request, Tokens, Update, checked_request, serve
+from mpkc.handles import Uncopyable
 from mpkc.ranks import Followers
 from mpkc.sequence import Sequence
 
@@ -21,12 +22,16 @@ def _shape_of(tensor: object) -> tuple[int, ...]:
     return tuple(tensor.shape if isinstance(tensor, np.ndarray) else _runtime.shape_of(tensor))
 
 
-class Model:
+class Model(Uncopyable):
     """Comes from `mpkc.load`, and threads may share it. Closing it, or dropping it, frees its device memory."""
 
+    _instead_of_a_copy = "share it between threads, or load its folder again"
     _followers: Followers | None = None
 
+    @public
     def __init__(self, folder: Path, handle: _runtime.Model, followers: Followers | None = None) -> None:
+        if not isinstance(handle, _runtime.Model):
+            raise wrong("handle", "one that mpkc.load has made", handle)
         info = handle.describe()
         self._open: _runtime.Model | None = handle
         self.folder = folder
@@ -54,10 +59,12 @@ class Model:
 
     @property
     def _handle(self) -> _runtime.Model:
-        if self._open is None:
+        if (handle := self._open) is None:
             raise InputError("the model has been closed")
-        return self._open
+        handle.require_owning_process()
+        return handle
 
+    @public
     def close(self) -> None:
         self._open = None
         if followers := self._followers:
@@ -67,6 +74,7 @@ class Model:
     def __del__(self) -> None:
         self.close()
 
+    @public
     def follow(self) -> None:
         """What the later ranks of a split model do. It returns once rank 0 has closed its model."""
         self._handle.follow()
@@ -77,6 +85,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @public
     def run(
         self, inputs: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None, stream: int = 0
     ) -> dict[str, Any]:
@@ -86,10 +95,14 @@ class Model:
         A decoder maps `input_ids` [batch, length] to `logits` [batch, length, vocabulary], from an empty cache.
         `stream` is the address of a CUDA stream.
         """
-        given = dict(outputs or {})
+        handle = self._handle
+        inputs = as_named("inputs", inputs)
+        given = as_named("outputs", outputs)
+        stream = as_stream(stream)
         if inputs.keys() != self.inputs.keys() or not given.keys() <= self.outputs.keys():
             raise InputError(
-                f"the model maps {list(self.inputs)} to {list(self.outputs)}, and was given {[*inputs, *given]}"
+                f"the model maps {list(self.inputs)} to {list(self.outputs)}, "
+                f"and was given the inputs {list(inputs)} and the outputs {list(given)}"
             )
         tensors = {name: as_tensor(name, value, stream, written=name in self.changed) for name, value in inputs.items()}
         shapes = self._shapes({name: _shape_of(tensor) for name, tensor in tensors.items()})
@@ -98,7 +111,7 @@ class Model:
             for name in self.outputs
         }
         tensors |= {name: as_tensor(name, value, stream, written=True) for name, value in results.items()}
-        self._handle.run(tensors, stream)
+        handle.run(tensors, stream)
         return results
 
     def _shapes(self, given: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
@@ -109,27 +122,38 @@ class Model:
         leading = given[first][: max(len(given[first]) - len(row_shape), 0)]
         return {name: (*leading, *row) for name, row in self.outputs.items()}
 
+    @public
     def generate(
         self, prompts: Iterable[Tokens], max_new_tokens: int = 32, **options: Unpack[Options]
     ) -> list[list[int]]:
         """The continuation of each prompt, with the token that stopped it. Prompt i has the seed `seed + i`."""
-        requests = [Request(prompt, max_new_tokens, **options) for prompt in prompts]
+        template = Request((), max_new_tokens, **options)
+        # One iterator of stop tokens must serve all prompts.
+        if isinstance(template.stop_tokens, Iterator):
+            template = replace(template, stop_tokens=list(template.stop_tokens))
+        requests = [replace(template, tokens=prompt) for prompt in as_iterator("prompts", prompts, "prompts")]
         if (seed := options.get("seed")) is not None:
-            requests = [replace(own, seed=nth_seed(seed, i)) for i, own in enumerate(requests)]
+            requests = [replace(request, seed=nth_seed(seed, i)) for i, request in enumerate(requests)]
         results: list[list[int]] = [[] for _ in requests]
         for update in self.serve(requests):
             results[update.index] += update.tokens
         return results
 
+    @public
     def stream(self, prompt: Tokens, max_new_tokens: int = 32, **options: Unpack[Options]) -> Iterator[int]:
         """Like `generate` for one prompt, a token at a time."""
-        with self.submit(Request(prompt, max_new_tokens, **options)) as generation:
+        return self._stream(checked_request(self, Request(prompt, max_new_tokens, **options)))
+
+    def _stream(self, request: Request) -> Iterator[int]:
+        with self.submit(request) as generation:
             yield from generation
 
+    @public
     def submit(self, request: Request) -> Generation:
         """Starts a request beside those that are running, and returns at once."""
         return Generation(self, request)._start()
 
+    @public
     def serve(
         self, requests: Iterable[Request], *, steps_a_launch: int | None = None, keep_going: bool = False
     ) -> Iterator[Update]:
@@ -139,10 +163,12 @@ class Model:
         """
         return serve(self, requests, steps_a_launch, keep_going)
 
+    @public
     def sequence(self) -> Sequence:
         """An empty sequence, whose KV is kept between calls."""
         return Sequence(self)
 
+    @public
     def statistics(self) -> dict[str, int]:
         """The fields of `mpkc_statistics`."""
         return self._handle.statistics()

@@ -44,6 +44,7 @@ class Followers:
 
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
+        self._parent = os.getpid()
 
     def start(self, folder: str, options: Mapping[str, Any]) -> None:
         command = [sys.executable, "-P", "-c", FOLLOWER, folder, json.dumps(options)]
@@ -54,6 +55,8 @@ class Followers:
         )
 
     def end(self, seconds: float = EXIT_SECONDS) -> None:
+        if os.getpid() != self._parent:  # A forked child must leave its parent's ranks running.
+            return
         for process in self.processes:
             try:
                 process.wait(seconds)
