@@ -1,16 +1,18 @@
 """One graph at one set of sizes, compiled: it runs on the caller's tensors and stream."""
 
 import logging
-import warnings
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from mpkc import _runtime
 from mpkc.backend.builds import built_folder
-from mpkc.errors import FallbackWarning, InputError, UnsupportedError
-from mpkc.frontend.dynamo import View, capture
+from mpkc.backend.outputs import Outputs
+from mpkc.backend.overlap import OverlapCheck
+from mpkc.errors import InputError, UnsupportedError
+from mpkc.frontend.dynamo import Captured
 from mpkc.frontend.general.program import lower_general
 from mpkc.loading import load
 from mpkc.ops.generated import ExpressionOperator
@@ -24,98 +26,91 @@ MOST_HANDLES = 128  # one graph may serve many modules, such as the layers of a 
 _DLPACK = {"bf16": (4, 16), "fp16": (2, 16), "fp32": (2, 32), "int32": (0, 32), "int64": (0, 64), "bool": (6, 8)}
 
 
+class _Binding(NamedTuple):
+    """The kernel, loaded for the weights at one set of addresses."""
+
+    handle: _runtime.Model
+    overlap_check: OverlapCheck | None
+
+
 class Kernel:
-    def __init__(self, module: Any, arguments: Sequence[Any], floats: Sequence[int], workers: int | None) -> None:
-        self.module, self.captured = module, capture(module, arguments, floats)
-        captured, self.device = self.captured, self.captured.device
+    """`fall_back` takes the arguments of a call that the kernel can't serve, and the cause."""
+
+    def __init__(
+        self,
+        module: Any,
+        arguments: Sequence[Any],
+        captured: Captured,
+        workers: int | None,
+        fall_back: Callable[[Sequence[Any], Exception], Any],
+    ) -> None:
+        self.inputs, self.device, self.fall_back = captured.inputs, captured.device, fall_back
         self.gpu: int | None = self.device.index if self.device.type == "cuda" else None
+        self.outputs = Outputs(module, captured)
+        self.results = [(tuple(result.shape), result.stride(), result.dtype) for result in captured.results]
         target = _target(self.device, workers)
         graph = lower_general(captured.program, {}, captured.dtype, captured.elements)
         self.changed = [number for number, port in enumerate(graph.ports) if port.is_changed]
-        if self.changed and any(captured.differentiable):
+        self.written = [self.inputs[number] for number in self.changed]
+        if (self.written or captured.dry_run.written) and self.outputs.need_gradients:
             raise UnsupportedError("it changes a tensor in place and needs gradients; call it under torch.no_grad()")
         self.folder = built_folder(make_general_plan([graph], target, captured.dtype))
         # An index out of range makes float results NaN, and fails the next call. Other results couldn't show it.
-        kinds = {dtype.is_floating_point for _, dtype in captured.results}
+        kinds = {result.is_floating_point() for result in captured.results}
         self.waits = kinds != {True} and any(
-            isinstance(own, ExpressionOperator) and own.has_checks() for own in graph.operators
+            isinstance(operator, ExpressionOperator) and operator.has_checks() for operator in graph.operators
         )
         described = [(port.name, *_DLPACK[str(port.element)], port.row_shape) for port in graph.ports]
         self.ports = _runtime.Tensors(described, 1 if self.gpu is None else 2, self.gpu or 0)
         self.weights = {weight.name: captured.weights[weight.name] for weight in graph.weights() if weight.borrowed}
         self.borrowed = list(self.weights.values())
-        self.handles: dict[tuple[int, ...], _runtime.Model] = {}
-        self._handle(arguments, tuple(arguments[i].data_ptr() for i in self.borrowed))
-        self.is_direct = captured.returned == [View(number) for number in range(len(captured.results))]
-        self.run = self._run_with_gradients if any(captured.differentiable) else self._run
+        self.bindings: dict[tuple[int, ...], _Binding] = {}
+        self._bind(arguments, tuple(arguments[i].data_ptr() for i in self.borrowed))
 
-    def _handle(self, arguments: Sequence[Any], addresses: tuple[int, ...]) -> _runtime.Model:
+    def _bind(self, arguments: Sequence[Any], addresses: tuple[int, ...]) -> _Binding:
         """Tasks hold the addresses of the weights, so they see any change of their values."""
-        if len(self.handles) == MOST_HANDLES:
-            del self.handles[next(iter(self.handles))]
+        if len(self.bindings) >= MOST_HANDLES:
+            del self.bindings[next(iter(self.bindings))]
         weights = {name: arguments[i] for name, i in self.weights.items()}
-        self.handles[addresses] = load(self.folder, weights=weights, device=self.gpu or 0)._handle
-        return self.handles[addresses]
+        read = [i for i in self.inputs if i not in self.written]
+        binding = _Binding(
+            load(self.folder, weights=weights, device=self.gpu or 0)._handle,
+            OverlapCheck(arguments, self.written, read, self.borrowed) if self.written else None,
+        )
+        self.bindings[addresses] = binding
+        return binding
 
-    def _run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, arguments: Sequence[Any]) -> Any:
         weights = tuple([arguments[i].data_ptr() for i in self.borrowed])
-        if (handle := self.handles.get(weights)) is None:
-            if any(address % ALIGNMENT for address in weights) or not all(
-                arguments[i].is_contiguous() for i in self.borrowed
-            ):
-                message = "mpkc leaves a graph to PyTorch: a weight is no longer contiguous and aligned to 16 bytes"
-                warnings.warn(message, FallbackWarning, stacklevel=1)
-                return list(self.module(*arguments))
-            handle = self._handle(arguments, weights)
-        inputs = [arguments[i].contiguous() for i in self.captured.inputs]
-        inputs = [tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor for tensor in inputs]
-        results = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in self.captured.results]
+        if (binding := self.bindings.get(weights)) is None:
+            if any(arguments[i].data_ptr() % ALIGNMENT or not arguments[i].is_contiguous() for i in self.borrowed):
+                cause = UnsupportedError("a weight is no longer contiguous and aligned to 16 bytes")
+                return self.fall_back(arguments, cause)
+            binding = self._bind(arguments, weights)
+        inputs = list(map(torch.Tensor.contiguous, [arguments[i] for i in self.inputs]))
+        addresses = list(map(torch.Tensor.data_ptr, inputs))
+        if math.gcd(ALIGNMENT, *addresses) != ALIGNMENT:
+            inputs = [tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor for tensor in inputs]
+            addresses = list(map(torch.Tensor.data_ptr, inputs))
+        if binding.overlap_check and binding.overlap_check.finds_overlap(arguments):
+            cause = UnsupportedError("it changes an input in place that shares its memory with another")
+            return self.fall_back(arguments, cause)
+        device = self.device
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self.results
+        ]
         stream = 0 if self.gpu is None else torch._C._cuda_getCurrentRawStream(self.gpu)
-        handle.run_at(self.ports, [tensor.data_ptr() for tensor in inputs + results], stream, self.waits)
+        binding.handle.run_at(self.ports, addresses + [result.data_ptr() for result in results], stream, self.waits)
         if self.changed:
             self._note_changes(arguments, inputs)
-        if self.is_direct:
-            return results
-        return [own.of(arguments, results) if isinstance(own, View) else own for own in self.captured.returned]
+        return results if self.outputs.are_the_results else self.outputs.make(arguments, results)
 
     def _note_changes(self, arguments: Sequence[Any], inputs: Sequence[Any]) -> None:
-        tensors = [arguments[self.captured.inputs[number]] for number in self.changed]
+        tensors = [arguments[i] for i in self.written]
         for tensor, number in zip(tensors, self.changed, strict=True):
             if inputs[number] is not tensor:
-                tensor.copy_(inputs[number])
+                tensor.detach().copy_(inputs[number].detach())
         torch.autograd.graph.increment_version(tensors)
-
-    def _run_with_gradients(self, arguments: Sequence[Any]) -> Any:
-        return _Recomputed.apply(self, *arguments)
-
-
-class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
-    """The kernel keeps nothing for a backward pass, so that runs the graph again in PyTorch."""
-
-    @staticmethod
-    def forward(context: Any, kernel: Kernel, *arguments: Any) -> tuple[Any, ...]:
-        context.kernel, context.others = kernel, [None if torch.is_tensor(own) else own for own in arguments]
-        kind = kernel.device.type
-        context.autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        context.save_for_backward(*(own if torch.is_tensor(own) else None for own in arguments))
-        results = kernel._run(arguments)
-        pairs = zip(results, kernel.captured.differentiable, strict=True)
-        context.mark_non_differentiable(*(own for own, wanted in pairs if torch.is_tensor(own) and not wanted))
-        return tuple(results)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
-    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        needed = context.needs_input_grad[1:]
-        saved = zip(context.saved_tensors, context.others, needed, strict=True)
-        arguments = [other if tensor is None else tensor.detach().requires_grad_(need) for tensor, other, need in saved]
-        with torch.enable_grad(), context.autocast:
-            results = context.kernel.module(*arguments)
-        chosen = [i for i, wanted in enumerate(context.kernel.captured.differentiable) if wanted]
-        leaves = [own for own, need in zip(arguments, needed, strict=True) if need]
-        outputs, incoming = ([own[i] for i in chosen] for own in (results, gradients))
-        found = iter(torch.autograd.grad(outputs, leaves, incoming, allow_unused=True))
-        return None, *(next(found) if need else None for need in needed)
 
 
 def _target(device: Any, workers: int | None) -> Target:

@@ -1,10 +1,9 @@
 """Imports a graph that Dynamo has captured, at the sizes of one call."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -12,10 +11,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from mpkc.errors import UnsupportedError, first_line
 from mpkc.frontend.aten import Ref, is_known, make_program
 from mpkc.frontend.aten_ops import Dtype
+from mpkc.frontend.dry_run import DryRun, Layout, as_in_eager, dry_run, fake_arguments, fills_storage
 from mpkc.frontend.fx import dtype_of, graph_of, operator_of, storage_of, stored_tensor
 from mpkc.frontend.general.anchors import LEAST_DEPTH
 from mpkc.frontend.program import InputSpec, Program
-from mpkc.frontend.steps import StoredTensor
+from mpkc.frontend.steps import Step, StoredTensor
 from mpkc.ir.values import FLOAT_ELEMENTS, Weight
 
 ELEMENTS = FLOAT_ELEMENTS | {name: name for name in ("int32", "int64", "bool")}
@@ -23,18 +23,6 @@ MOST_DECOMPOSITIONS = 4  # rounds; one may bring in other unknown operators
 # For each operator that multiplies matrices, the argument whose last axis is summed.
 _PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_dot_product_attention": 0}
 _PRODUCTS |= {"_native_multi_head_attention": 0, "_transformer_encoder_layer_fwd": 0}
-
-
-class View(NamedTuple):
-    """A tensor that the graph returns: a result of the kernel or an argument, or a view of one."""
-
-    number: int
-    is_argument: bool = False
-    layout: tuple[Sequence[int], Sequence[int], int] | None = None  # sizes, strides and offset
-
-    def of(self, arguments: Sequence[Any], results: Sequence[Any]) -> Any:
-        base = (arguments if self.is_argument else results)[self.number]
-        return base.as_strided(*self.layout[:2], base.storage_offset() + self.layout[2]) if self.layout else base
 
 
 @dataclass(frozen=True)
@@ -45,9 +33,9 @@ class Captured:
     elements: list[str]  # of the program's inputs and outputs
     inputs: list[int]  # the argument behind each of its inputs
     weights: dict[str, int]  # and behind each weight that it borrows
-    results: list[tuple[tuple[int, ...], Any]]  # the shape and dtype of each of its outputs
-    returned: list[Any]  # a View for each tensor
-    differentiable: list[bool]
+    dry_run: DryRun
+    results: list[Any]  # Each output of the program fills the storage of one of these fakes, in memory order.
+    constants: list[Any]  # What the graph returns that is no tensor.
 
 
 def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Captured:
@@ -63,22 +51,29 @@ def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Cap
         for node in module.graph.nodes
     ):
         raise UnsupportedError("it holds modules or tensors that Dynamo didn't make inputs")
-    traced = _traced(
-        module,
-        [SimpleNamespace(item=own.item().__float__) if i in floats else own for i, own in enumerate(arguments)],
-        places,
-    )
+    if any(tensor.is_neg() or torch._C._functorch.is_functorch_wrapped_tensor(tensor) for tensor in tensors):
+        raise UnsupportedError("one of its inputs is a lazily negated view, or is inside a transform of torch.func")
+    calls = {_name_of(node.target) for node in module.graph.nodes if node.op.startswith("call")}
+    if any("storage_offset" in name for name in calls):
+        raise UnsupportedError("it reads a tensor's storage offset")
+    if any(name.endswith(("_increment_nesting", "_enter_dual_level")) for name in calls):
+        raise UnsupportedError("it uses a transform of torch.func, or forward-mode differentiation")
+    given = [
+        SimpleNamespace(item=value.item().__float__) if i in floats else value for i, value in enumerate(arguments)
+    ]
+    eager = dry_run(module, given)
+    traced = _traced(module, fake_arguments(given), places)
 
     nodes = list(traced.graph.nodes)
     placeholders = dict(zip(places, (node for node in nodes if node.op == "placeholder"), strict=True))
     written = {storage_of(node.args[0].meta["val"]) for node in nodes if _writes(node)}
-    addresses = Counter(storage_of(tensor) for tensor in tensors)
     stored: dict[str, StoredTensor] = {}
     inputs, weights, specs = [], {}, []
     for place, node in placeholders.items():
-        tensor, is_written = arguments[place], storage_of(node.meta["val"]) in written
-        if is_written and addresses[storage_of(tensor)] > 1:
-            raise UnsupportedError("it changes an input in place that shares its memory with another")
+        tensor = arguments[place]
+        is_written = place in eager.written or storage_of(node.meta["val"]) in written
+        if is_written and Layout.of(tensor).may_overlap:
+            raise UnsupportedError("it changes an expanded input in place")
         if _can_borrow(tensor) and not is_written:
             stored[node.name] = Weight(node.name, tuple(tensor.shape), dtype_of(tensor), None, borrowed=True)
             weights[node.name] = place
@@ -87,15 +82,19 @@ def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Cap
             inputs.append(place)
     for node in nodes:
         if node.op == "get_attr" and torch.is_tensor(constant := getattr(traced, node.target)):
+            if isinstance(constant, torch._subclasses.FakeTensor):
+                raise UnsupportedError("it computes a tensor in a way that PyTorch can't trace to ATen")
             stored[node.name] = stored_tensor(node.name, constant)
 
     (device,) = devices
-    results, returned = _outputs(nodes, placeholders)
-    values = [node.meta["val"] for node in results]
+    results = _results(nodes, eager)
+    values = [value for _, value in results]
     if any(value.device != device for value in values):
         raise UnsupportedError("it returns a tensor on another device")
-    graph = replace(graph_of(traced), outputs=tuple(Ref(node.name) for node in results))
-    examples = (getattr(own, "meta", {}).get("example_value") for own in module.graph.output_node().args[0])
+    # A port is contiguous, so each result is permuted into the order in which eager's lies in memory.
+    graph = graph_of(traced)
+    steps = tuple(_in_memory_order(node, value) for node, value in results)
+    graph = replace(graph, steps=graph.steps + steps, outputs=tuple(Ref(step.name) for step in steps))
     return Captured(
         make_program(graph, stored, specs, {}, "mpkc's docs/operators.md lists those that are"),
         device,
@@ -103,9 +102,9 @@ def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Cap
         [ELEMENTS[_supported_dtype(tensor)] for tensor in (*(arguments[i] for i in inputs), *values)],
         inputs,
         weights,
-        [(tuple(value.shape), value.dtype) for value in values],
-        returned,
-        [getattr(example, "requires_grad", False) and torch.is_grad_enabled() for example in examples],
+        eager,
+        values,
+        [value for value in nodes[-1].args[0] if not isinstance(value, torch.fx.Node)],
     )
 
 
@@ -128,23 +127,31 @@ def _writes(node: Any) -> bool:
     )
 
 
+class _Traceable(torch.fx.Interpreter):  # type: ignore[misc]
+    """A trace would lose track of `tensor.data`, so that becomes `tensor.detach()`."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return args[0].detach() if _name_of(target) == "_get_data_attr" else super().call_function(target, args, kwargs)
+
+
+def _name_of(target: Any) -> str:
+    return str(getattr(target, "__name__", target))
+
+
 def _traced(module: Any, arguments: Sequence[Any], places: Sequence[int]) -> Any:
     """In ATen's operators, of which the unknown ones are decomposed if PyTorch can."""
 
     def call(*tensors: Any) -> Any:
         given = dict(zip(places, tensors, strict=True))
-        return module(*(given.get(i, own) for i, own in enumerate(arguments)))
+        return _Traceable(module).run(*(given.get(i, argument) for i, argument in enumerate(arguments)))
 
-    modes = [node.args[0] for node in module.graph.nodes if node.target is torch._C._set_grad_enabled]
-    if modes and modes[-1] != torch.is_grad_enabled():
-        raise UnsupportedError("it turns gradients on or off for what follows it")
-    table: dict[Any, Any] = {}
+    table: dict[Any, Any] = {torch.ops.aten.dropout.default: _dropout}
     first = None
     for _ in range(MOST_DECOMPOSITIONS):
         try:
-            with torch.no_grad():
+            with torch.no_grad(), as_in_eager(arguments[places[0]].device):
                 trace = make_fx(call, table, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)
-                traced = trace(*(arguments[i].detach() for i in places))
+                traced = trace(*(arguments[i] for i in places))
         except Exception as error:  # PyTorch raises many kinds
             if first is not None:
                 return first
@@ -160,41 +167,76 @@ def _traced(module: Any, arguments: Sequence[Any], places: Sequence[int]) -> Any
     return first
 
 
+def _dropout(x: Any, p: float, train: bool) -> Any:
+    """Eager's returns its input when it drops nothing, where a trace would take that for a copy."""
+    return NotImplemented if train and p else x
+
+
 def _decomposition(target: Any) -> Any:
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, torch._ops.OpOverload) or torch.Tag.inplace_view in target.tags:
         return None
-    return target.decompose if target._can_decompose() else torch._decomp.decomposition_table.get(target)
+    if target._can_decompose():
+        return target.decompose
+    found = torch._decomp.decomposition_table.get(target)
+    returns_alias = any(result.alias_info for result in target._schema.returns)
+    return _with_new_memory(found) if found and not returns_alias else found
 
 
-def _outputs(nodes: Sequence[Any], placeholders: Mapping[int, Any]) -> tuple[list[Any], list[Any]]:
-    """What the kernel computes, and what the graph returns. Tensors that share memory in PyTorch still do."""
-    given = list(nodes[-1].args[0])
-    tensors = [node for node in dict.fromkeys(given) if isinstance(node, torch.fx.Node)]
-    if not all(torch.is_tensor(node.meta.get("val")) for node in tensors):
-        raise UnsupportedError("it returns a number that depends on a tensor's values")
-    owners = {storage_of(node.meta["val"]): node for node in reversed(nodes) if torch.is_tensor(node.meta.get("val"))}
-    arguments = {node: place for place, node in placeholders.items()}
-    sharers = Counter(storage_of(node.meta["val"]) for node in tensors)
-    results: dict[Any, int] = {}
+def _with_new_memory(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """A decomposition that has nothing to do may return its operand, where the operator makes a copy."""
 
-    def view(node: Any) -> View:
-        value = node.meta["val"]
-        owner = owners[storage_of(value)]
-        if owner not in arguments and sharers[storage_of(value)] == 1:
-            return View(results.setdefault(node, len(results)))
-        base = owner.meta["val"]
-        if value.dtype != base.dtype or (owner not in arguments and not base.is_contiguous()):
-            raise UnsupportedError(f"several of its outputs are views of '{owner.name}', which isn't contiguous")
-        layout = tuple(value.shape), value.stride(), value.storage_offset() - base.storage_offset()
-        own = None if layout == (tuple(base.shape), base.stride(), 0) else layout
-        return (
-            View(arguments[owner], True, own)
-            if owner in arguments
-            else View(results.setdefault(owner, len(results)), False, own)
+    def copying(*arguments: Any, **keywords: Any) -> Any:
+        operands = torch.utils._pytree.tree_leaves((arguments, keywords))
+        storages = {storage_of(operand) for operand in operands if torch.is_tensor(operand)}
+        return torch.utils._pytree.tree_map_only(
+            torch.Tensor,
+            lambda result: result.clone() if storage_of(result) in storages else result,
+            decomposition(*arguments, **keywords),
         )
 
-    returned = [view(node) if isinstance(node, torch.fx.Node) else node for node in given]
-    return list(results), returned
+    return copying
+
+
+def _results(nodes: Sequence[Any], eager: DryRun) -> list[tuple[Any, Any]]:
+    """Gives a node that fills each new storage that the graph returns, and the dry run's tensor for that node."""
+    sharers: dict[int, list[tuple[Any, Any]]] = {}
+    for node, value in zip(nodes[-1].args[0], eager.returned, strict=True):
+        if torch.is_tensor(value):
+            sharers.setdefault(storage_of(value), []).append((node, value))
+        elif isinstance(node, torch.fx.Node):
+            raise UnsupportedError("it returns a number that depends on a tensor's values")
+    for argument in filter(torch.is_tensor, eager.arguments):
+        sharers.pop(storage_of(argument), None)
+    return [_filling(nodes, pairs) for pairs in sharers.values()]
+
+
+def _filling(nodes: Sequence[Any], sharers: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """Takes the returned nodes of one storage. If each is only a part of it, a node that isn't returned fills it."""
+    for node, value in sorted(sharers, key=lambda pair: pair[1]._base is not None):
+        if not all(type(size) is int for size in value.shape):
+            raise UnsupportedError(f"the shape of '{node.name}' depends on a tensor's values")
+        if fills_storage(value):
+            return node, value
+    node, value = sharers[0]
+    view = node.meta["val"]
+    is_as_eager = all(_places(returned.meta["val"]) == _places(fake) for returned, fake in sharers)
+    for other in nodes if is_as_eager else ():
+        base = other.meta.get("val")
+        is_sharer = torch.is_tensor(base) and storage_of(base) == storage_of(view) and base.dtype == value.dtype
+        if is_sharer and fills_storage(base):
+            return other, value.detach().as_strided(*Layout.of(base))
+    raise UnsupportedError(f"it returns '{node.name}', a view of memory that no operator of the graph fills")
+
+
+def _places(tensor: Any) -> tuple[Any, ...]:
+    """Tensors that agree in this have each element at the same place of storages of the same size."""
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return strides, tensor.storage_offset(), tensor.untyped_storage().nbytes()
+
+
+def _in_memory_order(node: Any, value: Any) -> Step:
+    name = f"{node.name}.result"
+    return Step("aten.permute.default", name, (Ref(node.name), Layout.of(value).memory_order), {}, (name,))
 
 
 def _dtype(nodes: Sequence[Any]) -> str:
