@@ -21,6 +21,11 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
 }
+ALL_DTYPES: dict[str, np.dtype[Any]] = DTYPES | {
+    "BOOL": np.dtype(np.bool_),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
 CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 
 
@@ -31,8 +36,8 @@ def map_array(path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, .
     return np.asarray(data).view(dtype).reshape(shape)
 
 
-def read_weights(path: Path) -> dict[str, Weight]:
-    """The file's floating-point tensors."""
+def read_weights(path: Path, dtypes: Mapping[str, np.dtype[Any]] = DTYPES) -> dict[str, Weight]:
+    """The file's tensors of these types, which by default are the floating-point ones."""
     try:
         refuse_lfs_pointer(path)
         size = path.stat().st_size
@@ -43,8 +48,8 @@ def read_weights(path: Path) -> dict[str, Weight]:
             entries = json.loads(file.read(start - 8))
         weights = {}
         for name, entry in entries.items():
-            if name != "__metadata__" and entry["dtype"] in DTYPES:
-                dtype, shape, (first, end) = DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+            if name != "__metadata__" and entry["dtype"] in dtypes:
+                dtype, shape, (first, end) = dtypes[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
                 if min(first, 0, *shape) < 0 or end - first != math.prod(shape) * dtype.itemsize or start + end > size:
                     raise ValueError(f"'{name}' is cut short")
                 weights[name] = Weight(name, shape, dtype.name, partial(map_array, path, start + first, dtype, shape))

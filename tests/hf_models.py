@@ -28,8 +28,8 @@ FAMILIES = {
 }
 
 
-def make_model(family, dtype=torch.float32):
-    config = transformers.AutoConfig.for_model(family, **SIZES | HEADS | FAMILIES[family])
+def make_model(family, dtype=torch.float32, **overrides):
+    config = transformers.AutoConfig.for_model(family, **SIZES | HEADS | FAMILIES.get(family, {}) | overrides)
     attention = "sdpa" if family in ("llama", "qwen3") else "eager"  # the default drops a soft cap
     return randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention))
 

@@ -1,10 +1,8 @@
 """Imports a Hugging Face decoder. It is exported without weights, which are then bound from its safetensors."""
 
 import logging
-import sys
 import tempfile
 import warnings
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -12,73 +10,84 @@ import torch
 import transformers
 
 from mpkc.errors import ModelFileError, UnsupportedError, first_line
-from mpkc.files import read_text
-from mpkc.frontend.checkpoint import as_loaded, read_checkpoint
-from mpkc.frontend.fx import dtype_of, import_exported
+from mpkc.files import read_json_object, read_text
+from mpkc.frontend.adapter_config import AdapterConfig
+from mpkc.frontend.checkpoint import as_loaded, bind, read_checkpoint, require_match
+from mpkc.frontend.export_failures import explain_failure, refuse_state_layers
+from mpkc.frontend.fx import import_exported
+from mpkc.frontend.lora import merge_adapter
+from mpkc.frontend.model_configs import CONFIG, context_in
 from mpkc.frontend.program import Program
-from mpkc.ir.values import Weight
 
 log = logging.getLogger("mpkc")
 
 
-def download(name: str, with_weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    patterns = ["*.json", "*.jinja", "tokenizer.model", *(["model*.safetensors"] if with_weights else [])]
-    silences = not sys.stderr.isatty() and not are_progress_bars_disabled()
-    try:
-        if silences:
-            disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # of the hub, the network or the disk
-        raise ModelFileError(
-            f"{name} is neither a file nor a folder, and the Hugging Face hub didn't give it: {first_line(error)}"
-        ) from error
-    finally:
-        if silences:
-            enable_progress_bars()
-
-
-def import_huggingface(folder: Path, random_weights: bool) -> tuple[Program, int | None]:
+def import_huggingface(folder: Path, adapter: AdapterConfig | None, random_weights: bool) -> tuple[Program, int | None]:
     """Also returns the context that the model was made for."""
-    if not (folder / "config.json").is_file():
+    if not (folder / CONFIG).is_file():
         raise ModelFileError(f"{folder} has no config.json; name a Hugging Face folder, or an .onnx or .pt2 file")
-    checkpoint = None if random_weights else read_checkpoint(folder)
-    try:
-        config = _read_config(folder)
-    except Exception as error:  # transformers raises many kinds
-        raise ModelFileError(f"transformers can't read {folder / 'config.json'}: {first_line(error)}") from error
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedError(f"{folder} is quantized; use the model's bf16 or fp16 weights")
+    checkpoint = {} if random_weights else read_checkpoint(folder)
+    config = _read_config(folder)
+    _require_plain_decoder(config, folder)
     try:
         model = _without_weights(config)
-    except Exception as error:
+    except Exception as error:  # transformers raises many kinds.
         raise UnsupportedError(f"transformers can't build {folder} as a decoder: {first_line(error)}") from error
-    stored = as_loaded(model, checkpoint or {})
-    weights = _bind(model, stored, folder)
+    refuse_state_layers(model)
+    stored = as_loaded(model, checkpoint)
+    base_weights = bind(model, stored, folder)
+    weights = merge_adapter(model, base_weights, adapter) if adapter and not random_weights else base_weights
     log.info("exporting %s", type(model).__name__)
     try:
         exported = _export(model)
     except Exception as error:
-        raise UnsupportedError(f"torch.export failed on {type(model).__name__}: {first_line(error)}") from error
+        raise explain_failure(model, error) from error
     program = import_exported(exported, lambda name: weights.get(name.removeprefix("model.")))
-    # Only now, because a model that isn't supported often has other names in its files too.
-    if checkpoint is not None and (missing := [name for name, weight in weights.items() if weight.source is None]):
-        raise ModelFileError(f"the safetensors in {folder} have no floating-point tensor '{missing[0]}'")
-    if unused := sorted(weight.name for weight in set(stored.values()) - set(weights.values())):
-        log.warning("the model has no use for %d stored tensors, such as '%s'", len(unused), unused[0])
-    return program, getattr(config, "max_position_embeddings", None)
+    # This comes last, because a model that isn't supported often has other names in its files too.
+    if not random_weights:
+        require_match(model, stored, base_weights, folder)
+    text_config = config.get_text_config(decoder=True)
+    aliases = {name: getattr(text_config, name, None) for name in text_config.attribute_map}
+    return program, context_in(text_config.to_dict() | aliases)
 
 
 def _read_config(folder: Path) -> Any:
-    """From a copy, because transformers takes no byte-order mark."""
+    """It is read from a copy, because transformers takes no byte-order mark."""
+    path = folder / CONFIG
+    fields = read_json_object(path)
+    model_type = fields.get("model_type")
+    if isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING:
+        remedy = "mpkc never runs a folder's own code" if fields.get("auto_map") else "a later version may have it"
+        library = f"transformers {transformers.__version__}"
+        raise UnsupportedError(f"{library} has no code for the model type '{model_type}' of {folder}; {remedy}")
     with tempfile.TemporaryDirectory() as clean:
-        Path(clean, "config.json").write_text(read_text(folder / "config.json"), encoding="utf-8")
+        Path(clean, CONFIG).write_text(read_text(path), encoding="utf-8")
         try:
             return transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
         except Exception as error:
-            raise ValueError(str(error).replace(clean, str(folder))) from error
+            cause = first_line(error).replace(clean, str(folder))
+            raise ModelFileError(f"transformers can't read {path}: {cause}") from error
+
+
+def _require_plain_decoder(config: Any, folder: Path) -> None:
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
+        raise UnsupportedError(f"{folder} is quantized; use the model's bf16 or fp16 weights")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedError(
+            f"transformers has no causal language model for the model type '{config.model_type}' of {folder}; "
+            "export the model, or its decoder, to an .onnx or .pt2 file"
+        )
+
+
+def _attention_implementation(config: Any) -> str | None:
+    """Chooses the attention that defines the model. None is transformers' default.
+
+    Most models pass their attention to a function that transformers shares among them. Its SDPA form drops what it has
+    no argument for, such as a soft cap, so the model's eager function is the definition. A model that doesn't use
+    that interface has a code path of its own for each form, and the default is the one that its users run.
+    """
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return "eager" if model_class._can_set_attn_implementation() else None
 
 
 def _without_weights(config: Any) -> Any:
@@ -87,34 +96,15 @@ def _without_weights(config: Any) -> Any:
     def to_meta(module: Any, name: str, parameter: Any) -> Any:
         return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
 
+    # A request for attention weights would switch a model to its eager path.
+    config.output_attentions = False
+    attention = _attention_implementation(config)
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        # Eager attention is the model's definition. The default silently leaves out a soft cap.
-        options = {"dtype": config.dtype or torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
+        options = {"dtype": config.dtype or torch.float32, "attn_implementation": attention, "trust_remote_code": False}
         model = transformers.AutoModelForCausalLM.from_config(config, **options).eval()
     # Eager experts are a loop over those in use, which can't be exported, and the default takes only some types.
     model.set_experts_implementation("batched_mm")
     return model
-
-
-def _bind(model: Any, by_name: dict[str, Weight], folder: Path) -> dict[str, Weight]:
-    """The weight behind each name of the model. One that isn't stored has no source."""
-    tensors = model.state_dict(keep_vars=True)
-    tied = defaultdict(list)
-    for name, tensor in tensors.items():
-        tied[id(tensor)].append(name)
-    weights = {}
-    for name, tensor in tensors.items():
-        names, shape = tied[id(tensor)], tuple(tensor.shape)
-        spellings = [s for own in (name, *names) for s in (own, own.removeprefix(f"{model.base_model_prefix}."))]
-        if found := next((by_name[s] for s in spellings if s in by_name), None):
-            if found.shape != shape:
-                raise ModelFileError(
-                    f"in {folder}, '{name}' is {list(found.shape)}, and config.json makes it {list(shape)}"
-                )
-            weights[name] = found
-        elif tensor.is_meta:
-            weights[name] = Weight(names[0], shape, dtype_of(tensor), None)
-    return weights
 
 
 class _Step(torch.nn.Module):  # type: ignore[misc]
@@ -130,7 +120,7 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "past_key_values": cache}
-        logits = self.model(input_ids=input_ids, use_cache=True, **given).logits
+        logits = self.model(input_ids=input_ids, use_cache=True, return_dict=True, **given).logits
         return [logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
 
 

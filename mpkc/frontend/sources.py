@@ -1,20 +1,21 @@
 """Opens what the user names: an .onnx or .pt2 file, or a Hugging Face folder or hub name."""
 
-import json
 import logging
-import re
+import os
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.errors import InputError, ModelFileError, UnsupportedError
 from mpkc.files import refuse_lfs_pointer
+from mpkc.frontend.hub import HubName, locate
+from mpkc.frontend.model_configs import configured_context, configured_stop_tokens
 from mpkc.frontend.program import Program
+from mpkc.frontend.tokenizer_files import find_tokenizer_files, refuse_unknown_eos_token, tokenizer_stop_tokens
 
 log = logging.getLogger("mpkc")
-
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -22,59 +23,64 @@ class Source:
     """A model's graph, and what the files around it say about the model."""
 
     program: Program
-    folder: Path
+    folders: tuple[Path, ...]  # where its configs and its tokenizer are looked for, the nearest first
     max_context: int | None = None  # the context that the model was made for, if a config gives it
+    is_onnx: bool = False
 
-    @property
+    @cached_property
     def tokenizer_files(self) -> tuple[Path, ...]:
-        return tuple(self.folder / name for name in TOKENIZER_FILES if (self.folder / name).is_file())
+        return find_tokenizer_files(self.folders)
 
     def stop_tokens(self, vocabulary: int) -> tuple[int, ...]:
-        return _stop_tokens(self.folder, vocabulary)
+        """The end-of-text tokens, which no graph holds. As in vLLM, the tokenizer's joins those of the configs."""
+        named = configured_stop_tokens(self.folders, self.is_onnx) | tokenizer_stop_tokens(self.tokenizer_files)
+        if not named:
+            refuse_unknown_eos_token(self.tokenizer_files)
+        tokens = sorted(token for token in named if 0 <= token < vocabulary)
+        if len(tokens) > _runtime.MAX_STOP_TOKENS:
+            raise UnsupportedError(
+                f"the configs in {self.folders[0]} name more than {_runtime.MAX_STOP_TOKENS} end-of-text tokens"
+            )
+        return tuple(tokens)
 
 
 def open_source(model: str, random_weights: bool) -> Source:
     path = Path(model)
-    is_file = path.suffix.lower() in (".onnx", ".pt2") and not path.is_dir()
-    # Below a folder that exists, "owner/name" is a mistyped path, and nothing is downloaded for it.
-    is_hub_name = not is_file and not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)
-    if not path.exists() and not is_hub_name:
+    is_export = path.suffix.lower() in (".onnx", ".pt2") and not path.is_dir()
+    hub_name = None if is_export else HubName.parse(model)
+    if hub_name:
+        return _open_huggingface(hub_name, random_weights)
+    if not path.exists():
         raise ModelFileError(f"{model} doesn't exist; name an .onnx or .pt2 file, or a Hugging Face folder or hub name")
-    if is_file and not path.is_file():
+    if is_export and not path.is_file():
         raise ModelFileError(f"{model} is not a plain file; save the model to one")
-    if not is_hub_name:  # whose download has a bar of its own
-        log.info("reading %s", model)
+    log.info("reading %s", model)
     refuse_lfs_pointer(path)
-    if is_file and path.suffix.lower() == ".onnx":
+    if is_export:
+        return _open_export(path)
+    if path.is_file() and path.name not in ("config.json", "adapter_config.json"):
+        raise InputError(f"{model} is not an .onnx or .pt2 file; export it with torch.onnx.export or torch.export.save")
+    return _open_huggingface(path if path.is_dir() else path.parent, random_weights)
+
+
+def _open_export(path: Path) -> Source:
+    # A hub repository keeps its exports in onnx/, and their configs and tokenizer one folder up.
+    folder = Path(os.path.abspath(path.parent))
+    folders = (path.parent, folder.parent) if folder.name.lower() == "onnx" else (path.parent,)
+    if path.suffix.lower() == ".onnx":
         from mpkc.frontend.onnx import import_onnx
 
-        return Source(import_onnx(path), path.parent)
-    if is_file:
-        from mpkc.frontend.pt2 import import_pt2
+        return Source(import_onnx(path), folders, configured_context(folders), is_onnx=True)
+    from mpkc.frontend.pt2 import import_pt2
 
-        return Source(import_pt2(path), path.parent)
-    if path.is_file() and path.name != "config.json":
-        raise InputError(f"{model} is not an .onnx or .pt2 file; export it with torch.onnx.export or torch.export.save")
+    return Source(import_pt2(path), folders, configured_context(folders))
+
+
+def _open_huggingface(model: Path | HubName, random_weights: bool) -> Source:
     if not find_spec("torch") or not find_spec("transformers"):
         raise UnsupportedError("a Hugging Face model needs torch and transformers; install mpkc's [huggingface] extra")
-    from mpkc.frontend.huggingface import download, import_huggingface
+    from mpkc.frontend.huggingface import import_huggingface
 
-    folder = download(model, not random_weights) if is_hub_name else path if path.is_dir() else path.parent
-    program, own_context = import_huggingface(folder, random_weights)
-    return Source(program, folder, own_context)
-
-
-def _stop_tokens(folder: Path, vocabulary: int) -> tuple[int, ...]:
-    """The end-of-text tokens, which no graph holds."""
-    for path in (folder / "generation_config.json", folder / "config.json", folder / "genai_config.json"):
-        try:
-            config = json.loads(path.read_bytes()) if path.is_file() else {}
-            found = (config.get("model", {}) if path.name.startswith("genai") else config).get("eos_token_id")
-            if found is not None:
-                tokens = {token for token in (found if isinstance(found, list) else [found]) if 0 <= token < vocabulary}
-                if len(tokens) > _runtime.MAX_STOP_TOKENS:
-                    raise UnsupportedError(f"{path} has more than {_runtime.MAX_STOP_TOKENS} end-of-text tokens")
-                return tuple(sorted(tokens))
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ModelFileError(f"can't read eos_token_id from {path}: {error}") from error
-    return ()
+    base, adapter = locate(model, with_weights=not random_weights)
+    program, max_context = import_huggingface(base, adapter, random_weights)
+    return Source(program, (adapter.folder, base) if adapter else (base,), max_context)
