@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mpkc.frontend import composites, windows
+from mpkc.frontend import aten_images, composites
 from mpkc.frontend.node import Node
 from mpkc.frontend.tracer import Tracer
-from mpkc.frontend.windows import Window
 
 Lowering = Callable[..., Any]
 
@@ -123,87 +122,6 @@ def _encoder_layer(t: Tracer, x: Node, *given: Any) -> Node:
     return block(x, feed_forward, *norms[2:])
 
 
-def _window(count: int, sizes: Sequence[int], *others: Sequence[int]) -> Window:
-    """A list of one number stands for all axes."""
-    sizes, strides, pads, dilations = ([*own] * (count // len(own)) for own in (sizes, *others))
-    return Window(sizes, strides, dilations, pads * 2)
-
-
-def _batched(t: Tracer, x: Node, axes: int, layer: Callable[[Node], Node]) -> Node:
-    return layer(x) if x.rank == axes + 2 else composites.squeeze(t, layer(composites.unsqueeze(t, x, [0])), [0])
-
-
-def _conv(
-    t: Tracer,
-    x: Node,
-    weight: Node,
-    bias: Node | None = None,
-    stride: Sequence[int] = (1,),
-    padding: Sequence[int] | str = (0,),
-    dilation: Sequence[int] = (1,),
-    groups: int = 1,
-) -> Node:
-    window = _window(weight.rank - 2, weight.shape[2:], stride, [0] if isinstance(padding, str) else padding, dilation)
-
-    def layer(x: Node) -> Node:
-        return windows.convolve(t, x, weight, bias, window.keeping_size(x) if padding == "same" else window, groups)
-
-    return _batched(t, x, weight.rank - 2, layer)
-
-
-def _convolution(t: Tracer, *arguments: Any) -> Node:
-    x, weight, bias, stride, padding, dilation, transposed, _, groups = arguments
-    if transposed:
-        raise ValueError("it is transposed")
-    return _conv(t, x, weight, bias, stride, padding, dilation, groups)
-
-
-def _max_pool(axes: int) -> Callable[..., Node]:
-    def lower(
-        t: Tracer,
-        x: Node,
-        size: Any,
-        stride: Any = (),
-        padding: Any = (0,),
-        dilation: Any = (1,),
-        ceil_mode: bool = False,
-    ) -> Node:
-        window = _window(axes, _rounded_down(size, ceil_mode), stride or size, padding, dilation)
-        return _batched(t, x, axes, lambda x: windows.max_pool(t, x, window))
-
-    return lower
-
-
-def _average_pool(axes: int) -> Callable[..., Node]:
-    def lower(
-        t: Tracer,
-        x: Node,
-        size: Any,
-        stride: Any = (),
-        padding: Any = (0,),
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> Node:
-        window = _window(axes, _rounded_down(size, ceil_mode), stride or size, padding, [1])
-        return _batched(t, x, axes, lambda x: windows.average_pool(t, x, window, count_include_pad))
-
-    return lower
-
-
-def _rounded_down(size: Sequence[int], ceil_mode: bool) -> Sequence[int]:
-    if ceil_mode:
-        raise ValueError("'ceil_mode' must be off")
-    return size
-
-
-def _adaptive_pool(t: Tracer, x: Node, sizes: Sequence[int]) -> Node:
-    for axis, size in enumerate(sizes, x.rank - len(sizes)):
-        if x.shape[axis] % size:
-            raise ValueError("its output's sizes must divide those of its input")
-        x = t.reduce("mean", t.reshape(x, (*x.shape[:axis], size, -1, *x.shape[axis + 1 :])), [axis + 1], keep=False)
-    return x
-
-
 def _glu(t: Tracer, x: Node, dim: int = -1) -> Node:
     value, gate = composites.split(t, x, x.shape[dim] // 2, dim)
     return t.apply("mul", value, t.apply("sigmoid", gate))
@@ -217,24 +135,12 @@ def _softplus(t: Tracer, x: Node, beta: float = 1, threshold: float = 20) -> Nod
 OPERATORS: dict[str, Lowering] = {
     "addmm": _addmm,
     "baddbmm": _addmm,
-    "conv1d": _conv,
-    "conv2d": _conv,
-    "conv3d": _conv,
     "softmax": lambda t, x, dim, dtype=None: t.along("softmax", x, dim),
     "_softmax": lambda t, x, dim, half_to_float: t.along("softmax", x, dim),
     "log_softmax": lambda t, x, dim, dtype=None: composites.log_softmax(t, x, dim),
     "_log_softmax": lambda t, x, dim, half_to_float: composites.log_softmax(t, x, dim),
-    "adaptive_avg_pool1d": _adaptive_pool,
-    "adaptive_avg_pool2d": _adaptive_pool,
-    "_adaptive_avg_pool2d": _adaptive_pool,
-    "max_pool1d": _max_pool(1),
-    "max_pool2d": _max_pool(2),
-    "avg_pool1d": _average_pool(1),
-    "avg_pool2d": _average_pool(2),
-    "max_pool2d_with_indices": lambda t, *arguments: [_max_pool(2)(t, *arguments)],
     "_safe_softmax": lambda t, x, dim, dtype=None: composites.safe_softmax(t, x, dim),
     "linear": _linear,
-    "convolution": _convolution,
     "layer_norm": _layer_norm,
     "native_layer_norm": lambda t, *arguments: [_layer_norm(t, *arguments)],
     "rms_norm": _rms_norm,
@@ -263,4 +169,5 @@ OPERATORS: dict[str, Lowering] = {
     "glu": _glu,
     "softplus": _softplus,
     "log_sigmoid": lambda t, x: t.apply("neg", composites.softplus(t, t.apply("neg", x))),
+    **aten_images.OPERATORS,
 }

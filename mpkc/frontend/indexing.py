@@ -25,6 +25,8 @@ def pad(t: Tracer, x: Node, axis: int, before: int, after: int, mode: Any = "con
     if mode != "constant":
         return t.take(x, t.literal(np.pad(np.arange(max(-before, 0), length + min(after, 0)), sizes, mode)), axis)
     fill = t.cast(t.node_of(value), x.kind)
+    if not x.size and (before or after):
+        return t.broadcast(fill, (*x.shape[:axis], before + length + after, *x.shape[axis + 1 :]))
     front, back = ([t.broadcast(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :]))] if n else [] for n in sizes)
     return t.slice(t.concat([*front, x, *back], axis), axis, max(-before, 0), sizes[0] + length + after)
 
