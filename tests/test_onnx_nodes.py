@@ -18,13 +18,17 @@ from mpkc.frontend.onnx_ops import OPERATORS
 CLAIMED = {*(name for name in OPERATORS if "." not in name), "If"}
 WITHOUT_TESTS = {"SimplifiedLayerNormalization"}  # ONNX Runtime's, though it is in the default domain
 SINCE_1_24 = {"Expm1", "GeGLU", "Log1p"}
+# These align the corners of a fractional length, which neither ONNX Runtime nor PyTorch does.
+UNLIKE_RUNTIMES = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
+# This one counts what lies beyond the padding, which ONNX Runtime and the other tests of the operator don't.
+UNLIKE_RUNTIMES.add("test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True")
 
 
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings(action="ignore"):
         found = [({node.op_type for node in all_nodes(case.model.graph)}, case) for case in collect_testcases()]
-    return [(used, case) for used, case in found if used <= CLAIMED]
+    return [(used, case) for used, case in found if used <= CLAIMED and case.name not in UNLIKE_RUNTIMES]
 
 
 def as_array(value):
@@ -32,12 +36,7 @@ def as_array(value):
 
 
 def check(case, path):
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    # A test has the opset in which its operator last changed, so it means the same in any later one.
-    for entry in model.opset_import:
-        entry.version = max(entry.version, 11)
-    onnx.save(model, path)
+    onnx.save(case.model, path)
     program = import_onnx(path)
     for inputs, outputs in case.data_sets:
         inputs, outputs = list(map(as_array, inputs)), list(map(as_array, outputs))

@@ -162,7 +162,7 @@ def test_onnx_operators_match_onnx_runtime(opset, body, tmp_path):
     [
         ("[odd] y = Hardmax(x)", r"Hardmax \(node 'odd'\)"),
         ("y = com.example.Relu(x)", r"com\.example\.Relu \(node 'y'\)"),
-        ("[pool] y = MaxPool<kernel_shape=[2], ceil_mode=1>(x)", r"MaxPool \(node 'pool'\).*'ceil_mode'"),
+        ("[pool] y = MaxPool<kernel_shape=[2], round=1>(x)", r"MaxPool \(node 'pool'\).*'round' is 1"),
         ("a, y = MaxPool<kernel_shape=[2]>(x)", "output 'y' of MaxPool"),
         ("s = Cast<to=7>(x) [shaped] y = Reshape(x, s)", r"Reshape \(node 'shaped'\).*depends on the values"),
     ],

@@ -3,18 +3,21 @@
 import textwrap
 from collections.abc import Iterable
 
-from mpkc.frontend import aten_ops, onnx, onnx_ops
+from mpkc.frontend import aten_ops, onnx, onnx_ops, onnx_opsets
 
 PAGE = """\
 # Operators
 
 This page is the output of `python -m mpkc.frontend.catalogue`. Any other operator is refused with its node, and so is
-an attribute or a variant that mpkc lacks, such as a scatter that multiplies or a pool that rounds up. Sizes and the
-conditions of branches must not depend on the values of an input, except within [experts](models.md#experts).
+an attribute or a variant that mpkc lacks, such as a scatter that multiplies. An attribute that has its default value is
+always accepted. Sizes and the conditions of branches must not depend on the values of an input, except within
+[experts](models.md#experts) and for the flag of a [merged decoder](exporting.md#optimums-merged-decoder).
 
 ## ONNX
 
-From opset {opset} on. Each passes the node tests of the onnx package, or refuses that test's variant.
+A model of an opset before {opset} is first converted with onnx's version converter. Each operator passes the node tests
+of the onnx package, or refuses that test's variant. Where those tests and ONNX Runtime disagree, mpkc follows ONNX
+Runtime: `Resize` aligns the corners of the rounded length, and `AveragePool` counts nothing beyond its padding.
 
 {standard}
 
@@ -39,7 +42,7 @@ def page() -> str:
     misplaced = "SimplifiedLayerNormalization"
     names = sorted({*onnx_ops.OPERATORS, onnx.BRANCH} - {misplaced})
     return PAGE.format(
-        opset=onnx.LEAST_OPSET,
+        opset=onnx_opsets.MIN_OPSET,
         standard=_listed(name for name in names if "." not in name),
         runtime=_listed([misplaced, *(name.rpartition(".")[2] for name in names if "." in name)]),
         aten=_listed(sorted({*aten_ops.FRESH, *aten_ops.VIEWS}, key=lambda name: (name.strip("_"), name))),

@@ -2,7 +2,7 @@
 
 import logging
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ import onnx
 from onnx import AttributeProto, helper, inliner
 
 from mpkc.errors import ModelFileError, UnsupportedError
-from mpkc.frontend import onnx_quantized
+from mpkc.frontend import onnx_attributes, onnx_opsets, onnx_quantized
 from mpkc.frontend.node import Node, kind_of
 from mpkc.frontend.onnx_file import all_nodes, count_nodes, read_model, source_of
 from mpkc.frontend.onnx_ops import OPERATORS
+from mpkc.frontend.onnx_remedies import remedy_for
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
 from mpkc.frontend.tracer import Tracer
@@ -23,10 +24,7 @@ from mpkc.limits import MOST_NODES, require_within
 
 log = logging.getLogger("mpkc")
 
-DOMAINS = ("", "ai.onnx")
-LEAST_OPSET = 11
 BRANCH = "If"
-REMEDY = "export the model without quantization and without ONNX Runtime's optimizer, or without the part that has them"
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,8 @@ class _Body:
     stored: dict[str, StoredTensor]
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
+    opset: int
+    reads: frozenset[str]  # the names that it and its branches use
 
 
 def import_onnx(path: Path) -> Program:
@@ -44,13 +44,13 @@ def import_onnx(path: Path) -> Program:
     if model.functions:
         model = inliner.inline_local_functions(model)
     used = [(_operator(node), _name(node)) for node in all_nodes(model.graph)]
-    refuse_unknown((own for own in used if own[0] not in (*OPERATORS, BRANCH)), REMEDY)
-    opset = max((entry.version for entry in model.opset_import if entry.domain in DOMAINS), default=0)
-    if opset < LEAST_OPSET:
-        raise UnsupportedError(f"{path} has opset {opset}; export it with opset {LEAST_OPSET} or later")
+    unknown = [(operator, node) for operator, node in used if operator not in OPERATORS and operator != BRANCH]
+    refuse_unknown(unknown, remedy_for(operator for operator, _ in unknown))
+    opset = onnx_opsets.opset_of(model)
+    model = onnx_opsets.upgrade(model, path)
     initialized = {tensor.name for tensor in model.graph.initializer}
     specs = tuple(_spec(value) for value in model.graph.input if value.name not in initialized)
-    body = _body(model.graph, {"", *(spec.name for spec in specs)}, opset, path)
+    body = _body(model.graph, {"", *(spec.name for spec in specs)}, ChainMap(), opset, path)
     if count := sum(operator in (onnx_quantized.MATMUL, onnx_quantized.GATHER) for operator, _ in used):
         log.warning("%d quantized weights are expanded to --dtype, and take the time and memory of such weights", count)
 
@@ -60,8 +60,12 @@ def import_onnx(path: Path) -> Program:
     return Program(specs, body.outputs, trace)
 
 
+def _lowering(operator: str, opset: int) -> Callable[..., Any]:
+    return onnx_opsets.lowering_at(opset, operator, OPERATORS[operator])
+
+
 def _operator(node: onnx.NodeProto) -> str:
-    return str(node.op_type if node.domain in DOMAINS else f"{node.domain}.{node.op_type}")
+    return str(node.op_type if node.domain in onnx_opsets.STANDARD_DOMAINS else f"{node.domain}.{node.op_type}")
 
 
 def _name(node: onnx.NodeProto) -> str:
@@ -98,8 +102,10 @@ def _stored(tensor: Weight) -> StoredTensor:
     return tensor if "float" in tensor.dtype else tensor.read()
 
 
-def _body(graph: onnx.GraphProto, outer: set[str], opset: int, path: Path) -> _Body:
-    tensors = {own.name: _tensor(own, own.name, path) for own in graph.initializer}
+def _body(
+    graph: onnx.GraphProto, outer: set[str], outer_tensors: ChainMap[str, Weight], opset: int, path: Path
+) -> _Body:
+    tensors = outer_tensors.new_child({tensor.name: _tensor(tensor, tensor.name, path) for tensor in graph.initializer})
     known, steps, outputs = outer | tensors.keys(), [], tuple(value.name for value in graph.output)
 
     def require_known(names: Sequence[str]) -> None:
@@ -108,25 +114,24 @@ def _body(graph: onnx.GraphProto, outer: set[str], opset: int, path: Path) -> _B
 
     for node in graph.node:
         require_known(node.input)
-        steps.append(_step(node, known, opset, path))
+        steps.append(_step(node, known, tensors, opset, path))
         known.update(node.output)
     require_known(outputs)
     steps = onnx_quantized.expand_all(steps, tensors)
-    read = {*outputs, *(name for node in all_nodes(graph) for name in _read_by_branches(node))}
+    steps = [
+        step if step.operator == BRANCH else onnx_attributes.fit(step, _lowering(step.operator, opset), opset)
+        for step in steps
+    ]
+    branches = [value for step in steps for value in step.keywords.values() if isinstance(value, _Body)]
+    read = set(outputs).union(*(branch.reads for branch in branches))
     for step in reversed(steps):
         read.update(step.arguments if step.operator != "Reshape" or step.results[0] in read else ())
     steps = [step for step in steps if step.operator != "Reshape" or step.results[0] in read]
-    stored = {name: _stored(tensor) for name, tensor in tensors.items() if name in read}
-    return _Body(stored, tuple(steps), outputs)
+    stored = {name: _stored(tensor) for name, tensor in tensors.maps[0].items() if name in read}
+    return _Body(stored, tuple(steps), outputs, opset, frozenset(read))
 
 
-def _read_by_branches(node: onnx.NodeProto) -> list[str]:
-    graphs = [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
-    names = [name for graph in graphs for inner in graph.node for name in inner.input]
-    return names + [value.name for graph in graphs for value in graph.output]
-
-
-def _step(node: onnx.NodeProto, known: set[str], opset: int, path: Path) -> Step:
+def _step(node: onnx.NodeProto, known: set[str], tensors: ChainMap[str, Weight], opset: int, path: Path) -> Step:
     keywords: dict[str, Any] = {}
     for attribute in node.attribute:
         if attribute.type == AttributeProto.TENSOR:
@@ -134,13 +139,11 @@ def _step(node: onnx.NodeProto, known: set[str], opset: int, path: Path) -> Step
         elif attribute.type == AttributeProto.STRING:
             keywords[attribute.name] = attribute.s.decode(errors="replace")
         elif attribute.type == AttributeProto.GRAPH:
-            keywords[attribute.name] = _body(attribute.g, known, opset, path)
+            keywords[attribute.name] = _body(attribute.g, known, tensors, opset, path)
         elif attribute.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS):
             keywords[attribute.name] = helper.get_attribute_value(attribute)
         else:
             raise UnsupportedError(f"the attribute '{attribute.name}' of node '{_name(node)}' is not supported")
-    keywords |= {"opset": opset} if node.op_type in ("Softmax", "LogSoftmax") else {}
-    keywords |= {"num_outputs": len(node.output)} if node.op_type == "Split" else {}
     arguments = list(node.input)
     while arguments and not arguments[-1]:
         arguments.pop()
@@ -166,7 +169,7 @@ def _trace(t: Tracer, body: _Body, values: MutableMapping[str, Node | Step]) -> 
                 keywords = {
                     key: stored_node(t, v) if isinstance(v, StoredTensor) else v for key, v in step.keywords.items()
                 }
-                result = call(OPERATORS[step.operator], t, arguments, keywords)
+                result = call(_lowering(step.operator, body.opset), t, arguments, keywords)
             results = [result] if isinstance(result, Node) else result
             for index, name in enumerate(step.results):
                 values[name] = (results[index] if index < len(results) else None) or step

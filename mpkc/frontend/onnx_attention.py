@@ -24,6 +24,20 @@ def _after(t: Tracer, past: Node | None, new: Node) -> Node:
     return t.concat([past, new], 2) if past else new
 
 
+def _mask_over_keys(t: Tracer, mask: Node, keys: int, opset: int, has_lengths: bool) -> Node:
+    """A mask that is shorter than the keys hides the last of them, unless it broadcasts."""
+    covered = mask.shape[-1] if mask.rank else keys
+    if covered == keys or (covered == 1 and opset < 24):
+        return mask
+    if covered > keys:
+        raise ValueError(f"its mask covers {covered} keys, and it has {keys}")
+    if covered == 1 and not has_lengths:
+        raise ValueError(
+            f"opset {opset} lets a mask for one key be either broadcast or padded; expand the mask to all {keys} keys"
+        )
+    return indexing.pad(t, mask, -1, 0, keys - covered, value=0 if mask.kind == "bool" else -math.inf)
+
+
 def _attention(
     t: Tracer,
     query: Node,
@@ -43,12 +57,13 @@ def _attention(
     right_window_size: int = -1,
     qk_matmul_output_mode: int = 0,
     softmax_precision: int = 0,
+    opset: int,
 ) -> list[Node]:
     key = _after(t, past_key, _split_heads(t, key, kv_num_heads))
     value = _after(t, past_value, _split_heads(t, value, kv_num_heads))
     queries, keys, masks = query.shape[-2], key.shape[2], []
     if mask:
-        masks.append(indexing.pad(t, mask, -1, 0, keys - mask.shape[-1], value=0 if mask.kind == "bool" else -math.inf))
+        masks.append(_mask_over_keys(t, mask, keys, opset, has_lengths=lengths is not None))
     offset: Value = past_key.shape[2] if past_key else 0
     if lengths:
         lengths = t.reshape(lengths, [-1, 1, 1, 1])
@@ -91,12 +106,22 @@ def _rotary_embedding(
 
 
 def _runtime_rotary_embedding(
-    t: Tracer, x: Node, positions: Node, cos: Node, sin: Node, *, num_heads: int = 0, **attributes: int
+    t: Tracer,
+    x: Node,
+    positions: Node,
+    cos: Node,
+    sin: Node,
+    *,
+    num_heads: int = 0,
+    interleaved: int = 0,
+    rotary_embedding_dim: int = 0,
 ) -> Node:
     if positions.size == 1:  # that of the first token
         positions = t.apply("add", t.reshape(positions, [1, 1]), t.literal(np.arange(x.shape[-2])))
     heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
-    return _rotary_embedding(t, x, cos, sin, positions, num_heads=heads, **attributes)
+    return _rotary_embedding(
+        t, x, cos, sin, positions, num_heads=heads, interleaved=interleaved, rotary_embedding_dim=rotary_embedding_dim
+    )
 
 
 def _group_query_attention(
@@ -126,31 +151,50 @@ def _group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 0,
+    k_norm_epsilon: float = 0,
     smooth_softmax: int = -1,
+    causal: int = 1,
 ) -> list[Node]:
-    if head_sink or smooth_softmax > 0 or k_scale or v_scale:
-        raise ValueError("it may have neither sinks nor a quantized cache")
+    if head_sink or smooth_softmax > 0:
+        raise ValueError("it has attention sinks ('head_sink' or 'smooth_softmax')")
+    if k_scale or v_scale:
+        raise ValueError("its cache is quantized ('k_scale' or 'v_scale')")
+    if do_rotary and not (cos and sin):
+        raise ValueError("its attribute 'do_rotary' is 1, and it has no tables of cosines and sines")
+    if local_window_size == 0 or (local_window_size > 0 and not causal):
+        raise ValueError(f"its attribute 'local_window_size' is {local_window_size}, with 'causal' {causal}")
     if not key or not value:
         dim = query.shape[-1] // (num_heads + 2 * kv_num_heads)
         query, key, value = composites.split(t, query, [n * dim for n in (num_heads, kv_num_heads, kv_num_heads)], -1)
     new, past = query.shape[1], past_key.shape[2] if past_key else 0
     if last_positions.varies or set(t.integers(last_positions)) != {past + new - 1}:
         raise ValueError("it must be part of a decoder, and its lengths be those of its cache and its new tokens")
+    if not total_length.varies and t.integers(total_length) != [past + new]:
+        raise ValueError(f"its total length is {t.integers(total_length)}, and it has {past + new} keys")
+    if not positions:
+        positions = t.literal(np.arange(past, past + new)[None])
+    elif not past:
+        # In a first prompt, ONNX Runtime counts on from the first position of the first sequence.
+        first = t.slice(t.reshape(positions, [1, -1]), 1, 0, 1)
+        positions = t.apply("add", first, t.literal(np.arange(new)))
 
-    def prepared(x: Node, heads: int, gain: Node | None) -> Node:
+    def prepared(x: Node, heads: int, gain: Node | None, epsilon: float) -> Node:
         x = _split_heads(t, x, heads)
-        x = composites.norm(t, x, -1, qk_norm_epsilon, gain, None, centered=False) if gain else x
+        x = composites.norm(t, x, -1, epsilon or qk_norm_epsilon, gain, None, centered=False) if gain else x
         if not do_rotary or not cos or not sin:
             return x
-        at = positions or t.literal(np.arange(past, past + new)[None])
         return _rotary_embedding(
-            t, x, cos, sin, at, interleaved=rotary_interleaved, rotary_embedding_dim=2 * cos.shape[-1]
+            t, x, cos, sin, positions, interleaved=rotary_interleaved, rotary_embedding_dim=2 * cos.shape[-1]
         )
 
-    key = _after(t, past_key, prepared(key, kv_num_heads, key_gain))
+    key = _after(t, past_key, prepared(key, kv_num_heads, key_gain, k_norm_epsilon))
     value = _after(t, past_value, _split_heads(t, value, kv_num_heads))
-    masks = [*([bias] if bias else []), composites.band(t, new, past + new, past, max(local_window_size - 1, -1))]
-    result = composites.attention(t, prepared(query, num_heads, query_gain), key, value, masks, scale or None, softcap)
+    masks = [bias] if bias else []
+    if causal:
+        masks.append(composites.band(t, new, past + new, past, max(local_window_size - 1, -1)))
+    query = prepared(query, num_heads, query_gain, q_norm_epsilon)
+    result = composites.attention(t, query, key, value, masks, scale or None, softcap)
     return [_join_heads(t, result), key, value]
 
 

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from mpkc.frontend import composites, indexing, onnx_attention, sorting, windows
+from mpkc.frontend import composites, indexing, onnx_attention, onnx_images, sorting
 from mpkc.frontend.einsum import einsum
 from mpkc.frontend.node import WIDE_TYPES, Node, kind_of
+from mpkc.frontend.onnx_attributes import require_one_of
 from mpkc.frontend.tracer import Tracer, axis_of
-from mpkc.frontend.windows import Window
 
 Lowering = Callable[..., Node | Sequence[Node]]
 
+# As the end of a slice, these mean "to the end" in ONNX Runtime, even where the step is negative.
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
-def _ints(t: Tracer, value: Node | Sequence[int]) -> list[int]:
-    """Later opsets moved many attributes to inputs."""
-    return t.integers(value) if isinstance(value, Node) else list(value)
+
+def _ints(t: Tracer, value: Node | Sequence[int] | None) -> list[int]:
+    """Later opsets moved many attributes to inputs. One that is left out gives an empty list, and means the same."""
+    return t.integers(value) if isinstance(value, Node) else list(value or ())
 
 
 def _function(name: str) -> Lowering:
@@ -32,7 +35,7 @@ def _folded(name: str) -> Lowering:
 
 def _reduction(how: str | Callable[[Tracer, Node, Sequence[int]], Node]) -> Lowering:
     def lower(t: Tracer, x: Node, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Node:
-        chosen = _ints(t, axes or [])
+        chosen = _ints(t, axes)
         if noop_with_empty_axes and not chosen:
             x, chosen, keepdims = composites.unsqueeze(t, x, [0]), [0], 0
         reduced = t.reduce(how, x, chosen) if isinstance(how, str) else how(t, x, chosen)
@@ -42,8 +45,10 @@ def _reduction(how: str | Callable[[Tracer, Node, Sequence[int]], Node]) -> Lowe
 
 
 def _constant(t: Tracer, **attribute: Any) -> Node:
-    (value,) = attribute.values()
-    return t.node_of(value)
+    ((name, value),) = attribute.items()
+    if name == "value_string":
+        raise ValueError("it holds a string")
+    return t.literal(np.array(value, np.int64)) if name == "value_ints" else t.node_of(value)
 
 
 def _constant_of_shape(t: Tracer, shape: Node, *, value: Node | None = None) -> Node:
@@ -63,14 +68,20 @@ def _reshape(t: Tracer, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
 
 def _slice(t: Tracer, x: Node, starts: Any, ends: Any, axes: Any = None, steps: Node | None = None) -> Node:
     firsts = _ints(t, starts)
-    chosen, strides = _ints(t, axes or range(len(firsts))), _ints(t, steps or [1] * len(firsts))
+    chosen = _ints(t, axes) or range(len(firsts))
+    strides = _ints(t, steps) or [1] * len(firsts)
     for axis, start, end, step in zip(chosen, firsts, _ints(t, ends), strides, strict=True):
-        x = t.slice(x, axis, max(start, -x.shape[axis]), end, step)
+        x = t.slice(x, axis, max(start, -x.shape[axis]), None if end in _OPEN_ENDS else end, step)
     return x
 
 
 def _split(t: Tracer, x: Node, split: Any = None, *, axis: int = 0, num_outputs: int) -> list[Node]:
-    return composites.split(t, x, _ints(t, split) if split else -(-x.shape[axis] // num_outputs), axis)
+    length = x.shape[axis]
+    part = -(-length // num_outputs)
+    sizes = _ints(t, split) or [part] * (num_outputs - 1) + [length - part * (num_outputs - 1)]
+    if sum(sizes) != length or min(sizes) < 0:
+        raise ValueError(f"an axis of length {length} can't be split into {sizes}")
+    return composites.split(t, x, sizes, axis)
 
 
 def _components(t: Tracer, indices: Node) -> list[Node]:
@@ -96,7 +107,7 @@ def _gemm(
 ) -> Node:
     a, b = composites.swap_axes(t, a) if transA else a, composites.swap_axes(t, b) if transB else b
     product = t.apply("mul", t.matmul(a, b), alpha)
-    return t.apply("add", product, t.apply("mul", c, beta)) if c else product
+    return t.apply("add", product, t.apply("mul", c, beta)) if c and beta else product
 
 
 def _softmax(along: Callable[[Tracer, Node, int], Node]) -> Lowering:
@@ -104,7 +115,7 @@ def _softmax(along: Callable[[Tracer, Node, int], Node]) -> Lowering:
         axis = axis_of(axis if axis is not None else -1 if opset >= 13 else 1, x.rank)
         if opset >= 13 or axis == x.rank - 1:
             return along(t, x, axis)
-        return t.reshape(along(t, t.reshape(x, (*x.shape[:axis], -1)), -1), x.shape)
+        return t.reshape(along(t, t.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:]))), -1), x.shape)
 
     return lower
 
@@ -137,8 +148,7 @@ def _scatter_elements(
 
 
 def _adds(reduction: str) -> bool:
-    if reduction not in ("none", "add"):
-        raise ValueError("'reduction' must be 'none' or 'add'")
+    require_one_of("reduction", reduction, ["none", "add"])
     return reduction == "add"
 
 
@@ -156,6 +166,8 @@ def _one_hot(t: Tracer, places: Node, depth: Node, values: Node, *, axis: int = 
 def _tensor_scatter(
     t: Tracer, cache: Node, new: Node, starts: Node | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Node:
+    require_one_of("mode", mode, ["linear", "circular"])
+
     def put(batch: int) -> Node:
         places = t.literal(np.arange(new.shape[axis]))
         places = t.apply("add", places, t.slice(starts, 0, batch, batch + 1)) if starts else places
@@ -168,9 +180,12 @@ def _tensor_scatter(
 def _pad(
     t: Tracer, x: Node, pads: Node, value: Node | None = None, axes: Node | None = None, *, mode: str = "constant"
 ) -> Node:
-    sizes, chosen = t.integers(pads), _ints(t, axes or range(x.rank))
-    for axis, before, after in zip(chosen, sizes, sizes[len(chosen) :], strict=False):
-        x = indexing.pad(t, x, axis, before, after, mode, t.reshape(value, []) if value else 0)
+    require_one_of("mode", mode, ["constant", "reflect", "edge", "wrap"])
+    sizes = t.integers(pads)
+    chosen = _ints(t, axes) if axes else range(x.rank)
+    fill = t.reshape(value, []) if value and value.size else 0
+    for axis, before, after in zip(chosen, sizes[: len(chosen)], sizes[len(chosen) :], strict=True):
+        x = indexing.pad(t, x, axis, before, after, mode, fill)
     return x
 
 
@@ -190,31 +205,19 @@ def _arg(sign: int) -> Lowering:
     return lower
 
 
-def _window(
-    x: Node,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    ceil_mode: int = 0,
-) -> Window:
-    _require(ceil_mode=(ceil_mode, 0))
-    ones = [1] * len(kernel_shape)
-    window = Window(kernel_shape, strides or ones, dilations or ones, pads or [0] * 2 * len(ones))
-    return window.keeping_size(x, auto_pad == "SAME_UPPER") if auto_pad.startswith("SAME") else window
-
-
-def _conv(t: Tracer, x: Node, weight: Node, bias: Node | None = None, *, group: int = 1, **window: Any) -> Node:
-    window["kernel_shape"] = weight.shape[2:]
-    return windows.convolve(t, x, weight, bias, _window(x, **window), group)
-
-
 def _batch_norm(
-    t: Tracer, x: Node, *values: Node, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0
+    t: Tracer,
+    x: Node,
+    *values: Node,
+    epsilon: float = 1e-5,
+    momentum: float = 0,
+    training_mode: int = 0,
+    num_outputs: int,
 ) -> Node:
     gain, bias, mean, variance = values
-    return composites.batch_norm(t, composites.unless_training(x, training_mode), gain, bias, mean, variance, epsilon)
+    # Before opset 14, only its further outputs show that it is training.
+    x = composites.unless_training(x, training_mode or num_outputs > 1)
+    return composites.batch_norm(t, x, gain, bias, mean, variance, epsilon)
 
 
 def _group_norm(
@@ -235,10 +238,9 @@ def _lp_normalization(t: Tracer, x: Node, *, axis: int = -1, p: int = 2) -> Node
     return t.apply("where", t.apply("equal", length, 0.0), 0.0, t.apply("div", x, length))
 
 
-def _require(**attributes: tuple[Any, Any]) -> None:
-    for name, (given, only) in attributes.items():
-        if given != only:
-            raise ValueError(f"'{name}' must be {only!r}")
+def _gelu(t: Tracer, x: Node, *, approximate: str = "none") -> Node:
+    require_one_of("approximate", approximate, ["none", "tanh"])
+    return composites.gelu(t, x, approximate)
 
 
 def _dropout(t: Tracer, x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> list[Node]:
@@ -251,7 +253,7 @@ _SAME_NAME += ["Floor", "Ceil", "Round", "Less", "Equal", "Not", "And", "Or", "W
 
 OPERATORS: dict[str, Lowering] = {
     **{name: _function(name.lower()) for name in _SAME_NAME},
-    **{f"Reduce{name}": _reduction(name.lower()) for name in ("Mean", "Sum", "Prod", "Max", "Min")},
+    **{f"Reduce{name}": _reduction(name.lower()) for name in ("Sum", "Prod", "Max", "Min")},
     "Div": lambda t, a, b: t.apply("div" if a.kind == "float" else "trunc_div", a, b),
     "Pow": lambda t, a, b: t.cast(t.apply("pow", a, b), a.kind),
     "Mod": lambda t, a, b, *, fmod=0: t.apply("fmod" if fmod else "mod", a, b),
@@ -279,10 +281,10 @@ OPERATORS: dict[str, Lowering] = {
     "HardSigmoid": lambda t, x, *, alpha=0.2, beta=0.5: composites.hard_sigmoid(t, x, alpha, beta),
     "HardSwish": lambda t, x: t.apply("mul", x, composites.hard_sigmoid(t, x)),
     "Clip": lambda t, x, min=None, max=None: composites.clamp(t, x, min, max),
-    "Gelu": lambda t, x, *, approximate="none": composites.gelu(t, x, approximate),
+    "Gelu": _gelu,
     "Swish": lambda t, x, *, alpha=1.0: composites.silu(t, x, alpha),
     "SwiGLU": lambda t, a, b, *, alpha=1.0: t.apply("mul", composites.silu(t, a, alpha), b),
-    "GeGLU": lambda t, a, b, *, approximate="none": t.apply("mul", composites.gelu(t, a, approximate), b),
+    "GeGLU": lambda t, a, b, *, approximate="none": t.apply("mul", _gelu(t, a, approximate=approximate), b),
     "Identity": lambda t, x: x,
     "Dropout": _dropout,
     "Cast": _cast,
@@ -294,7 +296,7 @@ OPERATORS: dict[str, Lowering] = {
     "Range": lambda t, *bounds, stash_type=1: t.literal(np.arange(*(t.dense(x).item() for x in bounds))),
     "Reshape": _reshape,
     "Flatten": lambda t, x, *, axis=1: t.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])]),
-    "Squeeze": lambda t, x, axes=None: composites.squeeze(t, x, _ints(t, axes) if axes else None),
+    "Squeeze": lambda t, x, axes=None: composites.squeeze(t, x, _ints(t, axes) or None),
     "Unsqueeze": lambda t, x, axes: composites.unsqueeze(t, x, _ints(t, axes)),
     "Transpose": lambda t, x, *, perm=None: t.transpose(x, perm or reversed(range(x.rank))),
     "Expand": lambda t, x, shape: t.broadcast(x, t.integers(shape)),
@@ -306,6 +308,7 @@ OPERATORS: dict[str, Lowering] = {
     "Gather": lambda t, x, indices, *, axis=0: t.take(x, indices, axis),
     "GatherElements": lambda t, x, indices, *, axis=0: t.index(x, indexing.along_axis(t, indices, axis)),
     "GatherND": _gather_nd,
+    "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "TensorScatter": _tensor_scatter,
@@ -316,6 +319,8 @@ OPERATORS: dict[str, Lowering] = {
     "CumSum": _cumsum,
     "ArgMax": _arg(1),
     "ArgMin": _arg(-1),
+    # ONNX Runtime gives 0 for the mean of nothing, which the standard leaves undefined.
+    "ReduceMean": _reduction(lambda t, x, axes: t.reduce("mean" if x.size else "sum", x, axes)),
     "ReduceL1": _reduction(lambda t, x, axes: composites.vector_norm(t, x, 1, axes)),
     "ReduceL2": _reduction(lambda t, x, axes: composites.vector_norm(t, x, 2, axes)),
     "ReduceSumSquare": _reduction(lambda t, x, axes: t.reduce("sum", t.apply("mul", x, x), axes)),
@@ -324,13 +329,6 @@ OPERATORS: dict[str, Lowering] = {
     "MatMul": lambda t, a, b: t.matmul(a, b),
     "Gemm": _gemm,
     "Einsum": lambda t, *inputs, equation: einsum(t, equation, inputs),
-    "Conv": _conv,
-    "MaxPool": lambda t, x, *, storage_order=0, **window: windows.max_pool(t, x, _window(x, **window)),
-    "AveragePool": lambda t, x, *, count_include_pad=0, **window: windows.average_pool(
-        t, x, _window(x, **window), bool(count_include_pad)
-    ),
-    "GlobalAveragePool": lambda t, x: t.reduce("mean", x, range(2, x.rank)),
-    "GlobalMaxPool": lambda t, x: t.reduce("max", x, range(2, x.rank)),
     "Softmax": _softmax(lambda t, x, axis: t.along("softmax", x, axis)),
     "LogSoftmax": _softmax(composites.log_softmax),
     "LayerNormalization": _norm(centered=True),
@@ -343,4 +341,5 @@ OPERATORS: dict[str, Lowering] = {
     ),
     "LpNormalization": _lp_normalization,
     **onnx_attention.OPERATORS,
+    **onnx_images.OPERATORS,
 }

@@ -1,7 +1,7 @@
 """Expands the block-quantized weights of ONNX Runtime's operators. Each is read only when it is needed."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from mpkc.ir.values import Array, Weight
 MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 
 
-def expand_all(steps: Sequence[Step], tensors: dict[str, Weight]) -> list[Step]:
+def expand_all(steps: Sequence[Step], tensors: MutableMapping[str, Weight]) -> list[Step]:
     """Adds the expanded weights to `tensors`."""
     # A tied embedding reads the head's bytes in another shape.
     reshaped = {step.results[0]: step.arguments[0] for step in steps if step.operator == "Reshape"}
@@ -47,9 +47,11 @@ def _expand(step: Step, tensors: Mapping[str, Weight]) -> tuple[Step, Weight]:
     rows = attributes.pop("N") if "N" in attributes else tensors[scales].shape[0]
     require(rows > 0 and block > 0, "its sizes must be positive")
     columns = attributes.pop("K", math.prod(tensors[packed].shape) // rows * 8 // bits)
-    usual = {"gather_axis": 0, "quantize_axis": 1, "weight_prepacked": 0}
-    odd = [name for name, value in attributes.items() if name != "accuracy_level" and usual.get(name) != value]
-    require(not odd and not groups, f"its '{(odd or ['g_idx'])[0]}' is unusual")
+    attributes.pop("accuracy_level", None)  # It allows a coarser product, and doesn't demand one.
+    implemented = {"gather_axis": (0, -2), "quantize_axis": (1, -1), "weight_prepacked": (0,)}
+    for name, value in attributes.items():
+        require(value in implemented.get(name, ()), f"its attribute '{name}' is {value!r}")
+    require(not groups, "its input 'g_idx' reorders its blocks")
     blocks = -(-columns // block)
     sizes = [math.prod(tensors[name].shape) for name in (packed, scales)]
     require(sizes[0] * 8 >= rows * columns * bits and sizes[1] == rows * blocks, "its weights don't fit its sizes")
