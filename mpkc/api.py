@@ -3,9 +3,7 @@
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
@@ -119,7 +117,9 @@ def compile(
     imported = import_model(os.fspath(model), max_context, dims, shapes, random_weights, dtype)
     if tp > 1 and not imported.graph.is_decoder:
         raise UnsupportedError("--tp splits decoders, and this model is not one")
-    dtype = dtype or _own_dtype(imported.graph)
+    if not dtype:
+        _note_rounding(imported.graph)
+    dtype = imported.graph.dtype
     launch = launch or "aot"  # it measures fastest for every bucket; see docs/performance.md
     key = tuning_key(imported.graph, target.arch, dtype, launch) if imported.graph.is_decoder and tp == 1 else None
     if key and tuning is None:
@@ -216,11 +216,10 @@ def _sizes(dimension: str, given: Any) -> list[int]:
     return [as_integer(name, size, 64) for size in sizes]
 
 
-def _own_dtype(graph: "Graph") -> str:
-    sizes: Counter[str] = Counter()
-    for weight in graph.weights():
-        sizes[weight.dtype] += 0 if weight.derived else prod(weight.shape)
-    stored = max(sizes, key=sizes.__getitem__, default="float32")
-    if stored not in ("bfloat16", "float16"):
-        log.warning("the model is %s, and is compiled as bf16; --dtype fp16 keeps more digits, and fp32 all", stored)
-    return "fp16" if stored == "float16" else "bf16"
+def _note_rounding(graph: "Graph") -> None:
+    matrices = (constant for constant in graph.constants() if constant.kind in ("matrix", "rows"))
+    if graph.dtype == "bf16" and any(matrix.pieces[0].weight.dtype == "float32" for matrix in matrices):
+        log.warning(
+            "the model is float32, and is compiled as bf16: its matmuls round their operands, as under autocast. "
+            "--dtype fp16 keeps more digits, and fp32 all"
+        )

@@ -16,6 +16,7 @@ from mpkc.ir.tgraph import TGraph
 from mpkc.ir.values import ceil_div
 from mpkc.passes.add_sampling import add_sampling
 from mpkc.passes.apply_choices import apply_choices
+from mpkc.passes.assign_storage import assign_storage
 from mpkc.passes.balance_statically import balance_statically
 from mpkc.passes.form_waves import form_waves
 from mpkc.passes.fuse_events import fuse_events
@@ -44,7 +45,7 @@ from mpkc.target import Balance, Launch, Target
 
 log = logging.getLogger("mpkc")
 
-GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, add_sampling, place_experts)
+GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, assign_storage, add_sampling, place_experts)
 EXACT_PASSES = (tie_weights, fuse_formulas, pack_qkv, make_exact)
 TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, linearize)
 UNTUNED = Choices()

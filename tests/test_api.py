@@ -113,7 +113,7 @@ def test_a_plain_model_takes_any_kind_of_tensor(arch, compile_model, tmp_path):
         np.testing.assert_array_equal(ours.run({source: given})[result], first)
     into = torch.zeros(2, 9, 5, dtype=torch.bfloat16, device=device)
     assert ours.run({source: x}, outputs={result: into})[result] is into
-    np.testing.assert_array_equal(into.float().cpu(), first)
+    assert torch.equal(into.cpu(), torch.from_numpy(first).bfloat16())
     assert ours.run({source: x[:0]})[result].shape == (0, 9, 5)
 
     for inputs, outputs, message in [

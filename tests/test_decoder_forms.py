@@ -265,5 +265,5 @@ def test_onnx_runtimes_fused_and_quantized_operators(tmp_path, caplog):
 def test_float32_refuses_a_table_past_32_bit_indices(tmp_path):
     sizes = {"hidden_size": 2048, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 32}
     transformers.LlamaConfig(vocab_size=2**20 + 8, **sizes).save_pretrained(tmp_path)
-    with pytest.raises(UnsupportedError, match="too large for --dtype fp32"):
+    with pytest.raises(UnsupportedError, match="too large for float32"):
         mpkc.compile(tmp_path, tmp_path / "out", arch="host", dtype="fp32", max_context=8, random_weights=True)

@@ -206,6 +206,18 @@ def test_an_encoder_takes_the_sizes_that_it_was_compiled_for(arch, tmp_path):
     assert max(map(worst_error, ours.run({"ids": ids, "mask": mask}).values(), model(ids, mask))) < TOLERANCE["fp16"]
 
 
+def test_a_negative_index_counts_from_the_end_only_where_it_does_in_pytorch(compile_model, tmp_path):
+    places = torch.tensor([1, 2])
+    model = fixed(
+        lambda self, a, b: (self.table.weight[a] + self.table(b),), places, places.clone(), table=nn.Embedding(5, 4)
+    )
+    ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out"))
+    (got,) = ours.run(dict(zip(ours.inputs, (-places, places), strict=True))).values()
+    np.testing.assert_allclose(got, model(-places, places)[0])
+    with pytest.raises(InputError, match="index is out of range"):
+        ours.run(dict(zip(ours.inputs, (places, -places), strict=True)))
+
+
 @pytest.mark.thorough
 def test_a_large_mask_stays_finite_in_fp16(compile_model, tmp_path):
     def function(self, x):

@@ -105,6 +105,7 @@ def test_it_says_why_work_was_not_fused(tmp_path):
         return self.second(hidden) + normed, torch.tanh(hidden)
 
     model = Plain(function, 8, norm=nn.LayerNorm(8), first=nn.Linear(8, 8), second=nn.Linear(8, 8))
+    model.bfloat16().example = lambda: (torch.randn(3, 8).bfloat16(),)
     folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", arch="host", build=False)
     reasons = {own["kind"]: own["not_fused"] for own in summary_of(folder)["recognised"] if own["not_fused"]}
     assert reasons == {

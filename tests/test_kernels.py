@@ -71,7 +71,7 @@ def test_every_elementwise_function(compile_model, tmp_path):
 
 @pytest.mark.parametrize(("dtype", "numpy_type"), [("bf16", ml_dtypes.bfloat16), ("fp16", np.float16)])
 def test_rounding_is_to_nearest_even(dtype, numpy_type, compile_model, tmp_path):
-    model = Plain(lambda self, x: -x, 1 << 16)
+    model = Plain(lambda self, x: -x.to(getattr(torch, np.dtype(numpy_type).name)), 1 << 16)
     ours = mpkc.load(compile_model(save_pt2(model, tmp_path), tmp_path / "out", dtype=dtype))
     with np.errstate(all="ignore"):
         every = np.arange(1 << 16, dtype=np.uint16).view(numpy_type).astype(np.float32)

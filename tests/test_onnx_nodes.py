@@ -40,7 +40,7 @@ def check(case, path):
     program = import_onnx(path)
     for inputs, outputs in case.data_sets:
         inputs, outputs = list(map(as_array, inputs)), list(map(as_array, outputs))
-        # The expected values were computed in 16 bits, or rounded to them, and mpkc drops such rounding.
+        # The expected values were computed in 16 bits, or rounded to them, and mpkc may keep more digits.
         coarse = any(x.dtype.name in ("float16", "bfloat16") for x in inputs + outputs)
         precise = any(x.dtype == np.float64 for x in inputs)
         for got, want in zip(traced(program, *inputs, precise=precise), outputs, strict=True):

@@ -3,11 +3,13 @@
 import copy
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from commands import fail, invoke, succeed
-from models import Decoder, Plain, save_pt2, sequential
+from models import Decoder, Plain, fixed, save_pt2, sequential
 from torch import nn
 
 import mpkc
@@ -63,3 +65,18 @@ def test_an_overflow_is_found_where_it_begins(is_general, compile_model, tmp_pat
 def test_what_cannot_be_compared_is_refused(decoder_folder, tmp_path):
     assert "inputs or outputs differ" in fail("verify", decoder_folder, save_pt2(sequential(nn.Linear(3, 3)), tmp_path))
     assert "another graph" in mpkc.verify(decoder_folder, save_pt2(Decoder(layers=1), tmp_path)).parting
+
+
+def test_the_reference_has_the_graphs_own_types_and_writes(compile_model, tmp_path):
+    def function(self, x, rounds):
+        y = x + 1000
+        y[0] = 5
+        return y - (y.half().float() if rounds else y.floor())
+
+    paths = {}
+    for rounds in (True, False):
+        (folder := tmp_path / str(rounds)).mkdir()
+        paths[rounds] = save_pt2(fixed(partial(function, rounds=rounds), torch.randn(3, 40)), folder)
+    folder = compile_model(paths[True], tmp_path / "out", dtype="fp32")
+    assert mpkc.verify(folder, paths[True]).parting is None
+    assert mpkc.verify(folder, paths[False]).parting

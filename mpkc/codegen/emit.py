@@ -57,7 +57,7 @@ def emit(
         build_id = digest.hexdigest()[:32]
         (scratch / "graph.bin").write_bytes(blob.assemble(sections, build_id))
         layout = _runtime.layout_checksum(str(scratch / "graph.bin"))
-        source.write_identity(scratch, library, build_id, layout)
+        source.write_identity(scratch, plan.graph, library, build_id, layout)
         write_report(scratch, plan, build_id, notes)
 
         for path in tokenizer_files:

@@ -77,7 +77,7 @@ class _Printer:
         tensor = self.tensors[slot]
         element, access = _ELEMENTS[tensor.element], "buffer"
         if isinstance(tensor, Activation) and not tensor.rows:
-            in_panels = isinstance(self.operator, Generated) and self.operator.wide
+            in_panels = self.operator.wide and tensor.element != "fp32"
             element, access = f"{element}, {tensor.width}", "panel_row" if in_panels else "row_of"
         elif isinstance(tensor, Activation) and tensor.port:
             access = "port"
@@ -147,6 +147,9 @@ class _Printer:
                 return f"{_KINDS[part.kind]}({names[0]})"
             case "mul" if part.kind == "float":
                 return f"ptx::multiply({names[0]}, {names[1]})"
+            case "add" | "sub" | "mul" | "neg" if part.kind == "int":
+                # Unsigned arithmetic wraps around, where a signed overflow would be undefined.
+                return f"int64_t({FUNCTIONS[part.op].cuda.format(*(f'uint64_t({name})' for name in names))})"
         if not all(own.bounds for own in part.args) or part.kind != "bool":
             names = [
                 f"int64_t({name})" if own.kind == "int" and own.bounds else name

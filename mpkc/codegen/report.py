@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.elementwise import Elementwise
@@ -29,14 +30,14 @@ def write_report(folder: Path, plan: Plan, build_id: str, notes: Sequence[str]) 
             own.streamed.size_in_bytes * own.router.chosen // own.router.experts for own in experts
         ),
         "graphs": [
-            {"passes": [stage._asdict() for stage in bucket.stages], "operators": _operators(bucket, plan.dtype)}
+            {"passes": [stage._asdict() for stage in bucket.stages], "operators": _operators(bucket)}
             for bucket in plan.buckets
         ],
     }
     (folder / REPORT).write_text(json.dumps(report) + "\n")
 
 
-def _operators(bucket: Bucket, dtype: str) -> list[dict[str, Any]]:
+def _operators(bucket: Bucket) -> list[dict[str, Any]]:
     operators, users = bucket.graph.operators, bucket.graph.users()
     places = {operator.output: place for place, operator in enumerate(operators)}
     entries = []
@@ -45,7 +46,7 @@ def _operators(bucket: Bucket, dtype: str) -> list[dict[str, Any]]:
         entries.append(
             {
                 "traits": ", ".join(operator.traits()),
-                "not_fused": _obstacle(operator, users, [operators[own] for own in inputs], dtype) or "",
+                "not_fused": _obstacle(operator, users, [operators[own] for own in inputs], bucket.graph) or "",
                 "ir": str(operator)[:MOST_TEXT],
                 "inputs": inputs,
             }
@@ -54,18 +55,18 @@ def _operators(bucket: Bucket, dtype: str) -> list[dict[str, Any]]:
 
 
 def _obstacle(
-    operator: Operator, users: Mapping[Activation, list[Operator]], producers: list[Operator], dtype: str
+    operator: Operator, users: Mapping[Activation, list[Operator]], producers: list[Operator], graph: Graph
 ) -> str | None:
     """Why light work has tasks of its own."""
     if isinstance(operator, Norm):
         if isinstance(operator, Wide):
             return "with many rows, each tile of a linear would compute it again"
-        return fuse_norms.obstacle(operator, users[operator.output])
+        return fuse_norms.obstacle(operator, users[operator.output], graph)
     if isinstance(operator, Elementwise):
         return fuse_formulas.obstacle(operator, users, producers)
     if not isinstance(operator, Generated):
         return None
-    if dtype == "fp32":
+    if graph.dtype == "fp32":
         return "the fused tasks hold 16-bit elements alone"
     if operator.output.port:
         return "it stores a result in the caller's tensor"

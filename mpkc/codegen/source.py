@@ -1,5 +1,6 @@
 """Renders the CUDA source: an instantiation of a task template for each distinct operator."""
 
+import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +10,10 @@ import jinja2
 from mpkc.codegen.expressions import literal, members
 from mpkc.codegen.toolchain import needs_nvshmem
 from mpkc.files import ASSETS
+from mpkc.ir.conditions import as_cpp, as_text
 from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
 from mpkc.ir.functions import FUNCTIONS
+from mpkc.ir.graph import Graph
 from mpkc.ir.operator import FormulaOperator, Operator
 from mpkc.ops.generated import ExpressionOperator
 from mpkc.plan import Plan
@@ -106,9 +109,20 @@ def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> 
     )
 
 
-def write_identity(folder: Path, library: str, build_id: str, layout_checksum: int) -> None:
-    """What ties the library to its graph.bin, and lets CMake find it."""
-    (folder / "src/build_id.cu").write_text(render("build_id.cu", build_id=build_id, layout_checksum=layout_checksum))
+def write_identity(folder: Path, graph: Graph, library: str, build_id: str, layout_checksum: int) -> None:
+    """What ties the library to its graph.bin and to the sizes that it may take, and lets CMake find it."""
+    # The name of an input stays plain text inside a string.
+    conditions = [
+        (as_cpp(term), re.sub(r"[^\w .,()<>=!+*/%-]", "_", as_text(term), flags=re.ASCII)) for term in graph.conditions
+    ]
+    identity = render(
+        "build_id.cu",
+        build_id=build_id,
+        layout_checksum=layout_checksum,
+        leading_rank=graph.leading_rank,
+        conditions=conditions,
+    )
+    (folder / "src/build_id.cu").write_text(identity)
     name = library.removeprefix("lib").removesuffix(".so")
     (folder / "cmake").mkdir()
     (folder / f"cmake/{name}Config.cmake").write_text(render("Config.cmake", name=name, library=library))

@@ -71,7 +71,9 @@ def _copy(weight: Weight, dtype: np.dtype[Any], file: BinaryIO) -> int:
         with np.errstate(over="ignore"):
             converted = np.ascontiguousarray(chunk, dtype)
         if chunk.dtype != dtype and (np.isinf(converted) & np.isfinite(chunk)).any():
-            raise UnsupportedError(f"the weight '{weight.name}' overflows {dtype.name}; try --dtype bf16")
+            wider = "bf16" if dtype == np.float16 else "fp32"
+            remedy = "" if dtype == np.float32 else f"; try --dtype {wider}"
+            raise UnsupportedError(f"the weight '{weight.name}' overflows {dtype.name}{remedy}")
         data = converted.view(np.uint8)
         checksum += _runtime.checksum(data, first * dtype.itemsize)
         file.write(data.data)

@@ -6,19 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpkc.errors import UnsupportedError
+from mpkc.frontend.folded_weights import noting_folds, pin_weights
 from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.program import Program
 from mpkc.frontend.recognise.decoder import FixedLengthError, NoLogitsError, recognise_decoder
 from mpkc.frontend.recognise.plain import recognise_plain
 from mpkc.frontend.recognise.signature import Signature
 from mpkc.frontend.recognise.sparse import RoutingError, with_experts
-from mpkc.frontend.sizes import Dims, how_to_fix, size_sets
-from mpkc.frontend.sources import open_source
+from mpkc.frontend.sizes import Dims, how_to_fix, require_exported_for, size_sets
+from mpkc.frontend.sources import Source, open_source
 from mpkc.ir.graph import Graph
 
 log = logging.getLogger("mpkc")
 
-AS_GENERAL = "An .onnx or .pt2 export without a cache may compile as a general program: give --dim, not --max-context"
+AS_GENERAL = "Without its cache, the model may compile as a general program: give --dim, not --max-context"
 
 
 @dataclass(frozen=True)
@@ -46,25 +47,23 @@ def import_model(
 ) -> Imported:
     source = open_source(model, random_weights)
     program = source.program
-    sets, exact = size_sets(program, dims, example_shapes), dtype == "fp32"
+    sets = size_sets(program, dims, example_shapes)
     missing, takes_tokens = how_to_fix(program, sets[0]), any(spec.kind != "float" for spec in program.inputs)
     # A decoder or a graph of rows takes any sizes, so a general program is the last resort.
     try:
         if takes_tokens:
-            decoder = recognise_decoder(with_experts(program), sets[0], max_context, source.max_context, exact)
-            stop_tokens = source.stop_tokens(decoder.graph.vocabulary)
-            signature = replace(decoder.signature, program=program)
-            return Imported(program, sets, (decoder.graph,), signature, stop_tokens, source.tokenizer_files)
+            return _as_decoder(source, sets, max_context, dtype)
         if max_context:
             log.warning("--max-context has no effect: the model takes no tokens")
-        # With its sizes known, a general program runs generic tasks on all workers, and keeps more digits.
-        graphs = {recognise_plain(with_experts(program), sizes, exact, is_only_way=bool(missing)) for sizes in sets}
-        if len(graphs) == 1:
-            return Imported(program, sets, tuple(graphs))
-        reason, may_be_decoder = "what it does to a row depends on its sizes", False
+        # With its sizes known, a general program runs generic tasks on all workers.
+        return _as_rows(program, sets, dtype, is_only_way=bool(missing))
     except UnsupportedError as error:
-        if isinstance(error, FixedLengthError):
+        if isinstance(error, FixedLengthError) or not program.is_exported_by_user:
             raise
+        if program.cache_flag:
+            raise UnsupportedError(
+                f"only a decoder may branch on the input '{program.cache_flag}', and {error}"
+            ) from None
         if takes_tokens and (max_context or (missing and program.has_cache)):
             raise error if isinstance(error, RoutingError) else UnsupportedError(f"{error}. {AS_GENERAL}") from None
         reason, may_be_decoder = str(error), takes_tokens and not isinstance(error, NoLogitsError)
@@ -72,11 +71,37 @@ def import_model(
     if missing:
         raise UnsupportedError(f"{missing}. A {kind} would need none, but {reason}")
     try:
-        general = tuple(lower_general(program, sizes, dtype) for sizes in sets)
+        general = _as_general(program, sets, dtype)
     except UnsupportedError as error:
         if not may_be_decoder or str(error) == reason:
             raise
         raise UnsupportedError(f"as a decoder, {reason}. As a general program, {error}") from error
     if may_be_decoder:
         log.warning("the model is compiled as a general program, which can't generate; as a decoder, %s", reason)
-    return Imported(program, sets, general, notes=(f"as a {kind}, {reason}",))
+    return replace(general, notes=(f"as a {kind}, {reason}",))
+
+
+def _as_decoder(source: Source, sets: list[dict[str, int]], max_context: int | None, dtype: str | None) -> Imported:
+    program, folded = noting_folds(source.program)
+    decoder = recognise_decoder(with_experts(program), sets[0], max_context, source.max_context, dtype)
+    graph, signature = pin_weights(decoder.graph, folded), replace(decoder.signature, program=source.program)
+    stop_tokens = source.stop_tokens(graph.vocabulary)
+    return Imported(source.program, sets, (graph,), signature, stop_tokens, source.tokenizer_files)
+
+
+def _as_rows(program: Program, sets: list[dict[str, int]], dtype: str | None, is_only_way: bool) -> Imported:
+    require_exported_for(program, sets)
+    noting, folded = noting_folds(program)
+    graphs = {recognise_plain(with_experts(noting), sizes, dtype, is_only_way) for sizes in sets}
+    if len(graphs) > 1:
+        raise UnsupportedError("what it does to a row depends on its sizes")
+    return Imported(program, sets, (pin_weights(graphs.pop(), folded),))
+
+
+def _as_general(program: Program, sets: list[dict[str, int]], dtype: str | None) -> Imported:
+    require_exported_for(program, sets)
+    noting, folded = noting_folds(program)
+    graphs: list[Graph] = []
+    for sizes in sets:
+        graphs.append(lower_general(noting, sizes, graphs[0].dtype if graphs else dtype))
+    return Imported(program, sets, tuple(pin_weights(graph, folded) for graph in graphs))

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from mpkc.errors import UnsupportedError
+from mpkc.frontend import aten_types
 from mpkc.frontend.aliases import Alias, first_tensor, shares_memory, with_base
-from mpkc.frontend.aten_ops import ASSERTIONS, FRESH, PLACEMENT_KEYWORDS, SIZE_FUNCTIONS, VIEWS
+from mpkc.frontend.aten_layers import Lowering
+from mpkc.frontend.aten_ops import ASSERTIONS, FRESH, PLACEMENT_KEYWORDS, SIZE_FUNCTIONS, VIEWS, Dtype
 from mpkc.frontend.node import Node
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
 from mpkc.frontend.tracer import Change, Tracer
+from mpkc.frontend.typed_steps import declared_input, refuse_float64, settled
 from mpkc.limits import MOST_NODES, require_within
 
 # They run a subgraph under a mode that changes no result beyond rounding.
@@ -34,12 +38,32 @@ class AtenGraph:
     inputs: tuple[str, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Any, ...]
+    types: Mapping[str, str]  # of each tensor, by its name
+
+    @cached_property
+    def needed_steps(self) -> list[Step]:
+        """Leaves out the assertions, the switches of modes, and the arithmetic on sizes that only they use."""
+        needed, read = [], set(_names_in(self.outputs))
+        for step in reversed(self.steps):
+            is_unused = step.operator in SIZE_FUNCTIONS and read.isdisjoint([step.name, *step.results])
+            if _short(step.operator) not in ASSERTIONS and step.operator not in MODES and not is_unused:
+                needed.append(step)
+                read.update(_names_in([step.arguments, list(step.keywords.values())]))
+        return needed[::-1]
 
     def all_steps(self) -> Iterator[Step]:
         for step in self.steps:
             yield step
             for argument in step.arguments:
                 yield from argument.all_steps() if isinstance(argument, AtenGraph) else ()
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Ref):
+        yield value.name
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _names_in(item)
 
 
 def make_program(
@@ -51,7 +75,7 @@ def make_program(
 ) -> Program:
     """Each input of the graph is in `stored` or `specs`, or is unused. Some outputs are `written` back to inputs."""
     require_within(sum(1 for _ in graph.all_steps()), MOST_NODES, "the model has {} nodes")
-    refuse_unknown(((step.operator, step.name) for step in graph.all_steps() if not is_known(step.operator)), remedy)
+    refuse_unknown((step for step in graph.all_steps() if not is_known(step.operator)), remedy)
     known = {*stored, *(spec.name for spec in specs)}
     if any(i >= len(graph.outputs) or name not in known for i, name in written.items()):
         raise UnsupportedError("the model changes something that is neither a buffer nor a tensor among its inputs")
@@ -62,10 +86,12 @@ def make_program(
 
     def trace(t: Tracer, inputs: Sequence[Node]) -> list[Node]:
         given = {name: t.states.get(name) or stored_node(t, tensor) for name, tensor in stored.items()}
-        given |= {spec.name: node for spec, node in zip(specs, inputs, strict=True)}
+        given |= {
+            spec.name: declared_input(t, node, graph.types[spec.name]) for spec, node in zip(specs, inputs, strict=True)
+        }
         tensors = {name: Alias(node) for name, node in given.items()}
-        frame = _Frame(t, tensors)
-        frame.run(graph)
+        frame = _Frame(t, graph, tensors)
+        frame.run()
         results = {i: getattr(graph.outputs[i], "name", "") for i in written}
         for name in (*returned, *results.values()):
             if not isinstance(frame.values.get(name), Alias):
@@ -73,7 +99,9 @@ def make_program(
         final = {name: tensor.read() for name, tensor in tensors.items()}
         final |= {name: frame.values[results[i]].read() for i, name in written.items()}
         t.changes = {name: Change(given[name], node) for name, node in final.items() if node is not given[name]}
-        return [frame.values[name].read() for name in returned]
+        outputs = [frame.values[name].read() for name in returned]
+        refuse_float64(t, outputs)
+        return outputs
 
     return Program(tuple(specs), names, trace)
 
@@ -97,6 +125,10 @@ def _nodes(value: Any) -> Any:
     return value.read() if isinstance(value, Alias) else list(map(_nodes, value)) if isinstance(value, list) else value
 
 
+def _listed(result: Any) -> list[Any]:
+    return result if isinstance(result, list) else [result]
+
+
 def _mapped(result: Any, make: Callable[[Node, int | None], Alias]) -> Any:
     if isinstance(result, list):
         return [make(node, index) for index, node in enumerate(result)]
@@ -104,19 +136,16 @@ def _mapped(result: Any, make: Callable[[Node, int | None], Alias]) -> Any:
 
 
 class _Frame:
-    def __init__(self, t: Tracer, values: Mapping[str, Any]) -> None:
-        self.t = t
+    def __init__(self, t: Tracer, graph: AtenGraph, values: Mapping[str, Any]) -> None:
+        self.t, self.graph = t, graph
         self.values = dict(values)
 
-    def run(self, graph: AtenGraph) -> None:
-        for step in graph.steps:
-            if _short(step.operator) not in ASSERTIONS and step.operator not in MODES:
-                with self.t.at(step.operator, step.name):
-                    # The step's own name stands for a whole list, and its results for the items.
-                    self.values[step.name] = result = self._result(step)
-                    self.values.update(
-                        zip(step.results, result if isinstance(result, list) else [result], strict=False)
-                    )
+    def run(self) -> None:
+        for step in self.graph.needed_steps:
+            with self.t.at(step.operator, step.origin):
+                # The step's own name stands for a whole list, and its results for the items.
+                self.values[step.name] = result = self._result(step)
+                self.values.update(zip(step.results, _listed(result), strict=False))
 
     def _resolve(self, value: Any) -> Any:
         if isinstance(value, Ref) and value.name not in self.values:
@@ -130,13 +159,17 @@ class _Frame:
         if step.operator in WRAPPERS:
             return self._run_wrapped(given)
         if not name:
+            self.t.step.arguments = given
             return SIZE_FUNCTIONS[step.operator](*given)
         arguments = _nodes(given)
         keywords = {key: _nodes(self._resolve(v)) for key, v in step.keywords.items() if key not in PLACEMENT_KEYWORDS}
-        lowering = VIEWS.get(name) or FRESH.get(name) or FRESH[_functional(name)]
-        result = call(lowering, self.t, arguments, keywords)
-        if name not in VIEWS and name not in FRESH:
-            given[0].write(self.t, self.t.cast(result, arguments[0].kind))
+        self.t.step.arguments = [*arguments, *keywords.values()]
+        is_in_place = name not in VIEWS and name not in FRESH
+        name = _functional(name) if is_in_place else name
+        lowering = VIEWS.get(name) or FRESH[name]
+        result = self._lowered(step, name, lowering, arguments, keywords)
+        if is_in_place:
+            given[0].write(self.t, result)
             return given[0]
         if (shares := shares_memory(name, step, arguments, result)) is False:
             return _mapped(result, lambda node, _: Alias(node))
@@ -150,8 +183,26 @@ class _Frame:
 
         return _mapped(result, view)
 
+    def _lowered(
+        self, step: Step, name: str, lowering: Lowering, arguments: list[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        """The operator's primitives, under its number types."""
+        t = self.t
+        if not step.result_types or (name in VIEWS and name not in aten_types.CONVERSIONS):
+            return call(lowering, t, arguments, keywords)
+        kinds = [Dtype(dtype).kind for dtype in step.result_types]
+        types = [self.graph.types.get(value.name) if isinstance(value, Ref) else None for value in step.arguments]
+        dtype = aten_types.working_type(name, step.result_types, arguments, types)
+        with t.computing_in(dtype):
+            result = call(lowering, t, aten_types.with_exact_operands(t, name, arguments, types, dtype), keywords)
+            # A lowering may leave out the last results, which only a backward pass needs.
+            nodes = [t.cast(node, kind) for node, kind in zip(_listed(result), kinds, strict=False)]
+            value_types = aten_types.value_types(name, nodes[0], list(filter(None, types)))
+            nodes = settled(t, nodes, step.result_types[: len(nodes)], value_types)
+        return nodes if isinstance(result, list) else nodes[0]
+
     def _run_wrapped(self, arguments: list[Any]) -> list[Any]:
         place, graph = next((i, value) for i, value in enumerate(arguments) if isinstance(value, AtenGraph))
-        frame = _Frame(self.t, dict(zip(graph.inputs, arguments[place + 1 :], strict=True)))
-        frame.run(graph)
+        frame = _Frame(self.t, graph, dict(zip(graph.inputs, arguments[place + 1 :], strict=True)))
+        frame.run()
         return list(frame._resolve(graph.outputs))

@@ -9,12 +9,14 @@ import numpy as np
 
 from mpkc.frontend import aten_layers, composites, indexing, sorting
 from mpkc.frontend.aten_layers import Lowering
+from mpkc.frontend.dtypes import kind_of_type
 from mpkc.frontend.einsum import einsum
 from mpkc.frontend.node import Kind, Node
 from mpkc.frontend.tracer import Tracer, Value, axis_of
 
 # They say where a tensor lives, not what it holds.
 PLACEMENT_KEYWORDS = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "sparse_grad"}
+TORCH_TYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 
 
 class Dtype(str):
@@ -22,11 +24,9 @@ class Dtype(str):
 
     @property
     def kind(self) -> Kind:
-        if self in ("float16", "bfloat16", "float32", "float64"):
-            return "float"
-        if self in ("bool", "int32", "int64"):
-            return "bool" if self == "bool" else "int"
-        raise ValueError(f"tensors of {self} are not supported")
+        if self not in TORCH_TYPES:
+            raise ValueError(f"tensors of {self} are not supported")
+        return kind_of_type(self)
 
 
 def _as(t: Tracer, x: Node, dtype: Dtype | None) -> Node:
@@ -76,16 +76,16 @@ def _arg(t: Tracer, x: Node, dim: int | None = None, keepdim: bool = False) -> N
     return t.reduce("argmax", x, [dim], keepdim)
 
 
-def _negative(t: Tracer, x: Node) -> Node:
-    return t.apply("not" if x.kind == "bool" else "neg", x)
-
-
 def _extreme(name: str) -> Lowering:
     def lower(t: Tracer, x: Node, dim: Any = None, keepdim: bool = False) -> Node | list[Node]:
         if isinstance(dim, Node):
             return t.apply(f"{name}imum", x, dim)
         value = t.reduce(name, x, _axes(dim), keepdim)
-        return value if dim is None else [value, _arg(t, x if name == "max" else _negative(t, x), dim, keepdim)]
+        return (
+            value
+            if dim is None
+            else [value, _arg(t, x if name == "max" else composites.reversed_order(t, x), dim, keepdim)]
+        )
 
     return lower
 
@@ -130,15 +130,24 @@ def _roll(t: Tracer, x: Node, shifts: Sequence[int], dims: Sequence[int] = ()) -
     return x
 
 
+def _non_negative(t: Tracer, index: Node) -> Node:
+    """Most ATen operators reject a negative index, where a primitive would count from the end. It becomes too large."""
+    if index.op == "broadcast":
+        return t.broadcast(_non_negative(t, index.inputs[0]), index.shape)
+    # The host checks a decoder's tokens.
+    is_unchecked = index.varies and not t.is_decoder
+    return t.apply("where", t.apply("less", index, 0), 2**62, index) if is_unchecked else index
+
+
 def _scatter(t: Tracer, x: Node, dim: int, index: Node, source: Value, adds: bool = False) -> Node:
     values = t.node_of(source)
     for axis in range(values.rank):
         values = t.slice(values, axis, 0, index.shape[axis])
-    return indexing.scatter(t, x, index, values, dim, adds)
+    return indexing.scatter(t, x, _non_negative(t, index), values, dim, adds)
 
 
 def _index_add(t: Tracer, x: Node, dim: int, index: Node, source: Node, alpha: float = 1) -> Node:
-    return t.put(x, index, source if alpha == 1 else t.apply("mul", source, alpha), dim, adds=True)
+    return t.put(x, _non_negative(t, index), source if alpha == 1 else t.apply("mul", source, alpha), dim, adds=True)
 
 
 def _sort(t: Tracer, x: Node, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Node]:
@@ -167,7 +176,9 @@ def _one_hot(t: Tracer, x: Node, num_classes: int = -1) -> Node:
     if num_classes < 0:
         raise ValueError("num_classes must be given")
     classes = t.literal(np.arange(num_classes))
-    return t.cast(t.apply("equal", composites.unsqueeze(t, t.take(classes, x, 0), [-1]), classes), "int")
+    return t.cast(
+        t.apply("equal", composites.unsqueeze(t, t.take(classes, _non_negative(t, x), 0), [-1]), classes), "int"
+    )
 
 
 def _round(t: Tracer, x: Node, decimals: int = 0) -> Node:
@@ -292,7 +303,7 @@ FRESH: dict[str, Lowering] = {
     "max": _extreme("max"),
     "min": _extreme("min"),
     "argmax": _arg,
-    "argmin": lambda t, x, *rest, **named: _arg(t, _negative(t, x), *rest, **named),
+    "argmin": lambda t, x, *rest, **named: _arg(t, composites.reversed_order(t, x), *rest, **named),
     "any": _any,
     "all": lambda t, x, dim=None, keepdim=False: t.apply("not", _any(t, t.apply("not", x), dim, keepdim)),
     "var": _variance,
@@ -323,7 +334,7 @@ FRESH: dict[str, Lowering] = {
     "roll": _roll,
     "pad": _pad,
     "constant_pad_nd": lambda t, x, pad, value=0: _pad(t, x, pad, value=value),
-    "gather": lambda t, x, dim, index: t.index(x, indexing.along_axis(t, index, dim)),
+    "gather": lambda t, x, dim, index: t.index(x, indexing.along_axis(t, _non_negative(t, index), dim)),
     "scatter": _scatter,
     "scatter_add": lambda t, x, dim, index, source: _scatter(t, x, dim, index, source, adds=True),
     "index_put": indexing.index_put,
@@ -337,15 +348,15 @@ FRESH: dict[str, Lowering] = {
     "histc": sorting.histogram,
     "bincount": sorting.bin_counts,
     **dict.fromkeys(["_grouped_mm", "grouped_mm_fallback"], sorting.grouped_matmul),
-    "index_copy": lambda t, x, dim, index, source: t.put(x, index, source, dim),
+    "index_copy": lambda t, x, dim, index, source: t.put(x, _non_negative(t, index), source, dim),
     "slice_scatter": _slice_scatter,
     "select_scatter": _select_scatter,
     "einsum": lambda t, equation, tensors, path=None: einsum(t, equation, tensors),
     "stack": lambda t, parts, dim=0: t.concat([composites.unsqueeze(t, part, [dim]) for part in parts], dim),
     "repeat_interleave": _repeat_interleave,
     "index": indexing.index,
-    "index_select": lambda t, x, dim, index: t.take(x, t.reshape(index, [-1]), dim),
-    "embedding": lambda t, table, indices, *for_gradients: t.take(table, indices, 0),
+    "index_select": lambda t, x, dim, index: t.take(x, t.reshape(_non_negative(t, index), [-1]), dim),
+    "embedding": lambda t, table, indices, *for_gradients: t.take(table, _non_negative(t, indices), 0),
     "one_hot": _one_hot,
     "outer": lambda t, a, b: t.apply("mul", t.reshape(a, [-1, 1]), b),
     "_to_copy": _to,
@@ -371,7 +382,7 @@ VIEWS: dict[str, Lowering] = {
     "unflatten": lambda t, x, dim, sizes: t.reshape(x, (*x.shape[:dim], *sizes, *x.shape[axis_of(dim, x.rank) + 1 :])),
     "unsqueeze": lambda t, x, dim: composites.unsqueeze(t, x, [dim]),
     "squeeze": lambda t, x, dim=None: composites.squeeze(t, x, [dim] if isinstance(dim, int) else dim),
-    "expand": _expand,
+    **dict.fromkeys(["expand", "broadcast_to"], _expand),
     "permute": lambda t, x, dims: t.transpose(x, dims),
     "transpose": composites.swap_axes,
     "t": lambda t, x: t.transpose(x, reversed(range(x.rank))),

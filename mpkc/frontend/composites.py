@@ -19,6 +19,7 @@ def unsqueeze(t: Tracer, x: Node, axes: Sequence[int]) -> Node:
 
 def squeeze(t: Tracer, x: Node, axes: Iterable[int] | None) -> Node:
     chosen = range(x.rank) if axes is None else [axis_of(axis, x.rank) for axis in axes]
+    t.step.unsqueezed_sizes += [size for axis, size in enumerate(x.shape) if size != 1 and axis in chosen]
     return t.reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
 
 
@@ -64,6 +65,11 @@ def leaky_relu(t: Tracer, x: Node, slope: Value) -> Node:
 
 def negated(t: Tracer, function: str, *values: Value) -> Node:
     return t.apply("not", t.apply(function, *values))
+
+
+def reversed_order(t: Tracer, x: Node) -> Node:
+    """Makes the least value the greatest. The least integer has no negative, so integers are complemented."""
+    return t.apply("sub", -1, x) if x.kind == "int" else t.apply("not" if x.kind == "bool" else "neg", x)
 
 
 def is_nan(t: Tracer, x: Node) -> Node:

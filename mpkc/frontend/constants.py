@@ -7,7 +7,7 @@ import numpy as np
 
 from mpkc.frontend.node import NUMPY_TYPES, Depends, Node
 from mpkc.ir.functions import FUNCTIONS, REDUCTIONS
-from mpkc.ir.values import Array
+from mpkc.ir.values import Array, Weight
 
 
 class Constants:
@@ -16,11 +16,15 @@ class Constants:
         self.types = NUMPY_TYPES | ({"float": np.float64} if precise else {})
         self.known: dict[Node, Array] = {}
         self.given: dict[Hashable, Array] = {}  # the value of each node of positions, by its name
+        self.read_weights: set[Weight] = set()
         self._positional: list[Node] = []
 
-    @property
-    def has_read_positions(self) -> bool:
-        return bool(self._positional)
+    def read_positions(self) -> set[str]:
+        """The names of the positions whose values have been asked for."""
+        return {node.detail for node in self._positional if node.op == "positions"}
+
+    def type_of(self, node: Node) -> Any:
+        return np.float64 if node.is_float64 and node.kind == "float" else self.types[node.kind]
 
     def give(self, name: Hashable, value: Array) -> None:
         self.given[name] = value
@@ -49,16 +53,19 @@ class Constants:
         """One node, from the compact values of its inputs."""
         try:
             with np.errstate(all="ignore"):
-                value = np.asarray(self._evaluate(node, values)).astype(self.types[node.kind], copy=False)
+                value = np.asarray(self._evaluate(node, values)).astype(self.type_of(node), copy=False)
         except IndexError as error:
             raise node.refuse(str(error)) from error
         return value.reshape((1,) * (node.rank - value.ndim) + value.shape)
 
     def _evaluate(self, node: Node, values: list[Array]) -> Any:
         if node.op in FUNCTIONS:
-            mixed = [own.astype(self.types["float"], copy=False) for own in values]
-            return FUNCTIONS[node.op].numpy(*mixed if node.kind == "float" else values)
+            if any(value.kind == "float" for value in (node, *node.inputs)):
+                float_type = np.float64 if node.is_float64 else self.types["float"]
+                values = [value.astype(float_type, copy=False) for value in values]
+            return FUNCTIONS[node.op].numpy(*values)
         if node.op == "stored":
+            self.read_weights.add(node.detail)
             return node.detail.read()
         if node.op == "positions":
             return self.given[node.detail]
@@ -71,6 +78,8 @@ class Constants:
             return values[0].reshape([1 if full == 1 else next(sizes) for full in node.shape])
         if node.op == "slice" and values[0].shape[node.detail[0]] == 1 and node.size:
             return values[0]
+        if node.is_float64:
+            values = [value.astype(np.float64, copy=False) if value.dtype.kind == "f" else value for value in values]
         pairs = zip(values, node.inputs, strict=True)
         return _evaluate_dense(node, *(np.broadcast_to(value, own.shape) for value, own in pairs))
 

@@ -42,7 +42,8 @@ def import_huggingface(folder: Path, adapter: AdapterConfig | None, random_weigh
         exported = _export(model)
     except Exception as error:
         raise explain_failure(model, error) from error
-    program = import_exported(exported, lambda name: weights.get(name.removeprefix("model.")))
+    prefix = "model."  # where the exported step holds the model
+    program = import_exported(exported, lambda name: weights.get(name.removeprefix(prefix)), prefix)
     # This comes last, because a model that isn't supported often has other names in its files too.
     if not random_weights:
         require_match(model, stored, base_weights, folder)

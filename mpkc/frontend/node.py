@@ -15,9 +15,6 @@ Kind: TypeAlias = Literal["bool", "int", "float"]
 KINDS: tuple[Kind, ...] = ("bool", "int", "float")  # a mix of them promotes to the later
 NUMPY_TYPES: dict[Kind, Any] = {"bool": np.bool_, "int": np.int64, "float": np.float32}
 
-# Arithmetic on narrower integers would wrap around, and that on these is done in 64 bits.
-WIDE_TYPES = {"bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
-
 
 class Depends(IntEnum):
     NOTHING = 0
@@ -50,6 +47,7 @@ class Node:
     shape: Shape
     kind: Kind
     depends: Depends
+    is_float64: bool  # the graph computes it in float64, where all other nodes are computed in float32 or int64
     index: int  # its inputs have lower ones
     origin: str  # the operator and node of the model that it came from
 
@@ -92,7 +90,13 @@ def kind_of(dtype: np.dtype[Any]) -> Kind:
         return "bool" if dtype.kind == "b" else "int"
     if dtype.name in ("float16", "bfloat16", "float32", "float64"):
         return "float"
-    raise UnsupportedError(f"tensors of {dtype.name} are not supported")
+    raise ValueError(f"tensors of {dtype.name} are not supported")
+
+
+def before_layout(node: Node) -> Node:
+    while node.op in LAYOUT_OPS:
+        node = node.inputs[0]
+    return node
 
 
 def without_reshape(node: Node) -> Node:

@@ -1,30 +1,37 @@
 """Imports an ONNX model."""
 
 import logging
+import re
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, helper, inliner
 
 from mpkc.errors import ModelFileError, UnsupportedError
-from mpkc.frontend import onnx_attributes, onnx_opsets, onnx_quantized
+from mpkc.frontend import onnx_attributes, onnx_merged, onnx_opsets, onnx_quantized
 from mpkc.frontend.node import Node, kind_of
 from mpkc.frontend.onnx_file import all_nodes, count_nodes, read_model, source_of
 from mpkc.frontend.onnx_ops import OPERATORS
 from mpkc.frontend.onnx_remedies import remedy_for
+from mpkc.frontend.onnx_types import lower_typed
 from mpkc.frontend.program import InputSpec, Program, refuse_unknown
-from mpkc.frontend.steps import Step, StoredTensor, call, stored_node
+from mpkc.frontend.steps import Step, StoredTensor, call, stored_node, type_of_stored
 from mpkc.frontend.tracer import Tracer
+from mpkc.frontend.typed_steps import declared_input, refuse_float64
 from mpkc.ir.values import Weight
 from mpkc.limits import MOST_NODES, require_within
 
 log = logging.getLogger("mpkc")
 
 BRANCH = "If"
+
+# Each value has its node and its type. An output that isn't computed, such as a norm's mean, has its step instead.
+_Values: TypeAlias = MutableMapping[str, tuple[Node, str] | Step]
 
 
 @dataclass(frozen=True)
@@ -43,21 +50,27 @@ def import_onnx(path: Path) -> Program:
     require_within(count_nodes(model), MOST_NODES, "the model has {} nodes")
     if model.functions:
         model = inliner.inline_local_functions(model)
-    used = [(_operator(node), _name(node)) for node in all_nodes(model.graph)]
-    unknown = [(operator, node) for operator, node in used if operator not in OPERATORS and operator != BRANCH]
-    refuse_unknown(unknown, remedy_for(operator for operator, _ in unknown))
+    used = [Step(_operator(node), _name(node), (), {}, (), module=_module(node)) for node in all_nodes(model.graph)]
+    unknown = [step for step in used if step.operator not in OPERATORS and step.operator != BRANCH]
+    refuse_unknown(unknown, remedy_for(step.operator for step in unknown))
     opset = onnx_opsets.opset_of(model)
     model = onnx_opsets.upgrade(model, path)
     initialized = {tensor.name for tensor in model.graph.initializer}
-    specs = tuple(_spec(value) for value in model.graph.input if value.name not in initialized)
+    declared = [value for value in model.graph.input if value.name not in initialized]
+    specs = tuple(map(_spec, declared))
+    input_types = {value.name: _dtype(value.type.tensor_type.elem_type, value.name).name for value in declared}
     body = _body(model.graph, {"", *(spec.name for spec in specs)}, ChainMap(), opset, path)
-    if count := sum(operator in (onnx_quantized.MATMUL, onnx_quantized.GATHER) for operator, _ in used):
+    if count := sum(step.operator in (onnx_quantized.MATMUL, onnx_quantized.GATHER) for step in used):
         log.warning("%d quantized weights are expanded to --dtype, and take the time and memory of such weights", count)
 
     def trace(t: Tracer, inputs: Sequence[Node]) -> list[Node]:
-        return _trace(t, body, {spec.name: node for spec, node in zip(specs, inputs, strict=True)})
+        given = zip(input_types.items(), inputs, strict=True)
+        values: _Values = {name: (declared_input(t, node, dtype), dtype) for (name, dtype), node in given}
+        outputs = [node for node, _ in _trace(t, body, values)]
+        refuse_float64(t, outputs)
+        return outputs
 
-    return Program(specs, body.outputs, trace)
+    return onnx_merged.without_cache_flag(Program(specs, body.outputs, trace), model.graph)
 
 
 def _lowering(operator: str, opset: int) -> Callable[..., Any]:
@@ -72,11 +85,17 @@ def _name(node: onnx.NodeProto) -> str:
     return str(node.name or "".join(node.output[:1]))
 
 
+def _module(node: onnx.NodeProto) -> str:
+    """PyTorch's Dynamo exporter lists the modules that a node is in, and then its name. Older names hold their path."""
+    scopes = next((entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "")
+    return "".join(re.findall(r"'([\w.]*)'", str(scopes))[-2:-1])
+
+
 def _dtype(code: int, name: str) -> Any:
     try:
         dtype = helper.tensor_dtype_to_np_dtype(code)
         kind_of(dtype)
-    except (KeyError, UnsupportedError) as error:
+    except (KeyError, ValueError) as error:
         raise UnsupportedError(f"'{name}' must be a tensor of floats, integers or booleans") from error
     return dtype
 
@@ -147,30 +166,34 @@ def _step(node: onnx.NodeProto, known: set[str], tensors: ChainMap[str, Weight],
     arguments = list(node.input)
     while arguments and not arguments[-1]:
         arguments.pop()
-    return Step(_operator(node), _name(node), tuple(arguments), keywords, tuple(node.output))
+    return Step(_operator(node), _name(node), tuple(arguments), keywords, tuple(node.output), module=_module(node))
 
 
-def _trace(t: Tracer, body: _Body, values: MutableMapping[str, Node | Step]) -> list[Node]:
-    """An optional output that isn't computed, such as a norm's mean, has its step for a value."""
-    values.update({name: stored_node(t, tensor) for name, tensor in body.stored.items()})
+def _trace(t: Tracer, body: _Body, values: _Values) -> list[tuple[Node, str]]:
+    values.update({name: (stored_node(t, tensor), type_of_stored(tensor)) for name, tensor in body.stored.items()})
 
-    def read(name: str) -> Node:
+    def read(name: str) -> tuple[Node, str]:
         if isinstance(value := values[name], Step):
-            raise UnsupportedError(f"the output '{name}' of {value.operator} (node '{value.name}') is not supported")
+            raise UnsupportedError(f"the output '{name}' of {value.origin} is not supported")
         return value
 
     for step in body.steps:
-        with t.at(step.operator, step.name):
-            arguments = [read(name) if name else None for name in step.arguments]
+        with t.at(step.operator, step.origin):
+            arguments = t.step.arguments = [read(name)[0] if name else None for name in step.arguments]
+            results: Sequence[tuple[Node, str] | None]
             if step.operator == BRANCH:
-                branch = step.keywords["then_branch" if t.integers(read(step.arguments[0]))[0] else "else_branch"]
-                result = _trace(t, branch, ChainMap({}, values))
+                branch = step.keywords["then_branch" if t.integers(read(step.arguments[0])[0])[0] else "else_branch"]
+                results = _trace(t, branch, ChainMap({}, values))
             else:
-                keywords = {
-                    key: stored_node(t, v) if isinstance(v, StoredTensor) else v for key, v in step.keywords.items()
-                }
-                result = call(_lowering(step.operator, body.opset), t, arguments, keywords)
-            results = [result] if isinstance(result, Node) else result
+                types = [read(name)[1] if name else None for name in step.arguments]
+                results = lower_typed(t, step, arguments, types, partial(_lower, t, step, body.opset))
             for index, name in enumerate(step.results):
                 values[name] = (results[index] if index < len(results) else None) or step
     return [read(name) for name in body.outputs]
+
+
+def _lower(t: Tracer, step: Step, opset: int, arguments: Sequence[Node | None]) -> Any:
+    keywords = {
+        key: stored_node(t, value) if isinstance(value, StoredTensor) else value for key, value in step.keywords.items()
+    }
+    return call(_lowering(step.operator, opset), t, arguments, keywords)

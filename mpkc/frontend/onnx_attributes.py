@@ -42,7 +42,7 @@ def fit(step: Step, lowering: Callable[..., Any], opset: int) -> Step:
     defaults = CONTRIB_DEFAULTS.get(step.operator) or _standard_defaults(step.operator, opset)
 
     def refuse(reason: str) -> UnsupportedError:
-        return UnsupportedError(f"{step.operator} (node '{step.name}') is not supported here: {reason}")
+        return UnsupportedError(f"{step.origin} is not supported here: {reason}")
 
     keywords = {}
     for name, value in step.keywords.items():

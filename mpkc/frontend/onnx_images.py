@@ -106,7 +106,7 @@ def _coordinates(mode: str, length: int, resized: int, scale: np.float32, region
             offset = np.float32(length / 2) * (1 - np.float32(resized) / (scale * np.float32(length)))
             return np.asarray(offset + (index.astype(np.float64) + 0.5) / scale - 0.5, np.float32)
         case "align_corners":
-            return index * (length - 1) / (resized - 1)
+            return np.asarray(index * (length - 1) / (resized - 1))
         case "tf_crop_and_resize" if resized == 1:
             return np.full(1, 0.5 * (start + end) * (length - 1), np.float32)
         case "tf_crop_and_resize":

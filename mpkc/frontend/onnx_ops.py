@@ -10,7 +10,7 @@ from onnx import helper
 
 from mpkc.frontend import composites, indexing, onnx_attention, onnx_images, sorting
 from mpkc.frontend.einsum import einsum
-from mpkc.frontend.node import WIDE_TYPES, Node, kind_of
+from mpkc.frontend.node import Node, kind_of
 from mpkc.frontend.onnx_attributes import require_one_of
 from mpkc.frontend.tracer import Tracer, axis_of
 
@@ -56,10 +56,7 @@ def _constant_of_shape(t: Tracer, shape: Node, *, value: Node | None = None) -> 
 
 
 def _cast(t: Tracer, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    dtype = helper.tensor_dtype_to_np_dtype(to)
-    if dtype.name not in WIDE_TYPES and x.kind != "bool":
-        raise ValueError(f"a cast to {dtype.name} may wrap around or round coarsely")
-    return t.cast(x, kind_of(dtype))
+    return t.cast(x, kind_of(helper.tensor_dtype_to_np_dtype(to)))
 
 
 def _reshape(t: Tracer, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
@@ -71,7 +68,9 @@ def _slice(t: Tracer, x: Node, starts: Any, ends: Any, axes: Any = None, steps: 
     chosen = _ints(t, axes) or range(len(firsts))
     strides = _ints(t, steps) or [1] * len(firsts)
     for axis, start, end, step in zip(chosen, firsts, _ints(t, ends), strides, strict=True):
-        x = t.slice(x, axis, max(start, -x.shape[axis]), None if end in _OPEN_ENDS else end, step)
+        # Going backwards from before the first element, ONNX takes that element, and Python none.
+        start = max(start, -x.shape[axis]) if step < 0 else start
+        x = t.slice(x, axis, start, None if end in _OPEN_ENDS else end, step)
     return x
 
 
@@ -198,7 +197,9 @@ def _cumsum(t: Tracer, x: Node, axis: Node, *, exclusive: int = 0, reverse: int 
 
 def _arg(sign: int) -> Lowering:
     def lower(t: Tracer, x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Node:
-        x = t.slice(t.apply("mul", x, sign), axis, None, None, -1 if select_last_index else 1)
+        x = t.slice(
+            x if sign > 0 else composites.reversed_order(t, x), axis, None, None, -1 if select_last_index else 1
+        )
         found = t.reduce("argmax", x, [axis], bool(keepdims))
         return t.apply("sub", x.shape[axis] - 1, found) if select_last_index else found
 

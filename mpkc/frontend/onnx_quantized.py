@@ -37,9 +37,7 @@ def _expand(step: Step, tensors: Mapping[str, Weight]) -> tuple[Step, Weight]:
 
     def require(holds: object, reason: str) -> None:
         if not holds:
-            raise UnsupportedError(
-                f"{step.operator} (node '{step.name}') is not supported here: {reason}; export without quantization"
-            )
+            raise UnsupportedError(f"{step.origin} is not supported here: {reason}; export without quantization")
 
     require(all(name in tensors for name in (packed, scales, zeros) if name), "its weights must be stored")
     require(bits in (2, 4, 8) and tensors[packed].dtype == "uint8", "its weights must be 2, 4 or 8 bits in bytes")

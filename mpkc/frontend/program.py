@@ -8,8 +8,12 @@ import numpy as np
 
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.node import WIDE_TYPES, Kind, Node, kind_of
+from mpkc.frontend.node import Kind, Node, kind_of
+from mpkc.frontend.steps import Step
 from mpkc.frontend.tracer import Tracer
+from mpkc.ir.conditions import Term, value_of
+
+INPUT_TYPES = {"bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class InputSpec:
 
     @staticmethod
     def of(name: str, dtype: np.dtype[Any], shape: tuple[int | str, ...]) -> "InputSpec":
-        if dtype.name not in WIDE_TYPES:
+        if dtype.name not in INPUT_TYPES:
             raise UnsupportedError(f"the input '{name}' is {dtype.name}; export with int32 or int64 in its place")
         return InputSpec(name, kind_of(dtype), shape)
 
@@ -33,6 +37,11 @@ class Program:
     inputs: tuple[InputSpec, ...]
     output_names: tuple[str, ...]
     trace: Callable[[Tracer, Sequence[Node]], list[Node]]
+    conditions: tuple[Term, ...] = ()  # that the sizes of the inputs must meet for the graph to be the model
+    is_exported_by_user: bool = True  # If mpkc has exported the model itself, advice on exporting would be of no use.
+    # A merged decoder has one branch for a prompt without a past, and one for a single token after it. This names the
+    # input that chose between them, which `trace` sets.
+    cache_flag: str | None = None
 
     @property
     def free_sizes(self) -> list[str]:
@@ -40,8 +49,11 @@ class Program:
 
     @property
     def has_cache(self) -> bool:
-        """Were it a decoder."""
+        """Whether it takes a KV cache, if it turns out to be a decoder."""
         return any(spec.kind == "float" for spec in self.inputs)
+
+    def holds_for(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        return all(value_of(condition, lambda size: shapes[size.input][size.axis]) for condition in self.conditions)
 
     def require_ports(self) -> None:
         names = [*(spec.name for spec in self.inputs), *self.output_names]
@@ -49,11 +61,11 @@ class Program:
             raise UnsupportedError(f"a model needs inputs and outputs of different names, {_runtime.MAX_PORTS} at most")
 
 
-def refuse_unknown(operators: Iterable[tuple[str, str]], remedy: str) -> None:
-    """Takes the (operator, node) of each that its importer doesn't know."""
-    first: dict[str, str] = {}
-    for operator, node in operators:
-        first.setdefault(operator, node)
+def refuse_unknown(steps: Iterable[Step], remedy: str) -> None:
+    """Takes the steps whose operators their importer doesn't know, and names the first use of each operator."""
+    first: dict[str, Step] = {}
+    for step in steps:
+        first.setdefault(step.operator, step)
     if first:
-        listed = ", ".join(f"{operator} (node '{node}')" for operator, node in first.items())
+        listed = ", ".join(step.origin for step in first.values())
         raise UnsupportedError(f"the model uses operators that are not supported: {listed}; {remedy}")

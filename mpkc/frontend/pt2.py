@@ -16,9 +16,11 @@ import numpy as np
 from mpkc.errors import ModelFileError, UnsupportedError
 from mpkc.frontend.aten import AtenGraph, Ref, make_program
 from mpkc.frontend.aten_ops import Dtype
+from mpkc.frontend.guards import read_conditions
 from mpkc.frontend.node import kind_of
 from mpkc.frontend.program import InputSpec, Program
 from mpkc.frontend.steps import Step, StoredTensor
+from mpkc.ir.conditions import Size, Term
 from mpkc.ir.values import Array, Weight
 from mpkc.limits import MOST_DESCRIPTION_BYTES, MOST_ELEMENTS, require_within
 from mpkc.tensor_file import map_array
@@ -79,7 +81,7 @@ class _Reader:
         if (major := self.model["schema_version"]["major"]) != SCHEMA_MAJOR:
             raise UnsupportedError(f"{self.path} has schema version {major}, and mpkc reads version {SCHEMA_MAJOR}")
         graph, signature = (self.model["graph_module"][key] for key in ("graph", "signature"))
-        stored, specs, placeholders = {}, [], {}
+        stored, specs, placeholders, dimensions = {}, [], {}, {}
         for ((role, spec),) in map(dict.items, signature["input_specs"]):
             if role in _STORED:
                 stored[spec["arg"]["name"]] = self._stored(_name(spec[_STORED[role]]))
@@ -89,13 +91,30 @@ class _Reader:
                 meta = graph["tensor_values"][name]
                 sizes = (_count(size["as_int"]) if "as_int" in size else _symbol(size) for size in meta["sizes"])
                 specs.append(InputSpec.of(name, _numpy_type(meta["dtype"]), tuple(sizes)))
+                for axis, size in enumerate(meta["sizes"]):
+                    if "as_expr" in size:
+                        dimensions[Size(name, axis)] = size["as_expr"]["expr_str"]
         written = {}
         for index, ((role, spec),) in enumerate(map(dict.items, signature["output_specs"])):
             if role in ("buffer_mutation", "user_input_mutation"):
                 written[index] = _name(spec.get("user_input_name") or placeholders[spec["buffer_name"]])
             elif role != "user_output":
                 raise UnsupportedError(f"{self.path} has a {role.replace('_', ' ')}; export it for inference")
-        return make_program(_graph(graph), stored, specs, written)
+        program = make_program(_graph(graph), stored, specs, written)
+        return replace(program, conditions=self._conditions(dimensions))
+
+    def _conditions(self, dimensions: dict[Size, str]) -> tuple[Term, ...]:
+        graph, signature = (self.model["graph_module"][key] for key in ("graph", "signature"))
+        ranges = {text: (ends["min_val"], ends["max_val"]) for text, ends in self.model["range_constraints"].items()}
+        asserted = (
+            _argument(node["inputs"][0]["arg"]) for node in graph["nodes"] if "aten._assert_scalar" in node["target"]
+        )
+        values = (graph["sym_bool_values"][value.name] for value in asserted if isinstance(value, Ref))
+        assertions = [value["as_expr"]["expr_str"] for value in values if "as_expr" in value]
+        roles = (next(iter(spec.items())) for spec in signature["input_specs"])
+        arguments = (spec.get("arg", {}) for role, spec in roles if role in ("user_input", "constant_input"))
+        names = [argument.get("as_tensor", {}).get("name", "") for argument in arguments]
+        return read_conditions(dimensions, ranges, self.model.get("guards_code", []), assertions, names)
 
     def _stored(self, name: str) -> StoredTensor:
         folder, entry = self.payloads[name]
@@ -167,7 +186,7 @@ def _symbol(size: dict[str, Any]) -> str:
 
 
 def _graph(graph: dict[str, Any]) -> AtenGraph:
-    steps = []
+    steps, types = [], {name: _type_name(meta["dtype"]) for name, meta in graph["tensor_values"].items()}
     for node in graph["nodes"]:
         results = [_argument(value) for value in node["outputs"]]
         results = [item for value in results for item in (value if isinstance(value, list) else [value])]
@@ -176,9 +195,21 @@ def _graph(graph: dict[str, Any]) -> AtenGraph:
         keywords = {given["name"]: _argument(given["arg"]) for given in node["inputs"] if given.get("kind") == _KEYWORD}
         label = _name(node.get("name") or "".join(names[:1]))
         step = Step(_name(node["target"]).removeprefix("torch.ops."), label, arguments, keywords, names)
-        steps.append(replace(step, shares=_shares(step, graph["tensor_values"])))
+        result_types = tuple(types[name] for name in names if name in types)
+        shares = _shares(step, graph["tensor_values"])
+        steps.append(replace(step, shares=shares, result_types=result_types, module=_module(node)))
     inputs = tuple(value.name if isinstance(value, Ref) else "" for value in map(_argument, graph["inputs"]))
-    return AtenGraph(inputs, tuple(steps), tuple(map(_argument, graph["outputs"])))
+    return AtenGraph(inputs, tuple(steps), tuple(map(_argument, graph["outputs"])), types)
+
+
+def _type_name(code: int) -> Dtype:
+    return Dtype(SCALAR_TYPES.get(code, f"scalar type {code}"))
+
+
+def _module(node: dict[str, Any]) -> str:
+    """The stack has an entry "key,path,class" for each module that the node is in, and the innermost comes last."""
+    innermost = _name(node["metadata"].get("nn_module_stack", "")).rpartition(";")[2].split(",")
+    return innermost[1] if len(innermost) > 2 else ""
 
 
 def _shares(step: Step, tensors: dict[str, Any]) -> bool | None:
@@ -212,7 +243,7 @@ def _argument(tagged: dict[str, Any]) -> Any:
         case "as_floats":
             return [float(item) for item in value]
         case "as_scalar_type":
-            return Dtype(SCALAR_TYPES.get(value, f"scalar type {value}"))
+            return _type_name(value)
         case "as_graph":
             return _graph(value["graph"])
     return value

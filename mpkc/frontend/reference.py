@@ -1,17 +1,18 @@
-"""Evaluates a program's primitives in NumPy, with nothing recognised, fused or rounded."""
+"""Evaluates a program's primitives in NumPy, with nothing recognised or fused, under the types of its graph."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from mpkc.frontend.node import Node, Shape, upstream
+from mpkc.frontend.dtypes import numpy_type
+from mpkc.frontend.node import Node, Shape, before_layout, upstream
 from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.affine import before_layout
 from mpkc.frontend.recognise.decoder import logits_among, run_trace
 from mpkc.frontend.recognise.heads import Stretch
 from mpkc.frontend.recognise.signature import Signature
 from mpkc.frontend.tracer import Tracer
+from mpkc.ir.functions import WRAPPINGS
 from mpkc.ir.values import Array
 
 
@@ -28,7 +29,7 @@ def evaluate(
     values: dict[Node, Array] = {}
     for node in nodes:
         if node in given or node in t.known:
-            values[node] = np.asarray(given[node] if node in given else t.known[node], t.types[node.kind])
+            values[node] = np.asarray(given[node] if node in given else t.known[node], t.type_of(node))
             continue
         values[node] = t.evaluate(node, [values[value] for value in node.inputs])
         if kept is not None and node.varies:
@@ -43,8 +44,8 @@ def evaluate(
 class _Routing(Tracer):
     """Evaluates each router while it traces, because the sizes that come later may depend on its choice."""
 
-    def __init__(self, value_of: Callable[[Node], Array | None]) -> None:
-        super().__init__()
+    def __init__(self, value_of: Callable[[Node], Array | None], is_decoder: bool = False) -> None:
+        super().__init__(is_decoder=is_decoder)
         self.chooser, self._value_of = self._choose, value_of
         self._values: dict[Node, Array] = {}
 
@@ -60,7 +61,7 @@ class _Routing(Tracer):
 
 def program_outputs(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """With the inputs that it changes."""
-    t = _Routing(lambda node: feeds[node.detail] if node.op == "input" else None)
+    t = _Routing(lambda node: feeds.get(node.detail) if node.op == "input" else None)
     inputs = [t.input(spec.name, feeds[spec.name].shape, spec.kind) for spec in program.inputs]
     results = dict(zip(program.output_names, program.trace(t, inputs), strict=True))
     results |= {name: change.after for name, change in t.changes.items()}
@@ -80,7 +81,7 @@ def decoder_logits(signature: Signature, tokens: Array) -> Array:
     for past in calls:
         stretch = Stretch(batch if isinstance(batch, int) else 1, past, new)
         known[signature.tokens.name] = np.tile(np.resize(tokens[past:], new), (stretch.batch, 1))
-        t, _, outputs = run_trace(signature, stretch, lambda: _Routing(value_of))
+        t, _, outputs = run_trace(signature, stretch, lambda: _Routing(value_of, is_decoder=True))
         assert isinstance(t, _Routing)
         logits, results = logits_among(outputs, stretch), [*outputs, *(change.after for change in t.changes.values())]
         holders = {before_layout(put.inputs[0]): node for node in results if (put := before_layout(node)).op == "put"}
@@ -100,9 +101,17 @@ def example_inputs(program: Program, shapes: Mapping[str, Shape], rng: np.random
     lookups = [node for node in upstream(program.trace(t, inputs)) if node.op == "take"]
     feeds = {}
     for node in inputs:
-        sizes = [own.inputs[0].shape[own.detail] for own in lookups if before_layout(own.inputs[1]) is node]
+        sizes = [lookup.inputs[0].shape[lookup.detail] for lookup in lookups if _index_source(lookup) is node]
         values = rng.integers(min(sizes), size=node.shape) if sizes else rng.random(node.shape) < 0.8
-        feeds[node.detail] = np.asarray(
-            rng.standard_normal(node.shape) if node.kind == "float" else values, t.types[node.kind]
-        )
+        if node.kind == "float":
+            values = rng.standard_normal(node.shape).astype(numpy_type(t.float_types.get(node, "float32")))
+        feeds[node.detail] = np.asarray(values, t.types[node.kind])
     return feeds
+
+
+def _index_source(lookup: Node) -> Node:
+    source = before_layout(lookup.inputs[1])
+    # The index may have been narrowed, and checked for its sign.
+    while source.op in (*WRAPPINGS.values(), "where"):
+        source = before_layout(source.inputs[-1])
+    return source

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from mpkc import _runtime
 from mpkc.errors import InputError
 from mpkc.frontend.program import Program
+from mpkc.ir.conditions import as_text, sizes_in, value_of
 
 Dims: TypeAlias = Mapping[str, int | Sequence[int]]
 
@@ -38,6 +39,20 @@ def size_sets(program: Program, dims: Dims, example_shapes: Mapping[str, tuple[i
     if (count := prod(map(len, choices.values()))) > _runtime.MAX_GRAPHS:
         raise InputError(f"--dim makes {count} combinations of sizes, and a model may have {_runtime.MAX_GRAPHS}")
     return [dict(zip(choices, sizes, strict=True)) for sizes in product(*choices.values())]
+
+
+def require_exported_for(program: Program, sets: Sequence[Mapping[str, int]]) -> None:
+    """Checks each of the program's conditions whose sizes are all known."""
+    shapes = {spec.name: spec.shape for spec in program.inputs}
+    for sizes, condition in product(sets, program.conditions):
+        dimensions = {size: shapes[size.input][size.axis] for size in sizes_in(condition)}
+        known = {size: sizes.get(name) if isinstance(name, str) else name for size, name in dimensions.items()}
+        if None not in known.values() and not value_of(condition, known.__getitem__):
+            given = ", ".join(f"{size} = {value}" for size, value in known.items())
+            raise InputError(
+                f"the model was exported under the guard {as_text(condition)}, so its graph doesn't hold for {given}; "
+                "export it again with an example of that size"
+            )
 
 
 def how_to_fix(program: Program, sizes: Mapping[str, int]) -> str:

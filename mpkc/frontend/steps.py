@@ -23,10 +23,22 @@ class Step:
     keywords: dict[str, Any]
     results: tuple[str, ...]
     shares: bool | None = None  # whether its result has the memory of its first argument, if the importer can tell
+    result_types: tuple[str, ...] = ()  # of the tensors that it gives, if the model's file says
+    module: str = ""  # the path of the nn.Module that it belongs to, if the model's file says
+
+    @property
+    def origin(self) -> str:
+        """How messages and `mpkc inspect` point into the user's model."""
+        place = f" in {self.module}" if self.module else ""
+        return f"{self.operator}{place} (node '{self.name}')"
 
 
 def stored_node(t: Tracer, tensor: StoredTensor) -> Node:
     return t.stored(tensor) if isinstance(tensor, Weight) else t.literal(tensor)
+
+
+def type_of_stored(tensor: StoredTensor) -> str:
+    return tensor.dtype if isinstance(tensor, Weight) else str(tensor.dtype.name)
 
 
 def call(lowering: Callable[..., Any], t: Tracer, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

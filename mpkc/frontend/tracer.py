@@ -1,19 +1,23 @@
-"""Builds nodes in one canonical spelling. Equal computations are one node, and precision casts vanish."""
+"""Builds nodes in one canonical spelling. Equal computations are one node."""
 
 import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mpkc.errors import MpkcError, UnsupportedError
 from mpkc.frontend.constants import Constants
-from mpkc.frontend.node import KINDS, Depends, Kind, Node, Shape, kind_of
+from mpkc.frontend.dtypes import common_type
+from mpkc.frontend.node import KINDS, LAYOUT_OPS, Depends, Kind, Node, Shape, before_layout, kind_of
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Array, Weight
 from mpkc.limits import MOST_ELEMENTS, require_within
+
+OPEN_END = 2**30  # Exporters write a huge number for the end of an axis.
 
 Value: TypeAlias = Node | float
 _ON_BOOLEANS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
@@ -34,6 +38,32 @@ class Change(NamedTuple):
     after: Node
 
 
+class SliceBounds(NamedTuple):
+    size: int  # of the axis
+    bounds: tuple[int, ...]  # the start and the stop as the model gave them, unless they mean an end of the axis
+
+    @property
+    def is_clamped(self) -> bool:
+        return any(abs(bound) > self.size for bound in self.bounds)
+
+
+@dataclass
+class TracedStep:
+    """What one operator of the model did. That shows where it would do something else at other sizes."""
+
+    origin: str
+    operator: str = ""
+    arguments: Sequence[Any] = ()
+    nodes: list[Node] = field(default_factory=list)  # those that it asked for, whether they were new or not
+    slices: list[SliceBounds] = field(default_factory=list)
+    unsqueezed_sizes: list[int] = field(default_factory=list)  # of the axes that a squeeze would drop at size 1
+
+    @property
+    def name(self) -> str:
+        """The operator without its namespace and overload."""
+        return self.operator.split(".")[1] if self.operator.startswith("aten.") else self.operator.rpartition(".")[2]
+
+
 def _promoted(nodes: Iterable[Node]) -> Kind:
     return max((node.kind for node in nodes), key=KINDS.index)
 
@@ -45,8 +75,16 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 class Tracer(Constants):
-    def __init__(self, precise: bool = False) -> None:
+    def __init__(self, precise: bool = False, is_decoder: bool = False) -> None:
+        """In a decoder, a cast to 16 bits changes nothing, because its tasks choose where they round."""
         super().__init__(precise)
+        self.is_decoder = is_decoder
+        self.float_types: dict[Node, str] = {}  # the type in which the graph holds each computed float
+        self.matmul_types: dict[Node, str] = {}  # the type in which the graph does each matmul
+        self.has_float64 = False
+        self.steps: list[TracedStep] = []
+        self.step = TracedStep("")  # the one that is being traced
+        self._step_type = "float32"
         self.nodes: dict[Hashable, Node] = {}
         self.changes: dict[str, Change] = {}
         self.states: dict[str, Node] = {}  # what buffers hold when the call begins, if not their stored values
@@ -61,15 +99,28 @@ class Tracer(Constants):
         return other
 
     @contextmanager
-    def at(self, operator: str, node: str) -> Iterator[None]:
+    def at(self, operator: str, origin: str) -> Iterator[None]:
         """Names what is built meanwhile, and what goes wrong."""
-        self._origin = origin = f"{operator} (node '{node}')"
+        self._origin = origin
+        outer, self.step = self.step, TracedStep(origin, operator)
+        self.steps.append(self.step)
         try:
             yield
         except MpkcError:
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             raise UnsupportedError(f"{origin} is not supported here: {error}") from error
+        finally:
+            self.step = outer
+
+    @contextmanager
+    def computing_in(self, dtype: str) -> Iterator[None]:
+        """The block traces one operator of the model, which works in this type."""
+        self._step_type = dtype
+        try:
+            yield
+        finally:
+            self._step_type = "float32"
 
     @contextmanager
     def like(self, node: Node) -> Iterator[None]:
@@ -79,19 +130,45 @@ class Tracer(Constants):
 
     def _node(self, op: str, inputs: Sequence[Node], detail: Any, shape: Iterable[int], kind: Kind) -> Node:
         depends = max((node.depends for node in inputs), default=Depends.NOTHING)
-        return self._intern(op, tuple(inputs), detail, tuple(map(int, shape)), kind, depends)
+        is_float64 = inputs[0].is_float64 if op in LAYOUT_OPS else self._step_type == "float64"
+        return self._intern(op, tuple(inputs), detail, tuple(map(int, shape)), kind, depends, is_float64)
 
-    def _intern(self, *key: Any) -> Node:
-        if key not in self.nodes:
-            op, inputs, detail, shape, kind, depends = key
+    def _intern(
+        self,
+        op: str,
+        inputs: tuple[Node, ...],
+        detail: Any,
+        shape: Shape,
+        kind: Kind,
+        depends: Depends,
+        is_float64: bool = False,
+    ) -> Node:
+        key = op, inputs, detail, shape, kind, depends, is_float64
+        if (node := self.nodes.get(key)) is None:
             if min(shape, default=0) < 0:
                 raise UnsupportedError(f"{self._origin} gives a tensor the shape {list(shape)}")
             require_within(math.prod(filter(None, shape)), MOST_ELEMENTS, "a tensor has {} elements at " + self._origin)
-            self.nodes[key] = Node(op, inputs, detail, shape, kind, depends, len(self.nodes), self._origin)
-        return self.nodes[key]
+            node = self.nodes[key] = Node(*key, len(self.nodes), self._origin)
+            self.has_float64 |= is_float64
+        self.step.nodes.append(node)
+        return node
 
     def input(self, name: str, shape: Shape, kind: Kind) -> Node:
         return self._intern("input", (), name, shape, kind, Depends.DATA)
+
+    def float64_input(self, node: Node) -> Node:
+        """An input reaches the kernel as float32, so this node can only be computed if the graph casts it to that."""
+        self._origin = f"the input '{node.detail}'"
+        return self._intern("cast", (node,), None, node.shape, "float", node.depends, is_float64=True)
+
+    def in_float32(self, x: Node) -> Node:
+        if not x.is_float64:
+            return x
+        if x.op in LAYOUT_OPS:
+            return self._node(x.op, [self.in_float32(x.inputs[0])], x.detail, x.shape, x.kind)
+        if x.op == "cast" and (x.inputs[0].op, x.inputs[0].kind) == ("input", "float"):
+            return x.inputs[0]
+        return self._intern("cast", (x,), None, x.shape, "float", x.depends)
 
     def positions(self, name: str, value: Array) -> Node:
         self.give(name, value)
@@ -108,8 +185,15 @@ class Tracer(Constants):
     def with_inputs(self, node: Node, inputs: Sequence[Node]) -> Node:
         if tuple(inputs) == node.inputs:
             return node
-        with self.like(node):
-            return self._node(node.op, inputs, node.detail, node.shape, node.kind)
+        origin, self._origin = self._origin, node.origin
+        depends = max(value.depends for value in inputs)
+        is_float64 = inputs[0].is_float64 if node.op in LAYOUT_OPS else node.is_float64
+        rebuilt = self._intern(node.op, tuple(inputs), node.detail, node.shape, node.kind, depends, is_float64)
+        self._origin = origin
+        for types in (self.float_types, self.matmul_types):
+            if node in types:
+                types[rebuilt] = common_type(types.get(rebuilt, types[node]), types[node])
+        return rebuilt
 
     def experts(self, x: Node, logits: Node, block: Hashable, shape: Shape) -> Node:
         return self._node("experts", [x, logits], block, shape, "float")
@@ -117,15 +201,20 @@ class Tracer(Constants):
     def stored(self, weight: Weight) -> Node:
         if weight.borrowed:  # its values may change between calls
             return self._intern("stored", (), weight, weight.shape, "float", Depends.DATA)
+        is_float64 = weight.dtype == "float64"
         if math.prod(weight.shape) <= 1 and weight.source:
-            return self.literal(weight.read())
-        return self._node("stored", (), weight, weight.shape, "float")
+            return self.literal(weight.read(), is_float64)
+        return self._intern("stored", (), weight, weight.shape, "float", Depends.NOTHING, is_float64)
 
-    def literal(self, value: Any) -> Node:
-        kind = kind_of(np.asarray(value).dtype)
+    def literal(self, value: Any, is_float64: bool = False) -> Node:
+        array = np.asarray(value)
+        kind = kind_of(array.dtype)
+        if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
+            raise UnsupportedError(f"{self._origin} is not supported here: {array.max()} is too large for int64")
+        is_float64 = kind == "float" and (is_float64 or self._step_type == "float64")
         with np.errstate(over="ignore"):
-            array = np.asarray(value).astype(self.types[kind])
-        node = self._intern("literal", (), array.tobytes(), array.shape, kind, Depends.NOTHING)
+            array = array.astype(np.float64 if is_float64 else self.types[kind])
+        node = self._intern("literal", (), array.tobytes(), array.shape, kind, Depends.NOTHING, is_float64)
         self.known[node] = array
         return node
 
@@ -137,7 +226,7 @@ class Tracer(Constants):
 
     def scalar(self, node: Node) -> float | None:
         """The value, if it is one number that is the same at any position."""
-        small = node.size == 1 or node.op == "broadcast"
+        small = node.size == 1 or (node.op == "broadcast" and before_layout(node).op != "stored")
         if node.depends is Depends.NOTHING and small and self.compact(node).size == 1:
             return float(self.compact(node).item())
         return None
@@ -210,13 +299,15 @@ class Tracer(Constants):
     def slice(self, x: Node, axis: int, start: int | None, stop: int | None, step: int = 1) -> Node:
         axis = axis_of(axis, x.rank)
         picked = range(x.shape[axis])[start:stop:step]
+        bounds = tuple(int(bound) for bound in (start, stop) if bound and abs(bound) < OPEN_END)
+        self.step.slices.append(SliceBounds(x.shape[axis], bounds))
         if picked == range(x.shape[axis]):
             return x
         return self._node("slice", [x], (axis, picked), _with(x.shape, axis, [len(picked)]), x.kind)
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         # An empty cache stays, so that the first step has the form of all others.
-        parts = [part for part in parts if part.size or (part.varies and part.shape != (0,))] or parts[:1]
+        parts = [part for part in parts if part.shape != (0,) and (part.varies or part.shape[axis])] or parts[:1]
         axis = axis_of(axis, parts[0].rank)
         if len({_with(part.shape, axis, [0]) for part in parts}) > 1:
             message = f"the shapes {[list(part.shape) for part in parts]} can't be joined along axis {axis}"
@@ -271,7 +362,9 @@ class Tracer(Constants):
         if a.shape[-1] != b.shape[-2]:
             raise ValueError(f"{list(a.shape)} can't be multiplied by {list(b.shape)}")
         shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        return self._node("matmul", [a, b], None, shape, _promoted([a, b]))
+        node = self._node("matmul", [a, b], None, shape, _promoted([a, b]))
+        self.matmul_types[node] = common_type(self.matmul_types.get(node, self._step_type), self._step_type)
+        return node
 
     def reduce(self, function: str, x: Node, axes: Iterable[int], keep: bool = True) -> Node:
         """Over all axes if none is named."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 from mpkc.ir.values import Array
@@ -32,6 +33,15 @@ def _power(base: Array, exponent: Array) -> Array:
     return np.asarray(np.power(base, np.abs(exponent)) * ((exponent >= 0) | (np.abs(base) == 1)))
 
 
+def _through(dtype: Any, wide: Any) -> Callable[[Array], Array]:
+    """Converts to a narrow type and back. On the way in, a value is first made as wide as the kernel has it."""
+    return lambda x: np.asarray(x).astype(wide).astype(dtype).astype(np.asarray(x).dtype)
+
+
+# The functions that give a value the digits of a narrow type, by the name of that type.
+ROUNDINGS = {"bfloat16": "round_bf16", "float16": "round_fp16"}
+WRAPPINGS = {dtype: f"wrap_{dtype}" for dtype in ("int8", "uint8", "int16", "uint16", "int32", "uint32")}
+
 _REAL = ["sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
 _INVERSES = ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
 
@@ -53,6 +63,9 @@ FUNCTIONS = {
     "ceil": Function(np.ceil, "ceilf({})", rounds=True),
     "trunc": Function(np.trunc, "truncf({})", rounds=True),
     "round": Function(np.rint, "rintf({})", rounds=True),
+    "round_bf16": Function(_through(ml_dtypes.bfloat16, np.float32), "round_to<Bf16>({})"),
+    "round_fp16": Function(_through(np.float16, np.float32), "round_to<Fp16>({})"),
+    **{name: Function(_through(dtype, np.int64), f"int64_t({dtype}_t({{}}))") for dtype, name in WRAPPINGS.items()},
     "reciprocal": Function(lambda x: 1 / x, "1.0f / {}", "float"),
     **{name: Function(getattr(np, name), f"{name}f({{}})", "float") for name in _REAL},
     **{f"a{name}": Function(getattr(np, f"arc{name}"), f"a{name}f({{}})", "float") for name in _INVERSES},

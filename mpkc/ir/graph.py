@@ -9,6 +9,7 @@ import numpy as np
 
 from mpkc import _runtime
 from mpkc.errors import InternalError
+from mpkc.ir.conditions import Term
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Array, Constant, Weight
 
@@ -36,6 +37,10 @@ class Graph:
     max_context: int = 0  # of a decoder
     shares: tuple[Share, ...] = ()  # of a general program's operators, once they are in waves
     ranks: int = 1  # that each run it
+    dtype: str = "bf16"  # the element of the activations and weights that have the model's type
+    # In a graph of rows, the number of leading dimensions in the model's own inputs, and what their sizes must meet.
+    leading_rank: int = 0
+    conditions: tuple[Term, ...] = ()
 
     @property
     def is_general(self) -> bool:

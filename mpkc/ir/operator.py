@@ -113,7 +113,12 @@ class FormulaOperator(Operator):
 
     def formula_settings(self) -> Settings:
         counts = {"Tensors": len(tensors_of(self.formula)), "Vectors": len(vectors_of(self.formula))}
-        return {"Width": self.output.width, **counts}
+        is_float32 = (operand.element == "fp32" for operand in self.formula_operands())
+        return {
+            "Width": self.output.width,
+            **counts,
+            "FloatOperands": sum(bit << i for i, bit in enumerate(is_float32)),
+        }
 
     def whole_inputs(self) -> list[Activation]:
         """Those of which each task reads entire rows."""

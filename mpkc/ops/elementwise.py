@@ -46,7 +46,9 @@ class _Copy(Operator):
         return _column_tiles(self.output.width, rows, workers)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Width": self.output.width, "Port": self.port}
+        (buffer,) = self.operands()
+        is_float32 = isinstance(buffer, Activation) and buffer.element == "fp32"
+        return {"Width": self.output.width, "Port": self.port, "Float": is_float32}
 
 
 @dataclass(frozen=True)

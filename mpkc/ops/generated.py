@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -43,12 +43,16 @@ class ExpressionOperator(Operator):
     """Its operands are its output, then its sources. An index counts within a row of a step, or a whole tensor."""
 
     sources: tuple[Activation | Constant, ...]
+    wide: bool = field(default=False, kw_only=True)  # its 16-bit activations lie in panels
 
     @abstractmethod
     def functions(self) -> list[Function]: ...
 
     def operands(self) -> list[Operand | None]:
         return [self.output, *self.sources]
+
+    def output_row_bytes(self, workers: int) -> int:
+        return self.output.row_bytes(self.wide)
 
     def has_checks(self) -> bool:
         return expression.has_checks(root for function in self.functions() for root in function.roots)
@@ -115,7 +119,6 @@ class Generated(ExpressionOperator):
     inner: Expr
     value: Expr
     place: Expr
-    wide: bool = False  # its activations lie in panels
 
     def functions(self) -> list[Function]:
         return [Function("compute", (self.outer,), self.value, self.place)]
@@ -123,6 +126,12 @@ class Generated(ExpressionOperator):
     @property
     def work(self) -> int:
         return work_of([self.value], [self.outer]) + self.outer.extent * self.inner.extent
+
+    def only_moves(self) -> bool:
+        """Whether each element of the output is an element of a source, chosen by its place alone."""
+        parts = parts_of([self.value])
+        compares = any(arg.kind == "float" for part in parts if part.kind != "float" for arg in part.args)
+        return not compares and all(part.op in ("load", "where") for part in parts if part.kind == "float")
 
     def lanes(self) -> int:
         shared = [part for part in parts_of([self.value]) if part.op == "reduce" and part.free <= {self.outer}]
@@ -144,9 +153,6 @@ class Generated(ExpressionOperator):
 
     def cost(self, tile: Region) -> int:
         return NOMINAL_COST + (self.work * tile.columns // self.outer.extent // 4 if self.output.rows else 0)
-
-    def output_row_bytes(self, workers: int) -> int:
-        return self.output.row_bytes(self.wide)
 
     def settings(self, rows: int, workers: int) -> Settings:
         return {"Lanes": self.lanes(), "Items": self.outer.extent, "Steps": not self.output.rows}

@@ -1,6 +1,6 @@
 """Products of any two tensors: a batched matmul, and attention under any mask. Their operands are expressions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from mpkc.ir import expression, index
 from mpkc.ir.expression import Expr
 from mpkc.ir.operator import NOMINAL_COST, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Array, ceil_div
+from mpkc.ir.values import Activation, Array, Constant, ceil_div
 from mpkc.ops.generated import ExpressionOperator, Function, grids, item_tiles
 
 PRODUCT = expression.make("given", (), "product", "float")
@@ -39,12 +39,23 @@ def piece_of(axis: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Product(ExpressionOperator):
+class TensorProduct(ExpressionOperator):
     axes: Axes
     left: Expr
     right: Expr
     result: Expr  # of PRODUCT
     place: Expr
+
+    def rounded_inputs(self) -> set[Activation | Constant]:
+        """The sources that only the tensor cores read."""
+
+        def loaded(functions: Iterable[Function]) -> set[Activation | Constant]:
+            parts = expression.parts_of(root for function in functions for root in function.roots)
+            return {self.sources[part.detail] for part in parts if part.op == "load"}
+
+        functions = self.functions()
+        operands = loaded(function for function in functions if function.lane)
+        return operands - loaded(function for function in functions if not function.lane)
 
     def _operand(self, function: Function, values: Values, feeds: Mapping[str, Array]) -> Array:
         """[rows of the step, batch, row or column, depth or width]."""
@@ -60,7 +71,7 @@ class _Product(ExpressionOperator):
 
 
 @dataclass(frozen=True)
-class Matmul(_Product):
+class Matmul(TensorProduct):
     """A unit is a block of the result. Some warps divide its depth."""
 
     header = "matmul"
@@ -112,7 +123,7 @@ class Matmul(_Product):
 
 
 @dataclass(frozen=True)
-class MaskedAttention(_Product):
+class MaskedAttention(TensorProduct):
     """softmax(score(left · right)) times values. A unit is 16 queries and some columns of the values."""
 
     header = "masked_attention"

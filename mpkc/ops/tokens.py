@@ -42,7 +42,7 @@ class Publish(Operator):
     header = "publish"
 
     input: Activation
-    wide: bool = False  # they lie in panels
+    wide: bool = False  # 16-bit logits lie in panels
 
     def operands(self) -> list[Operand | None]:
         return [self.input, self.output]
@@ -57,7 +57,7 @@ class Publish(Operator):
         return row_stride(1) * CANDIDATE_BYTES
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Width": self.output.width, "Wide": self.wide}
+        return {"Width": self.output.width, "Wide": self.wide, "Float": self.input.element == "fp32"}
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]

@@ -13,8 +13,11 @@ def add_sampling(graph: Graph) -> Graph:
     if not graph.is_decoder:
         return graph
     *body, head, output = graph.operators
-    if type(head) is Linear and len(head.matrices) == 1:
-        return graph.with_operators([*body, replace(head, argmax=True), Sample("argmax", output.output, head.output)])
+    # A wide step gathers the head's inputs, which must be 16-bit for that.
+    if type(head) is Linear and len(head.matrices) == 1 and all(value.element == "model" for value in head.inputs()):
+        # The logits then stay in float32 registers, and the output holds only each tile's best.
+        head = replace(head, output=replace(head.output, element="model"), argmax=True)
+        return graph.with_operators([*body, head, Sample("argmax", output.output, head.output)])
     return graph.with_operators([*body, head, *sampled(head.output, output.output)])
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mpkc import _runtime
-from mpkc.ir.formula import PRODUCT, tensors_of, without_vector
+from mpkc.ir.formula import PRODUCT, Call, Formula, tensors_of, without_vector
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
@@ -16,8 +16,8 @@ def fuse_norms(graph: Graph) -> Graph:
     fused: dict[Activation, tuple[Activation, InputNorm]] = {}
     operators: list[Operator] = []
     for operator in graph.operators:
-        if isinstance(operator, Norm) and not obstacle(operator, users[operator.output]):
-            norm = _as_input_norm(operator)
+        if isinstance(operator, Norm) and not obstacle(operator, users[operator.output], graph):
+            norm = _as_input_norm(operator, graph.dtype)
             assert norm
             fused[operator.output] = operator.input, norm
             continue
@@ -28,15 +28,23 @@ def fuse_norms(graph: Graph) -> Graph:
     return graph.with_operators(operators)
 
 
-def _as_input_norm(norm: Norm) -> InputNorm | None:
-    scaled, bias = without_vector(norm.formula, "add")
-    rest, gain = without_vector(scaled, "mul")
+def _as_input_norm(norm: Norm, dtype: str) -> InputNorm | None:
+    def before_rounding(formula: Formula) -> Formula:
+        """The linear rounds the normalised input itself."""
+        is_rounding = isinstance(formula, Call) and formula.function == f"round_{dtype}"
+        return formula.arguments[0] if isinstance(formula, Call) and is_rounding else formula
+
+    scaled, bias = without_vector(before_rounding(norm.formula), "add")
+    rest, gain = without_vector(before_rounding(scaled), "mul")
+    rest = before_rounding(rest)
     return InputNorm.of(norm.output.width, norm.epsilon, norm.centered, gain, bias) if rest == PRODUCT else None
 
 
-def obstacle(norm: Norm, users: list[Operator]) -> str | None:
+def obstacle(norm: Norm, users: list[Operator], graph: Graph) -> str | None:
     """Why its users can't compute it themselves."""
-    if not (own := _as_input_norm(norm)):
+    if norm.input.element == "fp32" and not graph.is_decoder:
+        return "its input is float32, and a linear reads 16 bits"
+    if not (own := _as_input_norm(norm, graph.dtype)):
         return "it does more than an RMSNorm with a gain or a LayerNorm does"
     for user in users:
         if not isinstance(user, Linear):

@@ -1,31 +1,33 @@
 """For --dtype fp32, spells operators over rows as generic ones. The fast tasks hold 16-bit elements alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeVar
 
-from mpkc.errors import UnsupportedError
 from mpkc.ir import index
-from mpkc.ir.expression import Expr, call, cast, literal, load, make
-from mpkc.ir.formula import PRODUCT, Call, Formula, Product, substitute
+from mpkc.ir.expression import Expr, call, cast, load, make
+from mpkc.ir.formula import PRODUCT, Product, substitute
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
+from mpkc.ir.rewrite import map_values
 from mpkc.ir.values import Activation, Constant
-from mpkc.limits import MOST_INDEXED
-from mpkc.ops import products
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise, Output
 from mpkc.ops.exact import ExactAppend, ExactAttention
 from mpkc.ops.experts import ExpertDown, ExpertLinear, ExpertUp
-from mpkc.ops.generated import TOKEN, Generated, elementwise, look_up
+from mpkc.ops.generated import Generated, elementwise
+from mpkc.ops.generic_forms import (
+    float32_table,
+    formula_expression,
+    generic_elementwise,
+    generic_embedding,
+    generic_linear,
+    generic_norm,
+)
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import Norm
-from mpkc.ops.products import Axes, Matmul
 from mpkc.ops.routing import Route
 from mpkc.ops.tokens import Embed
 from mpkc.passes.add_sampling import sampled
-
-Value = TypeVar("Value", bound=Activation | Constant)
 
 
 def make_exact(graph: Graph) -> Graph:
@@ -35,85 +37,41 @@ def make_exact(graph: Graph) -> Graph:
     return graph.with_operators(operators)
 
 
-def _wider(value: Value) -> Value:
-    return replace(value, element="fp32") if isinstance(value, Activation) else replace(value, kind="table")
-
-
-def _all_wider(values: Sequence[Value]) -> tuple[Value, ...]:
-    return tuple(map(_wider, values))
-
-
 def _converted(operator: Operator) -> Iterator[Operator]:
-    name, output = operator.name, _wider(operator.output)
-    if any(isinstance(own, Constant) and own.rows * own.columns > MOST_INDEXED for own in operator.operands()):
-        raise UnsupportedError(f"the weights at {name} are too large for --dtype fp32; use bf16 or fp16")
+    name = operator.name
+
+    def in_float32(value: Activation | Constant) -> Activation | Constant:
+        return replace(value, element="fp32") if isinstance(value, Activation) else float32_table(value, name)
+
+    operator = map_values(operator, in_float32)
     match operator:
         case Embed():
-            yield look_up(name, output, (_wider(operator.table),), TOKEN)
+            yield generic_embedding(operator)
         case Elementwise():
-            sources = operator.formula_operands()
-            yield elementwise(name, output, _all_wider(sources), lambda at: _spelled(operator.formula, sources, at))
+            yield generic_elementwise(operator)
         case Norm():
-            yield _norm(operator)
+            yield generic_norm(operator)
         case ExpertUp():
-            route = Route.of(name, _wider(operator.logits), operator.router, wide=False)
+            route = Route.of(name, operator.logits, operator.router, wide=False)
             yield from (route, _expert_up(operator, route.output))
         case ExpertDown():
             yield _expert_down(operator, Route.of(name, operator.logits, operator.router, wide=False).output)
         case Linear():
             yield from _linear(operator)
         case Attention():
-            norms = tuple(replace(norm, gain=_wider(norm.gain)) for norm in operator.norms)
-            own = replace(operator, projections=_all_wider(operator.projections), norms=norms)
-            queries = replace(output, name=f"{output.name}.queries")
-            yield from (ExactAppend(name, queries, own), ExactAttention(name, output, own, queries))
-        case Generated():
-            yield replace(operator, output=output, sources=_all_wider(operator.sources))
-        case Output():
-            yield replace(operator, input=_wider(operator.input))
+            queries = replace(operator.output, name=f"{operator.output.name}.queries")
+            yield from (ExactAppend(name, queries, operator), ExactAttention(name, operator.output, operator, queries))
         case _:
-            yield replace(operator, output=output)
-
-
-def _spelled(formula: Formula, sources: Sequence[Activation | Constant], at: Expr, *own_products: Expr) -> Expr:
-    if isinstance(formula, Call):
-        return cast(
-            call(formula.function, *(_spelled(own, sources, at, *own_products) for own in formula.arguments)), "float"
-        )
-    if isinstance(formula, Activation | Constant):
-        return load(sources.index(formula), at)
-    return own_products[formula.index] if isinstance(formula, Product) else literal(formula, "float")
-
-
-def _norm(norm: Norm) -> Generated:
-    width, sources = norm.output.width, [norm.input, *norm.formula_operands()]
-    outer, inner, column = index.loop_variable("outer", 1), *(index.loop_variable(own, width) for own in ("inner", "k"))
-
-    def mean(term: Expr) -> Expr:
-        return call("div", make("reduce", [column, term], "sum", "float"), literal(width, "float"))
-
-    def centered(at: Expr) -> Expr:
-        return call("sub", load(0, at), mean(load(0, column))) if norm.centered else load(0, at)
-
-    root = call(
-        "sqrt", call("add", mean(call("mul", centered(column), centered(column))), literal(norm.epsilon, "float"))
-    )
-    value = _spelled(norm.formula, sources, inner, call("div", centered(inner), root))
-    return Generated(norm.name, _wider(norm.output), _all_wider(sources), outer, inner, value, inner)
+            yield operator
 
 
 def _linear(linear: Linear) -> Iterator[Operator]:
-    matrix, *second = linear.matrices
+    first, *second = linear.matrices
     if second:
         between = replace(linear.output, name=f"{linear.output.name}.second")
-        yield from _linear(replace(linear, output=between, formula=PRODUCT, matrices=tuple(second)))
-        linear = replace(linear, formula=substitute(linear.formula, {Product(1): between}))
-    axes, sources = Axes.of(1, 1, matrix.rows, matrix.columns), [linear.input, matrix, *linear.formula_operands()]
-    operands = load(0, axes.depth), load(1, index.flat((axes.column, axes.depth), (matrix.rows, matrix.columns)))
-    result = _spelled(linear.formula, sources, axes.column, products.PRODUCT)
-    yield Matmul(
-        linear.name, _wider(linear.output), _all_wider(sources), axes, *operands, result, axes.column, exact=True
-    )
+        yield generic_linear(replace(linear, output=between, formula=PRODUCT, matrices=tuple(second)))
+        linear = replace(linear, formula=substitute(linear.formula, {Product(1): between}), matrices=(first,))
+    yield generic_linear(linear)
 
 
 def _of_slot(experts: ExpertLinear, slot: Expr, column: Expr) -> tuple[Expr, Expr]:
@@ -136,9 +94,9 @@ def _expert_up(up: ExpertUp, route: Activation) -> Generated:
     def element(at: Expr) -> Expr:
         row, weight = _of_slot(up, *index.unflat(at, (up.router.chosen, up.expert_rows)))
         dots = (_dot(sources.index(matrix), matrix, row, index.ZERO) for matrix in up.matrices)
-        return call("mul", _spelled(up.formula, sources, row, *dots), weight)
+        return call("mul", formula_expression(up.formula, sources, row, *dots), weight)
 
-    return elementwise(up.name, _wider(up.output), _all_wider(sources), element)
+    return elementwise(up.name, up.output, tuple(sources), element)
 
 
 def _expert_down(down: ExpertDown, route: Activation) -> Generated:
@@ -149,6 +107,6 @@ def _expert_down(down: ExpertDown, route: Activation) -> Generated:
         row, weight = _of_slot(down, slot, at)
         term = _dot(2, down.matrices[0], row, index.total([(slot, down.input.width // down.router.chosen)]))
         term = call("add", term, call("mul", weight, load(3, row))) if down.bias else term
-        return _spelled(down.formula, sources, at, make("reduce", [slot, term], "sum", "float"))
+        return formula_expression(down.formula, sources, at, make("reduce", [slot, term], "sum", "float"))
 
-    return elementwise(down.name, _wider(down.output), _all_wider(sources), element)
+    return elementwise(down.name, down.output, tuple(sources), element)

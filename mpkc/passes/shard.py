@@ -84,6 +84,8 @@ def _blocks(graph: Graph) -> Iterator[_Block]:
         if not isinstance(second, Linear) or isinstance(second, ExpertUp) or second.argmax or tensors_of(first.formula):
             continue
         is_plain = len(second.matrices) == 1 and not second.norm and between not in tensors_of(second.formula)
+        # The ranks exchange and add 16-bit parts.
+        is_plain = is_plain and second.output.element == "model"
         if second.input == between and is_plain and len(second.formula_operands()) <= MOST_FORMULA_OPERANDS:
             taken.add(second.output)
             yield _Block(first, attention, second)

@@ -11,7 +11,7 @@ from mpkc.ops.all_reduce import Put, RankSum
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.experts import ExpertLinear, ExpertUp, WideExpertDown, WideExpertUp
-from mpkc.ops.generated import Generated
+from mpkc.ops.generated import ExpressionOperator
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import InputNorm, Norm
 from mpkc.ops.routing import Route
@@ -44,7 +44,7 @@ def widen(graph: Graph) -> Graph:
             width = operator.kv_heads * operator.group * operator.padded_dim
             queries = Activation(f"{operator.output.name}.queries", width)
             operators += [Append(operator.name, queries, operator), WideAttention.of(operator, queries=queries)]
-        elif isinstance(operator, Generated | Publish):
+        elif isinstance(operator, ExpressionOperator | Publish):
             operators.append(replace(operator, wide=True))
         else:
             operators.append(form.of(operator) if (form := ROW_FORMS.get(type(operator))) else operator)

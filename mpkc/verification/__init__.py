@@ -14,6 +14,7 @@ from mpkc.arguments import PathLike
 from mpkc.codegen.folder import read_manifest
 from mpkc.errors import InputError, NotFiniteError
 from mpkc.frontend import Imported, import_model
+from mpkc.frontend.program import Program
 from mpkc.frontend.reference import decoder_logits, example_inputs, program_outputs
 from mpkc.ir.values import Array
 from mpkc.loading import load
@@ -22,7 +23,8 @@ from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
 from mpkc.verification.compare import TOLERANCES, Run, distance
 from mpkc.verification.locate import locate
 
-TOKENS, ROWS = 12, 3
+TOKENS = 12
+ROW_COUNTS = [*range(3, 130), 2, 1]
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,15 @@ def verify(
     return Report(tolerance, tuple(comparisons), parting)
 
 
+def _shapes(program: Program, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    """A free size that wasn't given gets the first of a few values for which the graph was exported."""
+    candidates = [
+        {spec.name: spec.shape_at(dict.fromkeys(program.free_sizes, rows) | dict(sizes)) for spec in program.inputs}
+        for rows in ROW_COUNTS
+    ]
+    return next(filter(program.holds_for, candidates), candidates[0])
+
+
 def _runs(imported: Imported, compiled: Model, given: dict[str, Array], rng: np.random.Generator) -> Iterator[Run]:
     program = imported.program
     if given:
@@ -95,9 +106,7 @@ def _runs(imported: Imported, compiled: Model, given: dict[str, Array], rng: np.
                 yield Run(name, 0, {TOKENS_PORT: ids[None]}, {LOGITS_PORT: logits[None]}, token_by_token)
         return
     for number, sizes in enumerate(imported.sizes if compiled.shapes else imported.sizes[:1]):
-        shapes = {
-            spec.name: spec.shape_at(dict.fromkeys(program.free_sizes, ROWS) | dict(sizes)) for spec in program.inputs
-        }
+        shapes = _shapes(program, sizes)
         if given and compiled.shapes and shapes != {name: value.shape for name, value in given.items()}:
             continue
         feeds = given or example_inputs(program, shapes, rng)

@@ -169,5 +169,9 @@ struct Kernel {
 Kernel generated_kernel();
 extern const char kBuildId[33];
 extern const uint64_t kLayoutChecksum;  // see Blob
+// For a graph of rows: how many leading dimensions the model's own inputs have, and the first condition of its export
+// that these sizes of them break, or null.
+extern const int kLeadingRank;
+const char* broken_condition(const double* leading);
 
 }  // namespace mpkc

@@ -17,6 +17,12 @@ MPKC_DEVICE T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+// Gives a float the digits of a 16-bit type.
+template <class T>
+MPKC_DEVICE float round_to(float x) {
+  return ptx::widen(T{}, ptx::narrow(T{}, x));
+}
+
 MPKC_DEVICE float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
 MPKC_DEVICE float absolute(float x) { return fabsf(x); }
 MPKC_DEVICE int64_t absolute(int64_t x) { return x < 0 ? -x : x; }

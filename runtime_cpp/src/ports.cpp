@@ -12,6 +12,19 @@ namespace {
        to_string(expected));
 }
 
+// A graph from torch.export is the model only at sizes that meet its guards.
+void require_exported_for(const Tensor& tensor, const Shape& leading) {
+  // Missing dimensions have size 1, and surplus ones count as part of the first that the model has.
+  std::vector<double> sizes(std::max(kLeadingRank, 1), 1);
+  for (size_t i = 0; i < leading.size(); ++i) {
+    sizes[std::max<int>(int(sizes.size() + i) - int(leading.size()), 0)] *= leading[i];
+  }
+  if (const char* condition = broken_condition(sizes.data())) {
+    fail(MPKC_INVALID_ARGUMENT, "'", tensor.name, "' has the shape ", to_string(tensor.shape),
+         ", and the model was exported only for ", condition, "; export it again with an example of that size");
+  }
+}
+
 // The number of rows, once all tensors agree on their leading dimensions.
 uint32_t count_rows(const Blob& blob, const std::vector<Tensor>& tensors) {
   const Shape& first = tensors[0].shape;
@@ -24,6 +37,7 @@ uint32_t count_rows(const Blob& blob, const std::vector<Tensor>& tensors) {
   uint64_t rows = 1;
   for (int64_t extent : leading) rows *= extent;
   if (rows > 1u << 30) fail(MPKC_INVALID_ARGUMENT, "one call takes 2^30 rows at most, not ", rows);
+  if (rows) require_exported_for(tensors[0], leading);
   return rows;
 }
 

@@ -16,6 +16,11 @@ std::vector<const Tensor*> match_names(const Blob& blob, const std::vector<Tenso
   std::vector<const Tensor*> matches(blob.weights.size());
   for (const Tensor& tensor : bound) {
     const auto found = index_of.find(tensor.name);
+    if (index_of.count(tensor.name + ".folded")) {
+      fail(MPKC_INVALID_ARGUMENT, "the weight '", tensor.name,
+           "' can't be replaced, because the compiler also folded it into a table; compile the model with its new "
+           "values");
+    }
     if (found == index_of.end()) {
       // A state dict lists a tied weight under each of its names.
       const auto same = [&](const Tensor& other) { return other.data == tensor.data && index_of.count(other.name); };

@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, grows, upstream, without_reshape
+from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, before_layout, grows, upstream, without_reshape
+from mpkc.frontend.precision import Precision
 from mpkc.frontend.recognise.patterns import find_norm, match, without_guard
 from mpkc.frontend.recognise.weights import is_one_matrix, matrix_of, stored_matrix, vector_of
-from mpkc.frontend.tracer import Tracer
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Constant
 from mpkc.ops.norm import InputNorm
@@ -19,7 +17,7 @@ from mpkc.ops.products import MOST_ATTENTION_DEPTH
 LEAST_DEPTH = 9  # shallower products stay in float32, because they may make rotary angles
 MOST_LINEAR_ROWS = 64  # with more, streaming the weights for each 16 rows costs more than it saves
 MOST_CHAIN, MOST_CHAIN_OPERANDS = 40, 3
-LARGEST_HALF = 6e4
+MOST_MOVED_FACTOR = 2.0**16  # A larger factor, or a smaller inverse, might be what keeps a product within float32.
 
 
 @dataclass
@@ -37,6 +35,7 @@ class ProductAnchor:
 
     product: Node
     chain: list[Node]
+    is_exact: bool = False  # its operands keep their float32, so it doesn't use tensor cores
     scores: list[Node] = field(default_factory=list)  # from the first matmul to the softmax's input
     softmax: Node | None = None
     guard: str = "never"
@@ -50,8 +49,8 @@ class ProductAnchor:
 
 
 class Anchors:
-    def __init__(self, t: Tracer, outputs: Sequence[Node], dtype: str | None) -> None:
-        self.t, self.outputs, self.dtype = t, set(outputs), dtype
+    def __init__(self, precision: Precision, outputs: Sequence[Node]) -> None:
+        self.t, self.precision, self.outputs = precision.t, precision, set(outputs)
         self.nodes = [node for node in upstream(outputs, lambda node: node.varies) if node.varies]
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -75,10 +74,11 @@ class Anchors:
         return found
 
     def _add(self, node: Node) -> None:
-        anchor = self._attention(node) if self.dtype != "fp32" else None
-        if not anchor and (node.inputs[0].shape[-1] < LEAST_DEPTH or self._add_linear(node)):
+        is_exact = not self.precision.uses_tensor_cores(node)
+        anchor = None if is_exact else self._attention(node)
+        if not anchor and (node.inputs[0].shape[-1] < LEAST_DEPTH or (not is_exact and self._add_linear(node))):
             return
-        anchor = anchor or ProductAnchor(node, [])
+        anchor = anchor or ProductAnchor(node, [], is_exact)
         anchor.chain = self._chain(node, lambda user: user not in self.formulas, moves=True)
         for operand in anchor.operands[:2]:
             self._skip_factors(anchor, operand)
@@ -87,16 +87,29 @@ class Anchors:
 
     def _skip_factors(self, anchor: ProductAnchor, node: Node) -> None:
         views: list[Node] = []
+        if not anchor.is_exact and self._is_cast_weight(node):
+            cast = before_layout(node)
+            anchor.skipped[cast] = cast.inputs[0]
+            return
         while node.varies and node.op in (*LAYOUT_OPS, "mul"):
             inner, *others = sorted(node.inputs, key=lambda value: not value.varies)
             if others:
-                if not (factor := self.t.scalar(others[0])) or not np.isfinite(factor) or inner.kind != "float":
+                factor = self.t.scalar(others[0]) or 0
+                # The factor may be what brings a float32 value into the range of fp16.
+                may_overflow = self.precision.dtype == "fp16" and self.precision.element(inner) != "model"
+                is_moderate = 1 / MOST_MOVED_FACTOR <= abs(factor) <= MOST_MOVED_FACTOR
+                if not is_moderate or inner.kind != "float" or may_overflow:
                     return
                 anchor.skipped[node], anchor.factor = inner, anchor.factor * factor
                 anchor.scaled_views += views
             else:
                 views.append(node)
             node = inner
+
+    def _is_cast_weight(self, node: Node) -> bool:
+        """Under autocast, the graph casts the float32 weights that the backend borrows. A task does so as it loads."""
+        unrounded = self.precision.before_rounding(node)
+        return node.varies and unrounded is not node and before_layout(unrounded).op == "stored"
 
     def _chain(self, start: Node, accepts: Callable[[Node], bool], moves: bool) -> list[Node]:
         """The longest run of elementwise nodes after `start` of which only the last is used elsewhere.
@@ -130,7 +143,7 @@ class Anchors:
 
     def is_own_type(self, node: Node) -> bool:
         """Of a weight that is borrowed."""
-        return node.op == "stored" and node.detail.element == self.dtype
+        return node.op == "stored" and self.precision.holds(node.detail)
 
     def vector(self, node: Node, width: int) -> Constant | None:
         """If it is a weight with a value for each column."""
@@ -138,18 +151,17 @@ class Anchors:
             return None
         if (stored := without_reshape(node)).op == "stored":
             return vector_of(self.t, node) if not node.varies or self.is_own_type(stored) else None
-        small = not node.varies and np.all(np.abs(self.t.dense(node), dtype=float) < LARGEST_HALF)
-        return vector_of(self.t, node) if small else None
+        return None if node.varies else vector_of(self.t, node)
 
     def _add_linear(self, node: Node) -> bool:
-        x, weight = node.inputs
+        x, weight = node.inputs[0], self.precision.before_rounding(node.inputs[1])
         depth, width = weight.shape[-2:]
         rows = node.size // width
-        if self.dtype == "fp32" or not x.varies or rows > MOST_LINEAR_ROWS or x.size != rows * depth:
+        if not x.varies or rows > MOST_LINEAR_ROWS or x.size != rows * depth:
             return False
         matrix = matrix_of(self.t, weight, True) if is_one_matrix(self.t, weight) else stored_matrix(weight, True)
         if not matrix or (
-            matrix.borrowed and (matrix.pieces[0].transposed or depth % 8 or matrix.element != self.dtype)
+            matrix.borrowed and (matrix.pieces[0].transposed or depth % 8 or matrix.element != self.precision.dtype)
         ):
             return False
 
@@ -158,12 +170,7 @@ class Anchors:
                 is_tensor = own.varies and own.size == user.size and own.kind != "int" and own.op != "stored"
                 is_vector = user.shape[-1:] == (width,) and self.vector(own, width)
                 is_computed = own.kind == "float" or own in inside
-                if (scalar := self.t.scalar(own)) is not None:
-                    return not LARGEST_HALF < abs(scalar) < np.inf or user.op in (
-                        "div",
-                        "mul",
-                    )  # a mask's would overflow
-                return bool((is_tensor and is_computed) or is_vector)
+                return self.t.scalar(own) is not None or bool((is_tensor and is_computed) or is_vector)
 
             inside.add(user)
             same = self.formulas.get(user, (rows, width)) == (rows, width)
@@ -184,14 +191,17 @@ class Anchors:
         def without_vector(node: Node, op: str) -> tuple[Node, Constant | None]:
             for value, other in (node.inputs, node.inputs[::-1]) if node.op == op else ():
                 if value.shape == node.shape and (vector := self.vector(other, matrix.columns)):
-                    return value, vector
+                    return self.precision.before_rounding(value), vector
             return node, None
 
-        scaled, bias = without_vector(without_reshape(x), "add")
+        scaled, bias = without_vector(without_reshape(self.precision.before_rounding(x)), "add")
         node, gain = without_vector(scaled, "mul")
         found = find_norm(self.t, node) if node.shape[-1:] == (matrix.columns,) else None
-        norm = found and InputNorm.of(matrix.columns, found.epsilon, found.centered, gain, bias)
-        return LinearAnchor(found.input, matrix, norm) if found and norm else LinearAnchor(x, matrix, None)
+        # The task reads its input in 16 bits, and a norm can depend on the digits that this would drop.
+        if not found or self.precision.element(found.input) != "model":
+            return LinearAnchor(x, matrix, None)
+        norm = InputNorm.of(matrix.columns, found.epsilon, found.centered, gain, bias)
+        return LinearAnchor(found.input if norm else x, matrix, norm)
 
     def _attention(self, node: Node) -> ProductAnchor | None:
         queries, keys = node.inputs[0].shape[-2:]
@@ -199,7 +209,7 @@ class Anchors:
         def is_same_grid(value: Node) -> bool:
             return value.shape[-2:] == (queries, keys) and value.size * node.shape[-1] == node.size * keys
 
-        weights = without_reshape(node.inputs[0])
+        weights = without_reshape(self.precision.before_rounding(node.inputs[0]))
         softmax = without_guard(self.t, weights)
         if softmax.op != "softmax" or softmax.detail != softmax.rank - 1 or not is_same_grid(node.inputs[0]):
             return None
@@ -208,6 +218,8 @@ class Anchors:
         )
         first = next((own for own in reversed(earlier) if own.op == "matmul" and is_same_grid(own)), None)
         if not first or first.kind != "float" or not first.varies or softmax.shape[-1] != keys:
+            return None
+        if not self.precision.uses_tensor_cores(first):
             return None
         scores = [first]
         for own in earlier:
@@ -220,6 +232,5 @@ class Anchors:
         if not private or not in_order or not fits or inside & self.outputs or node.inputs[1] in inside:
             return None
         by_nan = match(("where", ("not", ("equal", "softmax", "softmax")), "zero", "softmax"), weights)
-        return ProductAnchor(
-            node, [], scores, softmax, "never" if weights is softmax else "nan" if by_nan else "masked"
-        )
+        guard = "never" if weights is softmax else "nan" if by_nan else "masked"
+        return ProductAnchor(node, [], scores=scores, softmax=softmax, guard=guard)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from mpkc.frontend.general.anchors import Anchors, ProductAnchor
 from mpkc.frontend.general.products import spell_product
 from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, without_reshape
+from mpkc.frontend.precision import Precision
 from mpkc.frontend.recognise.expressions import At, Source, Speller
 from mpkc.frontend.recognise.fusion import as_deep_as_fits, fuse
-from mpkc.frontend.tracer import Change, Tracer
+from mpkc.frontend.tracer import Change
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, load
 from mpkc.ir.formula import PRODUCT, Call, Formula
@@ -27,7 +28,7 @@ _ELEMENTS = {"float": "fp32", "int": "int64", "bool": "bool"}
 
 
 class Form(NamedTuple):
-    """Of a tensor in the model's 16-bit type."""
+    """The shape of a buffer that a linear, a formula or the tensor cores read or write."""
 
     rows: int
     width: int
@@ -36,15 +37,14 @@ class Form(NamedTuple):
 class GeneralLowering:
     def __init__(
         self,
-        t: Tracer,
+        precision: Precision,
         inputs: Mapping[Node, Activation],
         outputs: Sequence[tuple[Node, Activation]],
         changes: Sequence[tuple[Change, Activation]],
-        dtype: str | None,
     ) -> None:
-        self.t, self.outputs, self.changes, self.exact = t, outputs, changes, dtype == "fp32"
+        self.t, self.precision, self.outputs, self.changes = precision.t, precision, outputs, changes
         results = [*(node for node, _ in outputs), *(change.after for change, _ in changes)]
-        self.anchors = Anchors(t, results, dtype)
+        self.anchors = Anchors(precision, results)
         self.values = dict(inputs)  # where each node is read from
         self.copies: dict[tuple[Node, Form], Activation] = {}
         self.pending: list[tuple[Node, Activation]] = []
@@ -91,8 +91,9 @@ class GeneralLowering:
                 if value.size == node.size and not self.anchors.vector(value, width):
                     want(value, Form(rows, width))
         self._operands = [node for own in self.anchors.products.values() for node in self.anchors.viewed(own)]
-        for node in self._operands if not self.exact else ():
-            want(node, Form(1, node.size))
+        for anchor in self.anchors.products.values():
+            for node in () if anchor.is_exact else self.anchors.viewed(anchor):
+                want(node, Form(1, node.size))
         return forms
 
     def _is_in_place(self, change: Change) -> bool:
@@ -137,18 +138,22 @@ class GeneralLowering:
     def _value(self, node: Node, form: Form | None = None) -> Activation:
         node = without_reshape(node)
         if node not in self.values and (not form or node in self.kept):
-            own, name = self.forms.get(node), str(len(self.values))
-            fresh = (
-                Activation(name, own.width, own.rows) if own else Activation(name, node.size, 1, _ELEMENTS[node.kind])
-            )
+            name = str(len(self.values))
+            if node in self.forms:
+                fresh = self._buffer(name, node, self.forms[node])
+            else:
+                fresh = Activation(name, node.size, 1, _ELEMENTS[node.kind])
             self.values[node] = self.in_place.get(node, fresh)
             self.pending.append((node, self.values[node]))
         if not form or (self.forms.get(node) == form and node not in self.in_place):
             return self.values[node]
         if (node, form) not in self.copies:
-            self.copies[node, form] = Activation(f"copy{len(self.copies)}", form.width, form.rows)
+            self.copies[node, form] = self._buffer(f"copy{len(self.copies)}", node, form)
             self.pending.append((node, self.copies[node, form]))
         return self.copies[node, form]
+
+    def _buffer(self, name: str, node: Node, form: Form) -> Activation:
+        return Activation(name, form.width, form.rows, self.precision.element(node))
 
     def _operator(self, node: Node, output: Activation) -> Operator:
         if output != self.values.get(node):
@@ -176,7 +181,7 @@ class GeneralLowering:
                 return False
             return node in self.kept or (node.op not in LAYOUT_OPS and (distance > depth or repeats(node, at)))
 
-        return Speller(self.t, is_source, self.exact)
+        return Speller(self.precision, is_source)
 
     def _sources(self, sources: Sequence[Source]) -> tuple[Activation | Constant, ...]:
         return tuple(self._value(own) if isinstance(own, Node) else own for own in sources)
@@ -208,6 +213,6 @@ class GeneralLowering:
             name, sources = anchor.product.origin, self._sources(speller.sources)
             if anchor.softmax:
                 return MaskedAttention(name, output, sources, **fields)
-            return Matmul(name, output, sources, **fields, exact=self.exact)
+            return Matmul(name, output, sources, **fields, exact=anchor.is_exact)
 
         return as_deep_as_fits(anchor.product, attempt)

@@ -20,6 +20,8 @@ def spell_product(anchor: ProductAnchor, speller: Speller) -> dict[str, Any]:
     """The fields of a Matmul or of a MaskedAttention."""
     product, first = anchor.product, anchor.scores[0] if anchor.scores else anchor.product
     left, right = first.inputs
+    if not anchor.is_exact and not right.varies:
+        right = speller.precision.before_rounding(right)
     # The rows of all batches are one matrix if they share the other operand.
     shares_right = not anchor.scores and math.prod(right.shape[:-2]) == 1
     height = math.prod(first.shape[:-1]) if shares_right else first.shape[-2]
@@ -30,17 +32,19 @@ def spell_product(anchor: ProductAnchor, speller: Speller) -> dict[str, Any]:
         return index.reshaped((axes.batch, axes.row), (axes.batch.extent, height), node.shape[:-1])
 
     def along(axis: Expr, element: Callable[[Expr], Expr]) -> Expr:
-        if speller.exact:
+        if anchor.is_exact:
             return cast(element(axis), "float")
         place = index.total([(piece_of(axis), LANE.extent), (LANE, 1)])
+        speller.feeds_tensor_cores = True
         value = cast(element(index.clamped(place, axis.extent)), "float")
+        speller.feeds_tensor_cores = False
         return call("where", index.below(place, axis.extent), value, literal(0, "float"))
 
     def of(node: Node, *at: Expr) -> Expr:
         return speller.element(node, broadcast_from(at, node.shape), 1)
 
     def weight(k: Expr) -> Expr:
-        matrix = replace(matrix_of(speller.t, right, True), kind="table" if speller.exact else "rows")
+        matrix = replace(matrix_of(speller.t, right, True), kind="table" if anchor.is_exact else "rows")
         return speller.load(matrix, index.flat((axes.column, k), (matrix.rows, matrix.columns)))
 
     speller.give(anchor.skipped)

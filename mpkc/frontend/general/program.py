@@ -7,6 +7,7 @@ from typing import Any
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.general.lowering import GeneralLowering
+from mpkc.frontend.precision import Precision
 from mpkc.frontend.program import Program
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.expression import make
@@ -24,6 +25,7 @@ def lower_general(
     t = Tracer()
     inputs = [t.input(spec.name, spec.shape_at(sizes), spec.kind) for spec in program.inputs]
     outputs = program.trace(t, inputs)
+    precision = Precision(t, dtype)
     names = [*(spec.name for spec in program.inputs), *program.output_names]
     for name, change in t.changes.items():
         if name not in names:
@@ -36,7 +38,9 @@ def lower_general(
         element = elements[number] if elements else node.kind
         ports.append(Port(name, number >= len(inputs), node.shape, element, name in t.changes))
         values.append(
-            Activation(f"port{number}", node.size, 1, "model" if element == dtype else element, PortRef(name, number))
+            Activation(
+                f"port{number}", node.size, 1, "model" if element == precision.dtype else element, PortRef(name, number)
+            )
         )
     changes = [
         (change, Activation(f"{value.name}.changed", value.width, 1, value.element, value.port))
@@ -44,15 +48,14 @@ def lower_general(
         for value in [values[names.index(name)]]
     ]
     given = dict(zip(inputs, values, strict=False))
-    operators = GeneralLowering(
-        t, given, list(zip(outputs, values[len(inputs) :], strict=True)), changes, dtype
-    ).operators()
+    stored_outputs = list(zip(outputs, values[len(inputs) :], strict=True))
+    operators = GeneralLowering(precision, given, stored_outputs, changes).operators()
     if not operators:
         raise UnsupportedError("the model computes nothing: all its outputs are empty")
     if any(isinstance(operator, ExpressionOperator) and operator.has_checks() for operator in operators):
         results = [value for value in values[len(inputs) :] if value.kind == "float"]
         operators = [_poisoned(operator) if operator.output in results else operator for operator in operators]
-    return Graph(tuple(_in_order(operators)), tuple(ports))
+    return Graph(tuple(_in_order(operators)), tuple(ports), dtype=precision.dtype)
 
 
 def _poisoned(operator: Any) -> Any:

@@ -69,12 +69,6 @@ def before(node: Node, at: Coordinates) -> Coordinates:
     return broadcast_from(at, source.shape)
 
 
-def before_layout(node: Node) -> Node:
-    while node.op in LAYOUT_OPS:
-        node = node.inputs[0]
-    return node
-
-
 def follow_layout(node: Node, at: Coordinates, until: Collection[Node] = ()) -> tuple[Node, Coordinates]:
     while node.op in LAYOUT_OPS and node not in until:
         node, at = node.inputs[0], before(node, at)

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.node import Node, upstream
+from mpkc.frontend.node import Node, before_layout, upstream
 from mpkc.frontend.recognise.affine import (
     Coordinates,
     Expander,
     Sum,
     Term,
-    before_layout,
     follow_layout,
     matmul_operands,
     mesh,
@@ -62,8 +61,11 @@ class AttentionFinder:
         self.t, self.stretch, self.expander = t, stretch, Expander(t)
         self.heads = HeadFinder(self.expander, stretch)
         self.caches: dict[Node, int] = {}  # with how often each has been read
+        # A merged decoder's branch for prompts outputs these keys and values, and joins them to no cache.
+        self.started_caches: set[Node] = set()
         self.masks: set[Node] = set()  # the constants among its scores
         self._masks: dict[Sum, Mask] = {}
+        self._masked_scores: list[tuple[Node, Coordinates]] = []  # one for each distinct mask
 
     @property
     def capacity(self) -> int | None:
@@ -76,8 +78,19 @@ class AttentionFinder:
         self.expander.forget()
         self.heads.forget()
         self._masks.clear()
+        self._masked_scores.clear()
         for cache in self.caches:
             self._check_follows(cache)
+
+    def visible_keys(self) -> list[Array]:
+        """For each distinct mask, the keys that each query of the first head sees, at the tracer's positions."""
+        self.expander.forget()
+        found = []
+        for node, at in self._masked_scores:
+            offsets = self._scores(node, at)[0].total(lambda term: term.source is None)
+            grid = np.broadcast_shapes(offsets.shape, *(np.shape(axis) for axis in at))
+            found.append(np.broadcast_to(offsets, grid)[0, 0, :, :, 0] > MASKED / 2)
+        return found
 
     def _check_follows(self, cache: Node) -> None:
         _, past, new = self.stretch
@@ -99,8 +112,10 @@ class AttentionFinder:
                 order = np.argsort(view.detail).tolist() if view.op == "transpose" else None
                 node = self.t.transpose(node, order) if order else self.t.reshape(node, view.inputs[0].shape)
                 view = view.inputs[0]
-            if view is not holder or node not in results or holders.count(holder) > 1 or self.caches[cache] > 1:
-                raise cache.refuse("a cache must serve one attention, and leave the model whole as an output")
+            if holders.count(holder) > 1 or self.caches[cache] > 1:
+                raise cache.refuse("several layers share its KV cache, and a cache must serve one attention")
+            if view is not holder or node not in results:
+                raise cache.refuse("a KV cache must leave the model whole, as an output")
             found.add(node)
         return found
 
@@ -116,7 +131,7 @@ class AttentionFinder:
         if rest or length < stretch.past + stretch.new:
             raise product.refuse("attention must cover each token of the cache and of the input, once")
         if dim > MOST_HEAD_DIM:
-            raise product.refuse(f"a head may have {MOST_HEAD_DIM} dimensions, and these have {dim}")
+            raise product.refuse(f"its head size is {dim}, and may be {MOST_HEAD_DIM} at most")
         batch, head, token, earlier, own_dim = mesh(stretch.batch, heads, stretch.new, length, dim)
         _, at = follow_layout(
             node, reshaped((batch, token, head, own_dim), (stretch.batch, stretch.new, heads, dim), node.shape)
@@ -127,11 +142,14 @@ class AttentionFinder:
         softmax = without_guard(self.t, softmax)
         axis = softmax.detail
         in_rows = same([at[axis]], [earlier]) and not _varies_along((*at[:axis], *at[axis + 1 :]), KEY)
+        if in_rows and softmax.shape[axis] > length:
+            raise softmax.refuse("it has more logits than there are keys, as with attention sinks")
         if not in_rows or softmax.shape[axis] != length or _varies_along(at, DIM):
             raise softmax.refuse("it must be taken over the keys of one query")
         scores, source, dot = self._scores(softmax.inputs[0], at)
         if scores not in self._masks:
             self._masks[scores] = classify(softmax, scores, heads, stretch.past + token, earlier)
+            self._masked_scores.append((softmax.inputs[0], at))
             near = upstream(softmax.inputs, lambda own: own.varies and own is not source)
             self.masks.update(own for own in near if not own.varies)
         mask = self._masks[scores]
@@ -184,11 +202,17 @@ class AttentionFinder:
     def _new_entries(self, node: Node, at: Coordinates, length: int) -> tuple[Node, Coordinates, float]:
         """Where the keys or values of the new tokens are, and the factor that is applied after the cache."""
         _, past, new = self.stretch
-        total, sources = self.expander.expand(node, at, _is_cache)
+        total, sources = self.expander.expand(node, at, lambda value: _is_cache(value) or value in self.started_caches)
         if not any(map(_is_cache, sources)):
             if length != new or past or _varies_along(at, QUERY):
                 raise node.refuse("keys and values must be their cache, joined with those of the new tokens")
-            return node, tuple(own.swapaxes(QUERY, KEY) if own.ndim else own for own in at), 1
+            factor = 1.0
+            if self.started_caches:
+                term, *other_terms = total.terms
+                if other_terms or sources[0] not in self.started_caches or term.factor.size != 1 or not term.live.all():
+                    raise node.refuse("the keys and values of a prompt must leave the model as its cache")
+                node, at, factor = sources[0], term.at, term.factor.item()
+            return node, tuple(own.swapaxes(QUERY, KEY) if own.ndim else own for own in at), factor
         cache, term = sources[0], total.terms[0]
         _, _, token, earlier, _ = mesh(1, 1, new, length, 1)
         plain = len(total.terms) == 1 and term.factor.size == 1 and term.live.all()

@@ -2,23 +2,26 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from mpkc.errors import InputError, UnsupportedError
-from mpkc.frontend.node import Node, upstream
+from mpkc.frontend.node import Node, before_layout, upstream
+from mpkc.frontend.precision import Precision
 from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.affine import before_layout
 from mpkc.frontend.recognise.attention import AttentionFinder
 from mpkc.frontend.recognise.heads import Stretch
+from mpkc.frontend.recognise.lengths import breaks, decisions_of, exported_limit
 from mpkc.frontend.recognise.positions import Sighting, Survey
+from mpkc.frontend.recognise.roles import DecoderTrace, check_uses, prove_role, unproved_inputs
 from mpkc.frontend.recognise.rows import RowFinder
 from mpkc.frontend.recognise.signature import FORM, Signature, readings
 from mpkc.frontend.tracer import ShapeMismatchError, Tracer
 from mpkc.ir.graph import Graph, Port
 from mpkc.ir.operator import Operator
-from mpkc.ir.values import Activation
+from mpkc.ir.values import Activation, Array
 from mpkc.ops.attention import Attention
 from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
 
@@ -26,6 +29,7 @@ log = logging.getLogger("mpkc")
 
 DEFAULT_CONTEXT = 4096
 MOST_NEW_TOKENS, MOST_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
+ROLE_PROBE_LENGTH = 5
 
 
 class NoLogitsError(UnsupportedError):
@@ -52,14 +56,15 @@ class _Trace:
     sightings: dict[Activation, Sighting]
     finder: RowFinder
     attention: AttentionFinder
+    uses: DecoderTrace
     is_movable: bool  # no value of a position has shaped it
 
 
 def recognise_decoder(
-    program: Program, sizes: Mapping[str, int], context: int | None, own_limit: int | None, exact: bool
+    program: Program, sizes: Mapping[str, int], context: int | None, own_limit: int | None, dtype: str | None
 ) -> Decoder:
     wanted = context or min(DEFAULT_CONTEXT, own_limit or DEFAULT_CONTEXT)
-    tracing = _first_reading(program, sizes, wanted, exact, bool(context))
+    tracing = _first_reading(program, sizes, wanted, dtype, bool(context))
     first, length = tracing.first, tracing.signature.length
     if not any(isinstance(operator, Attention) for operator in first.operators):
         raise NoLogitsError("the model has no causal attention")
@@ -70,6 +75,12 @@ def recognise_decoder(
         wanted = min(wanted, limit) if first.attention.caches else context or limit
     elif length:
         raise FixedLengthError(f"the input '{tracing.signature.tokens.name}' has a fixed length")
+    if exported := exported_limit(tracing.signature, tracing.has_cache, wanted):
+        wanted, guard = exported
+        reason = f"the model was exported under the guard {guard}"
+        if context:
+            raise InputError(f"{reason}, so --max-context can be {wanted} at most")
+        log.warning("the context is limited to %d positions, because %s", wanted, reason)
     context = context or tracing.longest_context(wanted)
 
     survey = Survey(context)
@@ -82,16 +93,17 @@ def recognise_decoder(
         raise UnsupportedError(f"{error}; a lower --max-context may avoid that") from error
 
     ports = Port(TOKENS_PORT, False, ()), Port(LOGITS_PORT, True, (vocabulary,))
-    return Decoder(Graph(tuple(map(survey.complete, first.operators)), ports, context), tracing.signature)
+    operators = tuple(map(survey.complete, first.operators))
+    return Decoder(Graph(operators, ports, context, dtype=first.finder.precision.dtype), tracing.signature)
 
 
 def _first_reading(
-    program: Program, sizes: Mapping[str, int], context: int, exact: bool, is_wanted: bool
+    program: Program, sizes: Mapping[str, int], context: int, dtype: str | None, is_wanted: bool
 ) -> "_Tracing":
     failures: list[tuple[int, UnsupportedError]] = []
     for signature in readings(program, sizes):
         try:
-            return _Tracing(signature, context, exact, is_wanted)
+            return _Tracing(signature, context, dtype, is_wanted)
         except UnsupportedError as error:
             failures.append((signature.plausibility, error))
     if not failures:
@@ -100,8 +112,12 @@ def _first_reading(
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
+def _decoder_tracer() -> Tracer:
+    return Tracer(is_decoder=True)
+
+
 def run_trace(
-    signature: Signature, stretch: Stretch, tracer: Callable[[], Tracer] = Tracer
+    signature: Signature, stretch: Stretch, tracer: Callable[[], Tracer] = _decoder_tracer
 ) -> tuple[Tracer, list[Node], list[Node]]:
     """The tracer, the inputs and the outputs, once the signature has learned all that a trace can teach it."""
     for _ in range(2 * len(signature.program.inputs) + 2):
@@ -149,64 +165,75 @@ def _check_vocabulary(tokens: Node, logits: Node, is_wanted: bool) -> None:
 
 
 def _check_caches_are_free(signature: Signature, tokens: Node, logits: Node, outputs: Sequence[Node]) -> None:
-    for cache in (node for node in outputs if node.op == "concat" and node.inputs[0].op == "input"):
-        if signature.is_fixed(name := cache.inputs[0].detail):
-            embeds = any(node.op == "take" and before_layout(node.inputs[1]) is tokens for node in upstream([cache]))
-            if embeds and cache in upstream([logits]):
+    for joined in (node for node in outputs if node.op == "concat" and node.inputs[0].op == "input"):
+        if signature.is_fixed(name := joined.inputs[0].detail):
+            embeds = any(node.op == "take" and before_layout(node.inputs[1]) is tokens for node in upstream([joined]))
+            if embeds and joined in upstream([logits]):
                 raise FixedLengthError(f"the input '{name}' has a fixed length")
-
-
-def _check_roles(
-    signature: Signature, inputs: Sequence[Node], logits: Node, finder: RowFinder, attention: AttentionFinder
-) -> None:
-    """The compiled model has no such inputs, so one that numbers segments or the like must not pass for one."""
-    live, tables = set(upstream([logits])), finder.looked_up
-    rotates = any(sighting.table.size for output, sighting in finder.sightings.items() if output not in tables)
-    for node in (node for node in inputs if node in live and node.rank == 2 and node.op == "positions"):
-        if signature.roles[node.detail] == "mask":
-            fits = node in upstream(attention.masks)
-        else:
-            # A model that looks positions up takes them all from one place.
-            own = {table for table in tables.values() if node in upstream([table])}
-            elsewhere = node in upstream([logits], lambda other: other not in own and other not in attention.masks)  # noqa: B023
-            fits = not own or (own == set(tables.values()) and (elsewhere or not rotates))
-        if not fits:
-            raise UnsupportedError(f"the input '{node.detail}' is neither a mask nor positions")
 
 
 class _Tracing:
     """A signature under which a first, small trace is a decoder's."""
 
-    def __init__(self, signature: Signature, context: int, exact: bool, is_wanted: bool) -> None:
-        self.signature, self.exact, self.is_wanted = signature, exact, is_wanted
+    def __init__(self, signature: Signature, context: int, dtype: str | None, is_wanted: bool) -> None:
+        self.signature, self.dtype, self.is_wanted = signature, dtype, is_wanted
         self.by_position: set[str] = set()
         own_batch, new = signature.tokens.shape[0], signature.length or min(context, 3)
         stretch = Stretch(own_batch if isinstance(own_batch, int) else 2, 0, new)
         self.has_cache = signature.program.has_cache or bool(run_trace(signature, stretch)[0].changes)
-        past = min(context - new, 5) if self.has_cache and not signature.length else 0
+        self.is_merged = bool(signature.program.cache_flag)
+        past = min(context - new, 5) if self.has_cache and not signature.length and not self.is_merged else 0
         self.first = self._trace(stretch._replace(past=past))
+        self.dtype = self.first.finder.precision.dtype
         self.by_position = {output.name for output in self.first.sightings}
+        self._prove_roles()
+
+    def _prove_roles(self) -> None:
+        names = unproved_inputs(self.signature, self.first.uses)
+        if not names or not any(isinstance(operator, Attention) for operator in self.first.operators):
+            return
+        end = min(ROLE_PROBE_LENGTH, self.first.attention.capacity or ROLE_PROBE_LENGTH)
+        stretch = self.stretch(max(end - 3, 0), min(end, 3)) if self.has_cache else self.first.stretch
+        probe = self._trace(stretch) if self.has_cache else self.first
+
+        def notices(name: str, value: Array) -> bool:
+            try:
+                other = self._trace(stretch, replace(self.signature, replaced={name: value}))
+            except UnsupportedError:
+                return True
+            pairs = zip(probe.sightings.values(), other.sightings.values(), strict=False)
+            return other.operators == probe.operators and any(not np.array_equal(a.table, b.table) for a, b in pairs)
+
+        for name in names:
+            prove_role(self.signature, name, probe.uses, self.has_cache, notices)
 
     def stretch(self, past: int, new: int) -> Stretch:
         """The nearest that the model takes."""
         batch = own if isinstance(own := self.signature.tokens.shape[0], int) else 1
+        if self.is_merged and new > 1:
+            return Stretch(batch, 0, past + new)
         end, new = past + new, self.signature.length or (new if self.has_cache else past + new)
         return Stretch(batch, max(end - new, 0) if self.has_cache else 0, new)
 
-    def _trace(self, stretch: Stretch) -> _Trace:
-        signature = self.signature
+    def _trace(self, stretch: Stretch, signature: Signature | None = None) -> _Trace:
+        signature = signature or self.signature
         t, inputs, outputs = run_trace(signature, stretch)
-        is_movable, logits = not t.has_read_positions, logits_among(outputs, stretch)
+        read, logits = t.read_positions(), logits_among(outputs, stretch)
         tokens = inputs[signature.program.inputs.index(signature.tokens)]
         _check_vocabulary(tokens, logits, self.is_wanted)
         _check_caches_are_free(signature, tokens, logits, outputs)
         attention = AttentionFinder(t, stretch)
-        finder = RowFinder(t, stretch, [tokens], self.exact, attention, self.by_position)
+        starts_caches = self.is_merged and not stretch.past
+        if starts_caches:
+            attention.started_caches = {before_layout(node) for node in outputs if node is not logits}
+        finder = RowFinder(Precision(t, self.dtype), stretch, [tokens], attention, self.by_position)
         if logits.size != stretch.rows * logits.shape[-1]:
             finder.keep_all_tokens(logits)
         operators = finder.operators([(LOGITS_PORT, logits)])
 
         passed_on = attention.passed_on([*outputs, *(change.after for change in t.changes.values())])
+        if starts_caches:
+            passed_on.update(outputs)
         for name, node in zip(signature.program.output_names, outputs, strict=True):
             if node is not logits and node not in passed_on:
                 raise UnsupportedError(f"the output '{name}' is neither the logits nor a cache; export without it")
@@ -214,8 +241,10 @@ class _Tracing:
             if change.after not in passed_on and name not in signature.counters:
                 raise change.after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
         self._check_counters(t, stretch)
-        _check_roles(signature, inputs, logits, finder, attention)
-        return _Trace(stretch, operators, dict(finder.sightings), finder, attention, is_movable)
+        given = {node.detail: node for node in inputs if node.detail in signature.roles}
+        uses = DecoderTrace(logits, finder, attention, given, read)
+        check_uses(signature, uses)
+        return _Trace(stretch, operators, dict(finder.sightings), finder, attention, uses, is_movable=not read)
 
     def _check_counters(self, t: Tracer, stretch: Stretch) -> None:
         for name in self.signature.counters:
@@ -225,7 +254,10 @@ class _Tracing:
 
     def _like_first(self, operators: Sequence[Operator], others: Sequence[Operator]) -> None:
         if operators != others:
-            name = next((own.name for own, other in zip(operators, others, strict=False) if own != other), LOGITS_PORT)
+            # If an operator comes or goes, all values are numbered anew, so the names tell more.
+            pairs = list(zip(operators, others, strict=False))
+            differing = [one for one, other in pairs if one.name != other.name] or [a for a, b in pairs if a != b]
+            name = differing[0].name if differing else LOGITS_PORT
             raise UnsupportedError(f"{name} is not supported here: it changes with the batch or the length")
 
     def sightings(self, stretch: Stretch) -> Mapping[Activation, Sighting]:
@@ -274,5 +306,26 @@ class _Tracing:
         heads = max((len(own.slopes) for own in self.first.sightings.values() if np.any(own.slopes)), default=1)
         step = self.signature.length or max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // keys // heads), 1)
         ends = [(max(start - 1, 0), min(start + step, context)) for start in range(0, context, step) if self.has_cache]
-        for stretch in dict.fromkeys(self.stretch(past, end - past) for past, end in [*ends, (context - 1, context)]):
+        if self.is_merged:
+            step, ends = context, [(0, context), *((past, past + 1) for past in (1, context // 2) if past < context)]
+        stretches = [self.stretch(past, end - past) for past, end in [*ends, (context - 1, context)]]
+        for stretch in dict.fromkeys(stretches):
             yield stretch, self.sightings(stretch)
+        for stretch in dict.fromkeys(self._other_lengths(context, min(step, context) if self.has_cache else context)):
+            if stretch not in stretches:
+                yield stretch, self.sightings(stretch)
+
+    def _other_lengths(self, context: int, longest_prompt: int) -> Iterator[Stretch]:
+        """The calls on both sides of each length at which the graph decides otherwise."""
+        if self.signature.length or context < 2:
+            return
+        decisions_at = cache(lambda stretch: decisions_of(run_trace(self.signature, stretch)[0]))
+        if not decisions_at(self.stretch(0, 2)).items() <= decisions_at(self.stretch(0, 1)).items():
+            yield self.stretch(0, 1)
+        # With one new token, what depends on its position couldn't be told from what depends on the length.
+        calls: list[tuple[Callable[[int], Stretch], int]] = [(lambda length: self.stretch(0, length), longest_prompt)]
+        if self.has_cache:
+            new = 1 if self.is_merged else 2
+            calls.append((lambda length: self.stretch(length - new, new), context))
+        for call_of, longest in calls:
+            yield from map(call_of, breaks(lambda length: decisions_at(call_of(length)), 2, max(longest, 2)))  # noqa: B023

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from mpkc import _runtime
+from mpkc.frontend.dtypes import common_type
 from mpkc.frontend.node import Depends, Node, without_reshape
 from mpkc.frontend.recognise.expert_rows import Row, RowFollower, Weighing
 from mpkc.frontend.tracer import Tracer
@@ -54,12 +55,17 @@ class BlockLearner:
         self.router: Router | None = None
         self.scale = 1.0
         self.experts: dict[int, _Expert] = {}
+        self._matmul_types: set[str] = set()
         if not 2 <= self.count <= _runtime.MAX_EXPERTS:
             raise choice.refuse(f"a router may have 2 to {_runtime.MAX_EXPERTS} experts, and this has {self.count}")
 
     @property
     def is_complete(self) -> bool:
         return len(self.experts) == self.count
+
+    @property
+    def matmul_type(self) -> str:
+        return reduce(common_type, self._matmul_types)
 
     def learn(self, t: Tracer, choice: Node, end: Node, routed: set[Node]) -> Place:
         """From the first row, the last, and those that have an expert which it hasn't seen."""
@@ -69,7 +75,9 @@ class BlockLearner:
         places = set()
         for number, order in enumerate(orders.tolist()):
             if number in (0, len(orders) - 1) or not self.experts.keys() >= set(order[: self.chosen]):
-                row = RowFollower(t, weighing, routed, len(orders), number).follow(end)
+                follower = RowFollower(t, weighing, routed, len(orders), number)
+                row = follower.follow(end)
+                self._matmul_types |= follower.matmul_types
                 self._learn_row(row, order, [own[number] for own in weighing.trials], candidates, end)
                 places |= {
                     Place(end, own.input, logits, tuple(sorted(row.addends, key=lambda node: node.index)))
@@ -102,7 +110,8 @@ class BlockLearner:
                 break
         else:
             raise end.refuse(
-                "its weights must be the softmax or the sigmoid of the router's logits, renormalised or not"
+                "its routing weights must be the softmax or the sigmoid of the router's logits, renormalised or not, "
+                "with one scale for all experts"
             )
         biases = list(row.biases)
         for number, (weight, expert) in zip(order, terms, strict=False):

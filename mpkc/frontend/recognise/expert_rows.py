@@ -4,6 +4,7 @@ Every sort, gather and scatter in the block then has constant indices, so it onl
 A coordinate here is one number, or has one for each column.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, product
@@ -25,8 +26,10 @@ from mpkc.frontend.recognise.affine import (
 )
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.formula import Call, Formula
-from mpkc.ir.functions import FUNCTIONS
+from mpkc.ir.functions import FUNCTIONS, ROUNDINGS
 from mpkc.ir.values import Array, Constant, ConstantKind, Piece, Weight
+
+TINY_SUM = 1e-6  # Some routers keep the sum that they divide by above a number like this.
 
 
 class Expert(NamedTuple):
@@ -72,10 +75,20 @@ class Weighing:
     def value(self, node: Node, at: Coordinates) -> Array:
         return np.array([own[broadcast_from(at, own.shape)].item() for own in self._compact(node)], float)
 
+    def _require_smooth(self, node: Node) -> None:
+        """Trial logits identify a smooth function, but might never reach a threshold."""
+        if node.op == "maximum" and any(abs(self.t.scalar(value) or math.inf) <= TINY_SUM for value in node.inputs):
+            return
+        if node.op in ("maximum", "minimum", "less", "less_equal", "equal", "floor", "ceil", "trunc", "round"):
+            raise node.refuse("a router's weights must not be clamped or cut off at a threshold")
+
     def _compact(self, node: Node) -> list[Array]:
         if not node.varies:
             return [self.t.compact(node)] * len(self.trials)
+        if node not in self._values and node.op in ROUNDINGS.values():
+            return self._compact(node.inputs[0])
         if node not in self._values:
+            self._require_smooth(node)
             inputs = zip(*map(self._compact, node.inputs), strict=True)
             self._values[node] = [self._precise.evaluate(node, list(values)) for values in inputs]
         return self._values[node]
@@ -93,6 +106,7 @@ class RowFollower:
     def __init__(self, t: Tracer, weighing: Weighing, routed: Collection[Node], rows: int, row: int) -> None:
         """`routed` are the nodes that depend on the choice."""
         self.t, self.weighing, self.routed, self.rows, self.row = t, weighing, routed, rows, row
+        self.matmul_types: set[str] = set()  # of the experts' matmuls that it has met
 
     def follow(self, end: Node) -> Row:
         width = end.size // self.rows
@@ -127,6 +141,8 @@ class RowFollower:
         """Where the elements come from, if they were all moved from one node."""
         if node.op in LAYOUT_OPS:
             return node.inputs[0], before(node, at)
+        if node.op in ROUNDINGS.values():  # The experts' tasks choose where they round.
+            return node.inputs[0], at
         if node.op == "concat":
             ends = list(accumulate(part.shape[node.detail] for part in node.inputs))
             first, last = np.searchsorted(ends, [np.min(at[node.detail]), np.max(at[node.detail])], "right")
@@ -218,6 +234,7 @@ class RowFollower:
             raise node.refuse(
                 "an expert must be one or two linear layers, a formula of those, and another linear layer"
             )
+        self.matmul_types.add(self.t.matmul_types[node])
         depth = np.arange(node.inputs[0].shape[-1])
         (x, place), _ = self._operands(node, at, depth)
         _, (weights, cells) = self._operands(node, tuple(np.reshape(own, (-1, 1)) for own in at), depth[None])

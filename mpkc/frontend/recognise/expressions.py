@@ -8,9 +8,8 @@ import numpy as np
 
 from mpkc import _runtime
 from mpkc.errors import MpkcError
-from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node
-from mpkc.frontend.recognise.affine import before_layout
-from mpkc.frontend.tracer import Tracer
+from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, before_layout
+from mpkc.frontend.precision import Precision
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, call, cast, literal, load, make
 from mpkc.ir.functions import FUNCTIONS
@@ -23,12 +22,17 @@ Source: TypeAlias = Node | Constant
 
 MOST_PARTS = 1500
 MOST_JOINED = 4  # tensors in one concat, so that a longer one can be cut
-LEAST_ROUNDED = 1 << 20  # a weight with fewer elements stays in float32: it may hold angles
+LEAST_ROUNDED = 1 << 20  # A weight with fewer elements always lies in float32.
 TABLE_BITS = 23  # of an integer, that a float32 table holds
 
 
 class TooLargeError(MpkcError):
     """One task can't hold the expression, so fewer nodes must be fused."""
+
+
+def require_indexable(node: Node) -> None:
+    if node.size > MOST_INDEXED:
+        raise node.refuse(f"a tensor may have {MOST_INDEXED:,} elements, and this has {node.size:,}")
 
 
 def before(node: Node, at: At) -> At:
@@ -59,8 +63,9 @@ def free_in(at: At) -> frozenset[Expr]:
 class Speller:
     """Collects the `sources` of one operator. `is_source` decides what is loaded, from a node, its place and depth."""
 
-    def __init__(self, t: Tracer, is_source: Callable[[Node, At, int], bool], exact: bool) -> None:
-        self.t, self.is_source, self.exact = t, is_source, exact
+    def __init__(self, precision: Precision, is_source: Callable[[Node, At, int], bool]) -> None:
+        self.t, self.precision, self.is_source = precision.t, precision, is_source
+        self.feeds_tensor_cores = False  # then what is being spelled will be rounded to 16 bits
         self.sources: list[Source] = []
         self.given: Mapping[Node, Expr | Node] = {}  # what stands for a node, wherever it is read
         self.is_probe = False  # then no task will have to hold its sources
@@ -82,8 +87,7 @@ class Speller:
         if (node, at) not in self._known:
             if len(self._known) > MOST_PARTS:
                 raise TooLargeError
-            if node.size > MOST_INDEXED:
-                raise node.refuse(f"a tensor may have {MOST_INDEXED:,} elements, and this has {node.size:,}")
+            require_indexable(node)
             self._known[node, at] = cast(self._element(node, at, depth), node.kind)
         return self._known[node, at]
 
@@ -93,7 +97,7 @@ class Speller:
         if not node.size:
             return literal(0, node.kind)
         if node.op == "stored":
-            rounded = node.size >= LEAST_ROUNDED and not self.exact
+            rounded = node.size >= LEAST_ROUNDED and (self.feeds_tensor_cores or self.precision.holds(node.detail))
             return self.load(Constant.of("rows" if rounded else "table", node.detail), index.flat(at, node.shape))
         if not node.varies and before_layout(node).op != "stored":
             return self.constant(node, at)

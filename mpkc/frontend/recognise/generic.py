@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpkc.frontend.node import LAYOUT_OPS, Depends, Node
+from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, upstream
+from mpkc.frontend.precision import Precision
 from mpkc.frontend.recognise.attention import is_attention
 from mpkc.frontend.recognise.expressions import At, Speller
 from mpkc.frontend.recognise.fusion import Fused, fuse
 from mpkc.frontend.recognise.heads import Columns, Stretch
-from mpkc.frontend.tracer import Tracer
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, has_checks, work_of
 from mpkc.ir.values import Activation
@@ -27,15 +27,15 @@ class ByPosition(NamedTuple):
 
 
 def fuse_row(
-    t: Tracer,
+    precision: Precision,
     root: Node,
     columns: Columns,
     stretch: Stretch,
     is_value: Callable[[Node], bool],
     by_position: ByPosition,
-    exact: bool,
 ) -> tuple[Fused, dict[Node, Activation]]:
     """Its sources are nodes that `is_value` accepts, results of attentions, and those that the dictionary replaces."""
+    t = precision.t
     row, width = index.variable("row", stretch.rows), root.size // stretch.rows
     suffixes = (root.shape[axis:] for axis in range(root.rank))
     shape = (len(columns),) if columns else next((own for own in suffixes if math.prod(own) == width), (width,))
@@ -85,7 +85,7 @@ def fuse_row(
             is_cut = node.op not in LAYOUT_OPS and (distance > depth or (speller.is_probe and repeats(node, at)))
             return (is_value(node) and (node is not root or bool(columns))) or is_cut
 
-        speller = RowSpeller(t, is_source, exact)
+        speller = RowSpeller(precision, is_source)
         return speller
 
     def spell(speller: Speller, at: At) -> tuple[Expr, Expr]:
@@ -97,7 +97,12 @@ def fuse_row(
     if row in fused.value.free:
         raise root.refuse("it mixes rows, or differs from row to row")
     if has_checks([fused.value]) or any(own.kind == "int" for own in fused.sources if isinstance(own, Node)):
-        raise root.refuse("it computes with integers that depend on the input")
+        raise root.refuse(
+            "it computes with integers that depend on the input, as a multimodal model does to replace image tokens; "
+            "token ids may only index one embedding"
+            if any(source.op == "input" and source.kind == "int" for source in upstream([root]))
+            else "it computes with integers that depend on the input"
+        )
     if work_of([fused.value], [fused.outer]) > MOST_ROW_WORK:
         raise root.refuse("a generic task would take too long for each row")
     return fused, {view: by_position.table(number, view) for view, number in views.items() if view in fused.sources}

@@ -6,12 +6,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, upstream
+from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, before_layout, upstream
 from mpkc.frontend.recognise.affine import (
     Coordinates,
     Expander,
     Sum,
-    before_layout,
     compacted,
     follow_layout,
     mesh,

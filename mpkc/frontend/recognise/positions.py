@@ -8,9 +8,9 @@ import numpy as np
 
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.node import Node
+from mpkc.frontend.precision import Precision
 from mpkc.frontend.recognise.affine import broadcast_from, follow_layout, mesh, reshaped, same
 from mpkc.frontend.recognise.heads import Columns, Stretch
-from mpkc.frontend.tracer import Tracer
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Array, Constant, Weight
 from mpkc.ops.attention import Attention
@@ -25,9 +25,10 @@ class Sighting:
 
 
 def learned_positions(
-    t: Tracer, node: Node, user: Node, columns: Columns, stretch: Stretch, output: Activation, exact: bool
+    precision: Precision, node: Node, user: Node, columns: Columns, stretch: Stretch, output: Activation
 ) -> tuple[Generated, Sighting]:
     """Looks a constant operand up by position. Unless it is rows of a weight, the survey gives it its table."""
+    t = precision.t
     grid = stretch.batch, stretch.new, user.size // stretch.rows
     _, token, column = everywhere = mesh(*grid)
     source, at = follow_layout(node, broadcast_from(reshaped(everywhere, grid, user.shape), node.shape))
@@ -38,7 +39,7 @@ def learned_positions(
         if first + stretch.new > source.shape[0]:
             raise node.refuse(f"its table has only {source.shape[0]} rows")
         if first >= stretch.past and same(at, [first + token, column]):
-            table = Constant.of("table" if exact else "rows", source.detail)
+            table = Constant.of("rows" if precision.holds(source.detail) else "table", source.detail)
             return look_up(node.origin, output, (table,), POSITION, first - stretch.past), Sighting(
                 np.empty((stretch.new, 0))
             )

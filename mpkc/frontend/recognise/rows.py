@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, grows, upstream, without_reshape
-from mpkc.frontend.recognise.affine import before_layout, follow_layout, mesh, reshaped, same
+from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, before_layout, grows, upstream, without_reshape
+from mpkc.frontend.precision import Precision
+from mpkc.frontend.recognise.affine import follow_layout, mesh, reshaped, same
 from mpkc.frontend.recognise.attention import AttentionFinder, is_attention
 from mpkc.frontend.recognise.generic import ByPosition, fuse_row
 from mpkc.frontend.recognise.heads import Columns, Heads, Stretch, as_columns
 from mpkc.frontend.recognise.patterns import find_norm
 from mpkc.frontend.recognise.positions import Sighting, learned_positions
 from mpkc.frontend.recognise.weights import is_one_matrix, matrix_of, vector_of
-from mpkc.frontend.tracer import Tracer
 from mpkc.ir.formula import PRODUCT, Call, Formula
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.operator import Operator
@@ -24,6 +24,7 @@ from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise, Input, Output
 from mpkc.ops.experts import ExpertDown, ExpertUp
 from mpkc.ops.generated import Generated
+from mpkc.ops.generic_forms import generic_linear
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import InputNorm, Norm
 from mpkc.ops.tokens import Embed
@@ -49,16 +50,16 @@ class RowFinder:
 
     def __init__(
         self,
-        t: Tracer,
+        precision: Precision,
         stretch: Stretch,
         inputs: Sequence[Node],
-        exact: bool,
         attention: AttentionFinder | None = None,
         by_position: Collection[str] = (),
         has_generic: bool = True,
     ) -> None:
         """An earlier trace has shown that the values named in `by_position` differ between positions."""
-        self.t, self.stretch, self.inputs, self.exact, self.attention = t, stretch, inputs, exact, attention
+        self.t, self.precision = precision.t, precision
+        self.stretch, self.inputs, self.attention = stretch, inputs, attention
         self.by_position, self.has_generic = by_position, has_generic
         # What each operator doesn't have yet, because it takes all traces to know.
         self.sightings: dict[Activation, Sighting] = {}
@@ -115,7 +116,8 @@ class RowFinder:
         while not own.is_generic and (simpler := self._simplified(own)) != own:
             own = simpler
         if own not in self._values:
-            self._values[own] = Activation(str(len(self._values)), len(own.columns) or self._width(own.node))
+            width, element = len(own.columns) or self._width(own.node), self.precision.element(own.node)
+            self._values[own] = Activation(str(len(self._values)), width, element=element)
             self._pending.append(own)
         return self._values[own]
 
@@ -164,7 +166,15 @@ class RowFinder:
         return self._anchored[node]
 
     def _is_linear(self, node: Node) -> bool:
-        return node.op == "matmul" and node.shape[-1] == self._width(node) and is_one_matrix(self.t, node.inputs[1])
+        return node.op == "matmul" and node.shape[-1] == self._width(node) and is_one_matrix(self.t, self._weight(node))
+
+    def _weight(self, matmul: Node) -> Node:
+        weight = matmul.inputs[1]
+        return self.precision.before_rounding(weight) if self._uses_tensor_cores(matmul) else weight
+
+    def _uses_tensor_cores(self, matmul: Node) -> bool:
+        # A decoder's attention gives its result in 16 bits.
+        return self.precision.uses_tensor_cores(matmul, bool(self.attention) and is_attention(matmul.inputs[0]))
 
     def _is_norm(self, node: Node) -> bool:
         return node.shape[-1:] == (self._width(node),) and find_norm(self.t, node) is not None
@@ -200,13 +210,16 @@ class RowFinder:
         if self._is_embedding(node):
             return Embed(node.origin, output, matrix_of(self.t, node.inputs[0], transposed=False))
         if self._is_linear(node):
-            matrix = _selected(matrix_of(self.t, node.inputs[1], transposed=True), columns)
-            return Linear(node.origin, output, PRODUCT, self._value(node.inputs[0]), (matrix,))
+            matrix = _selected(matrix_of(self.t, self._weight(node), transposed=True), columns)
+            linear = Linear(node.origin, output, PRODUCT, self._value(node.inputs[0]), (matrix,))
+            # With --dtype fp32, a pass converts all linears once they have been fused.
+            stays_linear = self.precision.is_fp32 or self._uses_tensor_cores(node)
+            return linear if stays_linear else generic_linear(linear)
         if self._is_norm(node) and (norm := find_norm(self.t, node)):
             return Norm(node.origin, output, PRODUCT, self._value(norm.input), norm.epsilon, norm.centered)
         if self._is_formula(node):
             operands = (
-                self._operand(own, value, Activation(f"{output.name}.{i}", output.width))
+                self._operand(own, value, Activation(f"{output.name}.{i}", output.width, element="fp32"))
                 for i, own in enumerate(node.inputs)
             )
             return Elementwise(node.origin, output, Call(node.op, tuple(operands)))
@@ -215,6 +228,8 @@ class RowFinder:
     def _experts(self, node: Node, output: Activation) -> ExpertDown:
         block, (x, logits) = node.detail, map(self._value, node.inputs)
         router = block.router
+        if not self.precision.is_fp32 and not self.precision.rounds_matmuls_of(self.t.matmul_types[node]):
+            raise node.refuse("its experts work in a wider type than the rest of the model, which needs --dtype fp32")
         if logits.width != router.experts:
             raise node.refuse("each token must choose its experts once")
         slots = Activation(f"{output.name}.slots", block.matrices[0].rows // router.experts * router.chosen)
@@ -238,7 +253,7 @@ class RowFinder:
             )
 
         by_position = ByPosition(lambda number: f"{output.name}.{number}" in self.by_position, table)
-        fused, tables = fuse_row(self.t, root, value.columns, self._stretch(root), is_value, by_position, self.exact)
+        fused, tables = fuse_row(self.precision, root, value.columns, self._stretch(root), is_value, by_position)
         operands = tuple(tables.get(own) or self._value(own) if isinstance(own, Node) else own for own in fused.sources)
         return Generated(root.origin, output, operands, *fused[1:])
 
@@ -287,9 +302,7 @@ class RowFinder:
             raise reader.refuse("its constant operand differs from row to row")
 
         def find() -> Operator:
-            operator, self.sightings[spare] = learned_positions(
-                self.t, node, *user[:2], self.stretch, spare, self.exact
-            )
+            operator, self.sightings[spare] = learned_positions(self.precision, node, *user[:2], self.stretch, spare)
             return operator
 
         self.looked_up[spare] = node

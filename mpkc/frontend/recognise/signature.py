@@ -26,6 +26,7 @@ class Signature:
     # What traces have shown: the axis and the shape of a cache, and the buffers that count tokens.
     caches: dict[str, tuple[int, Shape]] = field(default_factory=dict)
     counters: dict[str, Shape] = field(default_factory=dict)
+    replaced: dict[str, Array] = field(default_factory=dict)  # other values for some inputs, to see what they do
 
     @property
     def length(self) -> int | None:
@@ -65,20 +66,26 @@ class Signature:
         end = stretch.past + stretch.new
         values = {name: np.full(shape, stretch.past) for name, shape in self.counters.items()}
         for spec in self.program.inputs:
-            length = spec.shape[-1] if spec.shape else 1
-            if self.roles.get(spec.name) == "mask":
-                row: Array = np.arange(length if isinstance(length, int) else end) < end
-            elif spec.name in self.roles:
-                row = np.arange(stretch.past, stretch.past + 1 if length == 1 else end)
-            else:
-                continue
-            grid = np.tile(row, (stretch.batch, 1)) if len(spec.shape) == 2 else row if spec.shape else row[0]
-            values[spec.name] = np.asarray(grid, bool if spec.kind == "bool" else int)
-        return values
+            if spec.name in self.roles:
+                shape = self._shape(spec, stretch)
+                places = np.arange(shape[-1]) if shape else np.asarray(0)
+                row = places < end if self.roles[spec.name] == "mask" else stretch.past + places
+                values[spec.name] = np.broadcast_to(row, shape).astype(bool if spec.kind == "bool" else int)
+        return values | self.replaced
+
+    def shapes(self, stretch: Stretch) -> dict[str, Shape]:
+        return {spec.name: self._shape(spec, stretch) for spec in self.program.inputs}
 
     def _shape(self, spec: InputSpec, stretch: Stretch) -> Shape:
         if spec is self.tokens:
             return stretch.batch, stretch.new
+        if spec.name in self.roles:
+            length = spec.shape[-1] if spec.shape else 1
+            if self.roles[spec.name] == "mask":
+                length = length if isinstance(length, int) else stretch.past + stretch.new
+            else:
+                length = 1 if length == 1 else stretch.new
+            return (stretch.batch, length)[2 - len(spec.shape) :]
         free = _free_axes(spec)
         guess = tuple(self.sizes.get(size, 1) if isinstance(size, str) else size for size in spec.shape)
         axis, shape = self.caches.get(spec.name, (free[0] if len(free) == 1 else self.length_axis, guess))

@@ -14,13 +14,14 @@ from itertools import islice
 import numpy as np
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, upstream
+from mpkc.frontend.node import LAYOUT_OPS, Depends, Node, before_layout, upstream
 from mpkc.frontend.program import Program
 from mpkc.frontend.recognise.expert_blocks import BlockLearner, Place
 from mpkc.frontend.tracer import Change, ShapeMismatchError, Tracer
+from mpkc.frontend.typed_steps import float_type_of
 from mpkc.ir.values import Array
 
-REMEDY = (
+BAKED_IN = (
     "If the export traced a loop over the experts in use, it has baked them in: export a transformers model again "
     'after model.set_experts_implementation("batched_mm"), or compile its Hugging Face folder'
 )
@@ -50,6 +51,7 @@ class _Recogniser:
             self._routed(untouched.fork(), inputs, is_skewed=True)
         while not all(learner.is_complete for learner in self.learners):
             self._routed(untouched.fork(), inputs, is_skewed=False)
+        _drop_block_steps(t, places)
         return _replaced(t, outputs, dict(zip(places, self.learners, strict=True)))
 
     def _routed(self, t: Tracer, inputs: Sequence[Node], is_skewed: bool) -> tuple[list[Node], list[Place]]:
@@ -67,14 +69,18 @@ class _Recogniser:
             outputs = self.program.trace(t, inputs)
         except UnsupportedError as error:
             if t.choices and not isinstance(error, ShapeMismatchError):
-                raise RoutingError(f"{error}. {REMEDY}") from error
+                raise self._refusal(error) from error
             raise
         self.turn += is_skewed
+        _refuse_groups(t.choices)
         if t.choices and not self.learners:
             self.learners = [BlockLearner(choice) for choice in t.choices]
         if len(t.choices) != len(self.learners):
             raise UnsupportedError("the model is not supported: the number of its routers changes between calls")
         return outputs, list(self._places(t, outputs)) if t.choices else []
+
+    def _refusal(self, error: UnsupportedError) -> RoutingError:
+        return RoutingError(f"{error}. {BAKED_IN}" if self.program.is_exported_by_user else str(error))
 
     def _places(self, t: Tracer, outputs: Sequence[Node]) -> Iterator[Place]:
         results = [*outputs, *(change.after for change in t.changes.values())]
@@ -95,7 +101,7 @@ class _Recogniser:
             else:
                 endless = choice.refuse("its choice must lead to one weighted sum of experts, and nowhere else")
                 _, failure = min(failures, key=lambda own: own[0], default=(0, endless))
-                raise RoutingError(f"{failure}. {REMEDY}") from failure
+                raise self._refusal(failure) from failure
 
 
 def _ends(later: Iterator[Node], uses: Counter[Node], routed: set[Node]) -> Iterator[Node]:
@@ -111,6 +117,38 @@ def _ends(later: Iterator[Node], uses: Counter[Node], routed: set[Node]) -> Iter
             waiting += uses[node]
 
 
+def _refuse_groups(choices: Sequence[Node]) -> None:
+    """The scores of one layer's router follow from an earlier choice only through a matmul."""
+    for choice in choices:
+        sources = upstream([choice.detail[0]], lambda node: node.op != "matmul" and node.depends >= Depends.CHOICE)
+        if any(node.op == "choice" for node in sources):
+            reason = "it takes a top-k within the result of another, as a router with expert groups does"
+            raise RoutingError(str(choice.refuse(reason)))
+
+
+def _drop_block_steps(t: Tracer, places: Sequence[Place]) -> None:
+    """The sizes within a block follow from the choice, so they say nothing about other lengths or batches.
+
+    A limit on an expert's rows may lie beyond any that a trace has, so the steps are first searched for one.
+    """
+    first_steps: dict[Node, int] = {}
+    for number, step in enumerate(t.steps):
+        for node in step.nodes:
+            first_steps.setdefault(node, number)
+    pairs = zip(t.choices, places, strict=True)
+    inside = {number for choice, place in pairs for number in range(first_steps[choice], first_steps[place.end] + 1)}
+    # An expert that no row has chosen may be traced after the end.
+    inside |= {i for i, step in enumerate(t.steps) if any(node.depends is Depends.CHOICE for node in step.nodes)}
+    for step in (t.steps[number] for number in sorted(inside)):
+        # A row's place in its expert's queue is a cumulative sum over the rows.
+        bounded = (node for node in step.nodes if node.op in ("less", "less_equal", "minimum"))
+        queues = upstream(bounded, lambda node: node.depends is Depends.CHOICE)
+        has_queue = any(node.op == "cumsum" and node.depends is Depends.CHOICE for node in queues)
+        if has_queue or any(piece.is_clamped for piece in step.slices):
+            raise RoutingError(f"{step.origin} is not supported here: it limits the tokens that an expert takes")
+    t.steps = [step for number, step in enumerate(t.steps) if number not in inside]
+
+
 def _replaced(t: Tracer, outputs: list[Node], blocks: dict[Place, BlockLearner]) -> list[Node]:
     places = {place.end: place for place in blocks}
     new: dict[Node, Node] = {}
@@ -120,8 +158,11 @@ def _replaced(t: Tracer, outputs: list[Node], blocks: dict[Place, BlockLearner])
         if place := places.get(node):
             with t.like(blocks[place].origin):
                 x, logits, *addends = (new[own] for own in (place.input, place.logits, *place.addends))
-                total = t.apply("mul", t.experts(x, logits, blocks[place].block, node.shape), blocks[place].scale)
+                experts = t.experts(x, logits, blocks[place].block, node.shape)
+                t.matmul_types[experts] = blocks[place].matmul_type
+                total = t.apply("mul", experts, blocks[place].scale)
                 new[node] = reduce(lambda a, b: t.apply("add", a, t.reshape(b, a.shape)), addends, total)
+                t.float_types[before_layout(new[node])] = float_type_of(t, node)
         elif node.op == "choice":
             raise node.refuse("its choice must lead to its own experts alone")
         else:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mpkc.frontend.node import Depends, Node, without_reshape
-from mpkc.frontend.recognise.affine import before_layout, follow_layout, mesh, same
+from mpkc.frontend.node import Depends, Node, before_layout, without_reshape
+from mpkc.frontend.recognise.affine import follow_layout, mesh, same
 from mpkc.frontend.tracer import Tracer
 from mpkc.ir.values import Constant, Weight
 

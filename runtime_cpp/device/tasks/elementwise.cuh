@@ -32,25 +32,25 @@ MPKC_DEVICE uint64_t port_index(const Compute& self, int row, int column, int wi
   return (uint64_t(self.step) * self.launch.graphs[self.launch.graph].rows + row) * width + column;
 }
 
-// Op: Type, kWidth, kPort. Operands: output.
+// Op: Type, kWidth, kPort, kFloat. Operands: output.
 template <class Op>
 struct Input : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const Port port = self.launch.ports[Op::kPort];
     for_each_element(task, self, [&](int row, int column) {
       const float value = read_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth));
-      Frame{task, self, row}.row_of<typename Op::Type, Op::kWidth>(0).store(column, value);
+      Frame{task, self, row}.row_of<BufferType<Op>, Op::kWidth>(0).store(column, value);
     });
   }
 };
 
-// Op: Type, kWidth, kPort. Operands: input.
+// Op: Type, kWidth, kPort, kFloat. Operands: input.
 template <class Op>
 struct Output : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const Port port = self.launch.ports[Op::kPort];
     for_each_element(task, self, [&](int row, int column) {
-      const float value = Frame{task, self, row}.row_of<typename Op::Type, Op::kWidth>(0)[column];
+      const float value = Frame{task, self, row}.row_of<BufferType<Op>, Op::kWidth>(0)[column];
       write_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth), value);
     });
   }

@@ -5,7 +5,7 @@
 
 namespace mpkc {
 
-// Op: Type, kWidth, kWide. Operands: logits, then one Candidate a row. A task's rows are those of the head.
+// Op: Type, kWidth, kWide, kFloat. Operands: logits, then one Candidate a row. A task's rows are those of the head.
 template <class Op>
 struct Publish : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -19,8 +19,8 @@ struct Publish : LoadsNothing {
       const Frame frame = {task, self, segment->row + segment->rows - segment->outputs + within};
       Candidate best;
       for (int token = self.thread; token < Op::kWidth; token += kComputeThreads) {
-        const float logit = Op::kWide ? frame.panel_row<typename Op::Type, Op::kWidth>(0)[token]
-                                      : frame.row_of<typename Op::Type, Op::kWidth>(0)[token];
+        const float logit = Op::kWide && !Op::kFloat ? frame.panel_row<typename Op::Type, Op::kWidth>(0)[token]
+                                                     : frame.row_of<BufferType<Op>, Op::kWidth>(0)[token];
         best.keep_best(Candidate::of(logit, token));
         if (segment->logits) segment->logits[int64_t(within) * Op::kWidth + token] = logit;
       }

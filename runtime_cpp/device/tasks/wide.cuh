@@ -32,18 +32,26 @@ MPKC_DEVICE void for_each_piece(const Compute& self, Load load, Use use) {
   }
 }
 
-// FormulaOperands for a piece.
+// FormulaOperands for a piece. Float32 activations always lie by rows, and a piece of one takes two loads.
 template <class Op, int kFirst, bool kWide = true>
 struct FormulaPieces {
   static constexpr int kCount = Op::kTensors + Op::kVectors;
-  Words4 pieces[kCount + 1];
+  Words4 pieces[kCount + 1][Op::kFloatOperands ? 2 : 1];
 
   static MPKC_DEVICE FormulaPieces of(const Task& task, int row, int column) {
     FormulaPieces own = {};
     MPKC_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      own.pieces[i] = load_piece(operand(task, kFirst + i) +
-                                 (i < Op::kTensors ? activation_offset<kWide>(row, column, Op::kWidth) : column));
+      if constexpr (Op::kFloatOperands != 0) {
+        if (Op::kFloatOperands >> i & 1) {
+          const float* from = operand<float>(task, kFirst + i) + (i < Op::kTensors ? row * row_stride(Op::kWidth) : 0);
+          own.pieces[i][0] = ptx::load(reinterpret_cast<const Words4*>(from + column));
+          own.pieces[i][1] = ptx::load(reinterpret_cast<const Words4*>(from + column + 4));
+          continue;
+        }
+      }
+      own.pieces[i][0] = load_piece(operand(task, kFirst + i) +
+                                    (i < Op::kTensors ? activation_offset<kWide>(row, column, Op::kWidth) : column));
     }
     return own;
   }
@@ -51,7 +59,14 @@ struct FormulaPieces {
   MPKC_DEVICE float apply(int index, const float* products) const {
     float values[kCount + 1];
     MPKC_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] = value_at<typename Op::Type>(pieces[i], index);
+    for (int i = 0; i < kCount; ++i) {
+      if (Op::kFloatOperands >> i & 1) {
+        const Words4 half = pieces[i][Op::kFloatOperands ? index / 4 : 0];
+        values[i] = ptx::float_of(index % 4 == 0 ? half.x : index % 4 == 1 ? half.y : index % 4 == 2 ? half.z : half.w);
+      } else {
+        values[i] = value_at<typename Op::Type>(pieces[i][0], index);
+      }
+    }
     return Op::formula(products, values, values + Op::kTensors);
   }
 };
