@@ -8,9 +8,9 @@ find_package(Threads REQUIRED)
 # The module reads, builds and loads artifacts. The rest of the runtime is compiled into each model's library.
 pybind11_add_module(_runtime NO_EXTRAS
   runtime_cpp/python/module.cpp
-  runtime_cpp/src/blob.cpp
-  runtime_cpp/src/builder.cpp
-  runtime_cpp/src/library.cpp)
+  runtime_cpp/src/artifact/blob.cpp
+  runtime_cpp/python/builder.cpp
+  runtime_cpp/python/library.cpp)
 target_compile_features(_runtime PRIVATE cxx_std_17)
 target_compile_options(_runtime PRIVATE -Wall -Wextra -O2)
 target_include_directories(_runtime PRIVATE runtime_cpp runtime_cpp/include)

@@ -17,7 +17,7 @@ from artifacts import (
 from torch_baseline import milliseconds_a_step
 
 import mpkc
-from mpkc.timing import time_generation
+from mpkc.tools.bench import time_generation
 
 SIZES = {(1, 128): NAMES, (1, 4096): SMALLEST_AND_LARGEST, (16, 1024): SMALLEST_AND_LARGEST}
 

@@ -8,7 +8,7 @@ from artifacts import MAX_CONTEXT, SHAPES, SPARSE, artifact, make_parser, parse_
 from torch_baseline import milliseconds_a_step
 
 import mpkc
-from mpkc.timing import time_generation, time_prefill
+from mpkc.tools.bench import time_generation, time_prefill
 
 BATCHES, CONTEXT, PROMPT = (1, 4, 16), 128, 2048
 

@@ -7,7 +7,7 @@ from artifacts import SMALLEST_AND_LARGEST, artifact, make_parser, parse_for_gpu
 
 import mpkc
 from mpkc.target import Launch
-from mpkc.timing import time_generation, time_prefill
+from mpkc.tools.bench import time_generation, time_prefill
 
 BATCHES, PROMPTS = (1, 2, 4, 8, 16), (128, 256, 512, 1024)
 

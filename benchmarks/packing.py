@@ -8,7 +8,8 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from mpkc import _runtime
-from mpkc.tensor_file import DTYPES, read_weights
+from mpkc.ir.weight_files import read_weights
+from mpkc.support.safetensors_io import DTYPES
 
 
 def main() -> int:

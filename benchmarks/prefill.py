@@ -8,7 +8,7 @@ from artifacts import SHAPES, SMALLEST_AND_LARGEST, artifact, make_parser, parse
 from torch_baseline import milliseconds_a_step
 
 import mpkc
-from mpkc.timing import time_prefill
+from mpkc.tools.bench import time_prefill
 
 
 def measure(folder: Path, context: int) -> dict[str, Any]:

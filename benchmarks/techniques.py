@@ -6,7 +6,7 @@ from typing import Any
 from artifacts import NAMES, artifact, make_parser, parse_for_gpu, print_heading, print_row
 
 import mpkc
-from mpkc.timing import time_generation
+from mpkc.tools.bench import time_generation
 
 MODELS = [NAMES[0], NAMES[1], NAMES[3]]
 # The options to compile with, and whether loads run ahead. The last two need counters, so polling is off there too.

@@ -1,5 +1,5 @@
 // A libFuzzer target for the reader of graph.bin. Whatever that accepts is then followed along each of its indices.
-#include "src/blob.cpp"
+#include "src/artifact/blob.cpp"
 
 #include <sys/mman.h>
 

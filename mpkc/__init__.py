@@ -10,10 +10,10 @@ if not find_spec("mpkc._runtime"):
 
 from mpkc.api import build, compile, tune, verify
 from mpkc.errors import MpkcError
-from mpkc.generation import Generation, Request, Update
-from mpkc.loading import load
-from mpkc.model import Model
-from mpkc.sequence import Sequence
+from mpkc.runtime.generation import Generation, Request, Update
+from mpkc.runtime.loading import load
+from mpkc.runtime.model import Model
+from mpkc.runtime.sequence import Sequence
 
 __all__ = [
     "Generation",

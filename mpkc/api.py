@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
 from mpkc import _runtime
-from mpkc.arguments import (
+from mpkc.artifact import folder, nvshmem
+from mpkc.codegen import toolchain
+from mpkc.codegen.tuning_file import read_choices, saved_choices, tuning_key
+from mpkc.errors import InputError, UnsupportedError
+from mpkc.ir.choices import Choices, HandOver, Weights
+from mpkc.support.arguments import (
     PathLike,
     as_array,
     as_flag,
@@ -23,15 +28,12 @@ from mpkc.arguments import (
     require_range,
     shape_of_example,
 )
-from mpkc.choices import Choices, HandOver, Weights, saved_choices, tuning_key
-from mpkc.codegen import folder, toolchain
-from mpkc.errors import InputError, UnsupportedError
 from mpkc.target import RANK_COUNTS, Balance, Launch, choose_target
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph
-    from mpkc.tuning import Tuned
-    from mpkc.verification import Report
+    from mpkc.tools.tune import Tuned
+    from mpkc.tools.verify import Report
 
 log = logging.getLogger("mpkc")
 
@@ -99,7 +101,7 @@ def compile(
     if tp not in RANK_COUNTS:
         raise InputError(f"--tp must be 1, 2, 4 or 8, not {tp}")
     asked = {"workers": workers, "weights": weights, "hand_over": hand_over}
-    choices = (Choices.read(tuning_file) if tuning_file and tuning != "none" else Choices()).changed(**asked)
+    choices = (read_choices(tuning_file) if tuning_file and tuning != "none" else Choices()).changed(**asked)
     if tp > 1 and (dtype == "fp32" or launch not in (None, "aot")):
         raise InputError("--tp needs --dtype bf16 or fp16, and --launch aot")
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
@@ -111,8 +113,8 @@ def compile(
     folder.require_writable(output, ["graph.bin", "weights.safetensors", library])
     if build:
         toolchain.find_compiler(target.arch)
-    if build and toolchain.needs_nvshmem(target.arch, tp):
-        toolchain.find_nvshmem()
+    if build and nvshmem.needs_nvshmem(target.arch, tp):
+        nvshmem.find_nvshmem()
 
     imported = import_model(os.fspath(model), max_context, dims, shapes, random_weights, dtype)
     if tp > 1 and not imported.graph.is_decoder:
@@ -181,7 +183,7 @@ def verify(
     device: int = 0,
 ) -> "Report":
     """Compares a compiled model with NumPy's evaluation of the model that it was compiled from."""
-    from mpkc import verification
+    from mpkc.tools import verify as verification
 
     as_path("model", model)
     return verification.verify(
@@ -199,7 +201,7 @@ def tune(
     output: PathLike, *, batch: int = 1, context: int | None = None, vary: Sequence[str] = (), device: int = 0
 ) -> "Tuned":
     """Searches for a compiled decoder's fastest kernel on this GPU, and saves the choices for `compile` to reuse."""
-    from mpkc import tuning
+    from mpkc.tools import tune as tuning
 
     return tuning.tune(
         as_path("output", output),

@@ -9,38 +9,38 @@ from functools import partial, update_wrapper
 from pathlib import Path
 
 from mpkc import _runtime
-from mpkc.choices import Choices, HandOver
 from mpkc.errors import InternalError
+from mpkc.ir.choices import Choices, HandOver
 from mpkc.ir.graph import Graph
+from mpkc.ir.plan import Bucket, MemoryPlan, Plan, Stage
 from mpkc.ir.tgraph import TGraph
-from mpkc.ir.values import ceil_div
-from mpkc.passes.add_sampling import add_sampling
-from mpkc.passes.apply_choices import apply_choices
-from mpkc.passes.assign_storage import assign_storage
-from mpkc.passes.balance_statically import balance_statically
-from mpkc.passes.form_waves import form_waves
-from mpkc.passes.fuse_events import fuse_events
-from mpkc.passes.fuse_formulas import fuse_formulas
-from mpkc.passes.fuse_norms import fuse_norms
-from mpkc.passes.infer_dependencies import infer_dependencies
-from mpkc.passes.linearize import linearize
-from mpkc.passes.lower_events import lower_events
-from mpkc.passes.make_exact import make_exact
-from mpkc.passes.mark_jit import mark_jit
-from mpkc.passes.merge_triggers import merge_triggers
-from mpkc.passes.normalize import normalize
-from mpkc.passes.pack_qkv import pack_qkv
-from mpkc.passes.pack_weights import pack_weights
-from mpkc.passes.place_experts import place_experts
-from mpkc.passes.plan_memory import MemoryPlan, plan_general_memory, plan_memory
-from mpkc.passes.poll_inputs import poll_inputs
-from mpkc.passes.schedule import schedule
-from mpkc.passes.shard import shard
-from mpkc.passes.tie_weights import tie_weights
-from mpkc.passes.tile import tile
-from mpkc.passes.verify import verify, verify_lowered
-from mpkc.passes.widen import widen
-from mpkc.plan import Bucket, Plan, Stage
+from mpkc.passes.graph.add_sampling import add_sampling
+from mpkc.passes.graph.apply_choices import apply_choices
+from mpkc.passes.graph.assign_storage import assign_storage
+from mpkc.passes.graph.balance_statically import balance_statically
+from mpkc.passes.graph.form_waves import form_waves
+from mpkc.passes.graph.fuse_formulas import fuse_formulas
+from mpkc.passes.graph.fuse_norms import fuse_norms
+from mpkc.passes.graph.make_exact import make_exact
+from mpkc.passes.graph.pack_qkv import pack_qkv
+from mpkc.passes.graph.pack_weights import pack_weights
+from mpkc.passes.graph.place_experts import place_experts
+from mpkc.passes.graph.poll_inputs import poll_inputs
+from mpkc.passes.graph.shard import shard
+from mpkc.passes.graph.tie_weights import tie_weights
+from mpkc.passes.graph.widen import widen
+from mpkc.passes.tasks.fuse_events import fuse_events
+from mpkc.passes.tasks.infer_dependencies import infer_dependencies
+from mpkc.passes.tasks.linearize import linearize
+from mpkc.passes.tasks.lower_events import lower_events
+from mpkc.passes.tasks.mark_jit import mark_jit
+from mpkc.passes.tasks.merge_triggers import merge_triggers
+from mpkc.passes.tasks.normalize import normalize
+from mpkc.passes.tasks.plan_memory import plan_general_memory, plan_memory
+from mpkc.passes.tasks.schedule import schedule
+from mpkc.passes.tasks.tile import tile
+from mpkc.passes.tasks.verify import verify, verify_lowered
+from mpkc.support.arrays import ceil_div
 from mpkc.target import Balance, Launch, Target
 
 log = logging.getLogger("mpkc")

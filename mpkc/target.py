@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from mpkc import _runtime
-from mpkc.arguments import require_range
 from mpkc.errors import InputError
+from mpkc.support.arguments import require_range
 
 # Model widths divide evenly by it, and it streams weights as fast as all 132 SMs of an H100.
 GPU_WORKERS = 128

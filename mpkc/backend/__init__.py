@@ -8,11 +8,11 @@ import torch
 from torch.autograd import forward_ad
 
 from mpkc import _runtime
-from mpkc.arguments import as_flag, as_named, require_range
 from mpkc.backend.gradients import has_custom_function, once_differentiable
 from mpkc.backend.kernel import Kernel
 from mpkc.errors import FallbackWarning, InputError, MpkcError, UnsupportedError
-from mpkc.frontend.dynamo import capture
+from mpkc.frontend.torch.dynamo import capture
+from mpkc.support.arguments import as_flag, as_named, require_range
 
 MOST_KERNELS = 32  # of one graph whose sizes are dynamic
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from mpkc import api
-from mpkc.codegen import folder
+from mpkc.artifact import folder
 from mpkc.codegen.emit import emit
 from mpkc.errors import BuildError
-from mpkc.files import cache_folder
-from mpkc.plan import Plan
+from mpkc.ir.plan import Plan
+from mpkc.support.files import cache_folder
 
 log = logging.getLogger("mpkc")
 

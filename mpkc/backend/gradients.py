@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mpkc.errors import InternalError, UnsupportedError
-from mpkc.frontend.dry_run import Layout
+from mpkc.frontend.torch.dry_run import Layout
 
 
 class Place(NamedTuple):

@@ -12,11 +12,11 @@ from mpkc.backend.builds import built_folder
 from mpkc.backend.outputs import Outputs
 from mpkc.backend.overlap import OverlapCheck
 from mpkc.errors import InputError, UnsupportedError
-from mpkc.frontend.dynamo import Captured
 from mpkc.frontend.general.program import lower_general
-from mpkc.loading import load
+from mpkc.frontend.torch.dynamo import Captured
 from mpkc.ops.generated import ExpressionOperator
 from mpkc.pipeline import make_general_plan
+from mpkc.runtime.loading import load
 from mpkc.target import Target, choose_target, find_gpu
 
 log = logging.getLogger("mpkc")

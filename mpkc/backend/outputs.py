@@ -8,9 +8,9 @@ import torch
 
 from mpkc.backend.gradients import Place, Recipe, attach
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.dry_run import Layout
-from mpkc.frontend.dynamo import Captured
-from mpkc.frontend.fx import storage_of
+from mpkc.frontend.torch.dry_run import Layout
+from mpkc.frontend.torch.dynamo import Captured
+from mpkc.frontend.torch.fx import storage_of
 
 MAX_DIFFERENTIABLE = 16  # The backward pass runs the graph again for each such result.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mpkc.frontend.dry_run import Layout
+from mpkc.frontend.torch.dry_run import Layout
 
 MAX_REMEMBERED = 128
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from mpkc.generation import Update
+from mpkc.runtime.generation import Update
 
 
 @dataclass

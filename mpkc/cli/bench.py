@@ -6,7 +6,7 @@ import click
 
 from mpkc.cli.common import PATH, json_option, load_options, loaded
 from mpkc.errors import InputError
-from mpkc.timing import DEFAULT_CONTEXT, time_generation, time_prefill
+from mpkc.tools.bench import DEFAULT_CONTEXT, time_generation, time_prefill
 
 COUNT = click.IntRange(min=1)
 REPORT = (

@@ -13,10 +13,10 @@ import numpy as np
 
 from mpkc.cli.progress import clear_progress
 from mpkc.errors import InputError
-from mpkc.files import replacing
-from mpkc.ir.values import Array
-from mpkc.loading import load
-from mpkc.model import Model
+from mpkc.runtime.loading import load
+from mpkc.runtime.model import Model
+from mpkc.support.arrays import Array
+from mpkc.support.files import replacing
 
 log = logging.getLogger("mpkc")
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
+from mpkc.artifact.folder import read_manifest
 from mpkc.cli.answer import Answer, describe_times
 from mpkc.cli.common import PATH, json_option, load_options, loaded
 from mpkc.cli.prompts import Question, QuestionMaker
 from mpkc.cli.requests import read_requests
-from mpkc.codegen.folder import read_manifest
 from mpkc.errors import InputError
-from mpkc.generation import Request
-from mpkc.model import Model
-from mpkc.text.tokenizer import Tokenizer
+from mpkc.runtime.generation import Request
+from mpkc.runtime.model import Model
+from mpkc.runtime.text.tokenizer import Tokenizer
 
 DEFAULTS = ("max_new_tokens", "ignore_eos", "temperature", "top_k", "top_p", "seed")
 

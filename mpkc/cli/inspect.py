@@ -19,10 +19,10 @@ def inspect(
 ) -> None:
     """Describe a graph.bin, or that of an output folder."""
     # The other commands start faster without the compiler's modules.
-    from mpkc.inspection.description import describe
-    from mpkc.inspection.dot import as_dot
-    from mpkc.inspection.page import as_page
-    from mpkc.inspection.text import as_text, printable
+    from mpkc.tools.inspect.description import describe
+    from mpkc.tools.inspect.dot import as_dot
+    from mpkc.tools.inspect.page import as_page
+    from mpkc.tools.inspect.text import as_text, printable
 
     if full and not as_json:
         raise InputError("--full goes with --json")

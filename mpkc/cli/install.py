@@ -6,9 +6,9 @@ from dataclasses import asdict
 import click
 
 from mpkc.cli.common import json_option
-from mpkc.doctor import examine
 from mpkc.errors import InputError
-from mpkc.files import ASSETS
+from mpkc.support.files import ASSETS
+from mpkc.tools.doctor import examine
 
 
 @click.command()

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from mpkc.arguments import nth_seed
 from mpkc.cli.requests import SOURCES, Fields
 from mpkc.errors import InputError
-from mpkc.generation import Request
-from mpkc.text.chat_template import ChatTemplate
-from mpkc.text.config import TOKENIZER
-from mpkc.text.tokenizer import Tokenizer
+from mpkc.runtime.generation import Request
+from mpkc.runtime.text.chat_template import ChatTemplate
+from mpkc.runtime.text.config import TOKENIZER
+from mpkc.runtime.text.tokenizer import Tokenizer
+from mpkc.support.arguments import nth_seed
 
 
 @dataclass(frozen=True)

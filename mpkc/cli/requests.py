@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from mpkc.errors import InputError
-from mpkc.files import read_text
-from mpkc.limits import MOST_REQUESTS, require_within
+from mpkc.support.files import read_text
+from mpkc.support.limits import MOST_REQUESTS, require_within
 
 Fields: TypeAlias = dict[str, Any]
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import click
 import numpy as np
 
 from mpkc.cli.common import PATH, load_options, loaded, read_arrays, whole_file
-from mpkc.ir.values import Array
+from mpkc.support.arrays import Array
 
 
 @click.command()

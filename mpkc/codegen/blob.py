@@ -1,4 +1,4 @@
-"""Encodes a plan as graph.bin. The records are those of runtime_cpp/src/format.h."""
+"""Encodes a plan as graph.bin. The records are those of runtime_cpp/abi/blob_format.h."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -9,9 +9,9 @@ from mpkc import _runtime
 from mpkc._runtime import NONE
 from mpkc.codegen.source import EMPTY_VARIANT, Variants
 from mpkc.codegen.weights import Placement
-from mpkc.ir.values import Activation, Array, Cache, Operand, Slice, Weight, Workspace, round_up
-from mpkc.passes.plan_memory import MemoryPlan
-from mpkc.plan import Bucket, Plan
+from mpkc.ir.plan import Bucket, MemoryPlan, Plan
+from mpkc.ir.values import Activation, Cache, Operand, Slice, Weight, Workspace
+from mpkc.support.arrays import Array, round_up
 
 
 def encode_sections(

@@ -9,12 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from mpkc import _runtime
-from mpkc.codegen import blob, folder, source, toolchain
+from mpkc.artifact import folder
+from mpkc.codegen import blob, source, toolchain
 from mpkc.codegen.graph_file import write_graph
 from mpkc.codegen.report import write_report
 from mpkc.codegen.weights import reuse_weights, write_weights
+from mpkc.ir.plan import Plan
 from mpkc.ops.experts import ExpertUp
-from mpkc.plan import Plan
 
 log = logging.getLogger("mpkc")
 

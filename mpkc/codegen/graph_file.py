@@ -19,10 +19,10 @@ from mpkc.ir.formula import Call, Product
 from mpkc.ir.graph import Graph, Port
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation, Constant, Piece, Weight
+from mpkc.ir.weight_files import read_weights
 from mpkc.ops.attention import Pairing
 from mpkc.ops.norm import InputNorm
 from mpkc.ops.routing import Router
-from mpkc.tensor_file import read_weights
 
 GRAPH_FILE = "operators.json"
 _PARTS = (Activation, Call, Constant, Graph, InputNorm, Pairing, Piece, Port, Product, Router)

@@ -7,14 +7,14 @@ from typing import Any
 
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
+from mpkc.ir.plan import Bucket, Plan
 from mpkc.ir.values import Activation
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.experts import ExpertLinear
 from mpkc.ops.generated import Generated
 from mpkc.ops.norm import Norm
 from mpkc.ops.wide import Wide
-from mpkc.passes import fuse_formulas, fuse_norms
-from mpkc.plan import Bucket, Plan
+from mpkc.passes.graph import fuse_formulas, fuse_norms
 
 REPORT = "report.json"
 MOST_TEXT = 2000  # characters of an operator's IR

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import jinja2
 
+from mpkc.artifact.nvshmem import needs_nvshmem
 from mpkc.codegen.expressions import literal, members
-from mpkc.codegen.toolchain import needs_nvshmem
-from mpkc.files import ASSETS
 from mpkc.ir.conditions import as_cpp, as_text
 from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import FormulaOperator, Operator
+from mpkc.ir.plan import Plan
 from mpkc.ops.generated import ExpressionOperator
-from mpkc.plan import Plan
+from mpkc.support.files import ASSETS
 
 EMPTY_VARIANT = 0
 
@@ -86,11 +86,10 @@ def render(template: str, **context: object) -> str:
 def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> None:
     """Everything that the library is built from, but its build id."""
     runtime = ASSETS / "runtime_cpp"
-    for part in ("device", "emulator", "src"):
-        only_for_python = shutil.ignore_patterns("builder.*", "library.*")
-        shutil.copytree(runtime / part, folder / "src/runtime" / part, ignore=only_for_python)
+    for part in ("abi", "device", "emulator", "src"):
+        shutil.copytree(runtime / part, folder / "src/runtime" / part)
     shutil.copytree(runtime / "include", folder / "include")
-    headers = sorted({"elementwise", *(variant.header for variant in variants.numbers)})
+    headers = sorted({"rowwise/elementwise", *(variant.header for variant in variants.numbers)})
     model = render(
         "model.cu",
         variants=variants.numbers,

@@ -1,39 +1,21 @@
 """Finds the compiler, and builds an output folder's library with it."""
 
-import importlib.util
 import os
 import shlex
 import shutil
 from pathlib import Path
 
 from mpkc import _runtime
+from mpkc.artifact.nvshmem import NVSHMEM_LIBRARY, find_nvshmem, install_folders, needs_nvshmem
 from mpkc.errors import BuildError
-from mpkc.files import cache_folder
+from mpkc.support.files import cache_folder
 from mpkc.target import is_emulated, parts_of
 
 SOURCES = ["src/model.cu", "src/runtime.cu", "src/build_id.cu"]
 INCLUDE_FOLDERS = ["src/runtime", "include"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 UNUSED_SETTING = 177  # the warning for a constant that an instantiation has no use for
-NVSHMEM_LIBRARY = "libnvshmem_host.so.3"
 LINK_FLAGS = ["-shared", "-Xlinker", "--version-script=src/runtime/src/exports.map"]
-
-
-def _homes(variable: str, wheel: str) -> list[Path]:
-    homes = [Path(home)] if (home := os.environ.get(variable)) else []
-    wheels = importlib.util.find_spec("nvidia")
-    return homes + [Path(root, wheel) for root in (wheels and wheels.submodule_search_locations) or []]
-
-
-def needs_nvshmem(arch: str, ranks: int) -> bool:
-    return ranks > 1 and not is_emulated(arch)
-
-
-def find_nvshmem() -> Path:
-    for home in _homes("NVSHMEM_HOME", "nvshmem"):
-        if (home / "lib" / NVSHMEM_LIBRARY).is_file():
-            return home.absolute()
-    raise BuildError("--tp needs NVSHMEM on GPUs; install mpkc with its [tp] extra, or set NVSHMEM_HOME")
 
 
 def _nvshmem_flags(home: Path | str) -> tuple[list[str], list[str]]:
@@ -49,7 +31,7 @@ def find_compiler(arch: str) -> list[str]:
         return command
     if nvcc := shutil.which("nvcc"):
         return [nvcc]
-    for found in _homes("CUDA_HOME", "cu13"):
+    for found in install_folders("CUDA_HOME", "cu13"):
         if (found / "bin/nvcc").is_file():
             # The wheels keep their libraries in lib/, where nvcc doesn't look.
             return [str(found.absolute() / "bin/nvcc"), f"-L{found.absolute() / 'lib'}"]

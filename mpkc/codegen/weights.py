@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mpkc import _runtime
+from mpkc.artifact.summary import texts_at
 from mpkc.errors import UnsupportedError
 from mpkc.ir.graph import Graph
 from mpkc.ir.values import Weight
-from mpkc.summary import texts_at
-from mpkc.tensor_file import DTYPES, make_header
+from mpkc.support.safetensors_io import DTYPES, make_header
 
 STORED_TYPES = {"bf16": DTYPES["BF16"], "fp16": DTYPES["F16"], "fp32": DTYPES["F32"]}
 CHUNK_ELEMENTS = 1 << 23

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.folded_weights import noting_folds, pin_weights
+from mpkc.frontend.decoder.moe.recognise import RoutingError, with_experts
+from mpkc.frontend.decoder.recognise import FixedLengthError, NoLogitsError, recognise_decoder
+from mpkc.frontend.decoder.signature import Signature
 from mpkc.frontend.general.program import lower_general
-from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.decoder import FixedLengthError, NoLogitsError, recognise_decoder
-from mpkc.frontend.recognise.plain import recognise_plain
-from mpkc.frontend.recognise.signature import Signature
-from mpkc.frontend.recognise.sparse import RoutingError, with_experts
-from mpkc.frontend.sizes import Dims, how_to_fix, require_exported_for, size_sets
+from mpkc.frontend.rows.recognise import recognise_plain
 from mpkc.frontend.sources import Source, open_source
+from mpkc.frontend.trace.folded_weights import noting_folds, pin_weights
+from mpkc.frontend.trace.program import Program
+from mpkc.frontend.trace.sizes import Dims, how_to_fix, require_exported_for, size_sets
 from mpkc.ir.graph import Graph
 
 log = logging.getLogger("mpkc")

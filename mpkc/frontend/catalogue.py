@@ -3,7 +3,10 @@
 import textwrap
 from collections.abc import Iterable
 
-from mpkc.frontend import aten_ops, onnx, onnx_ops, onnx_opsets
+from mpkc.frontend.onnx import importer as onnx
+from mpkc.frontend.onnx import ops as onnx_ops
+from mpkc.frontend.onnx import opsets as onnx_opsets
+from mpkc.frontend.torch import aten_ops
 
 PAGE = """\
 # Operators

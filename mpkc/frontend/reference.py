@@ -5,15 +5,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from mpkc.frontend.dtypes import numpy_type
-from mpkc.frontend.node import Node, Shape, before_layout, upstream
-from mpkc.frontend.program import Program
-from mpkc.frontend.recognise.decoder import logits_among, run_trace
-from mpkc.frontend.recognise.heads import Stretch
-from mpkc.frontend.recognise.signature import Signature
-from mpkc.frontend.tracer import Tracer
+from mpkc.frontend.decoder.attention.heads import Stretch
+from mpkc.frontend.decoder.recognise import logits_among, run_trace
+from mpkc.frontend.decoder.signature import Signature
+from mpkc.frontend.trace.dtypes import numpy_type
+from mpkc.frontend.trace.node import Node, Shape, before_layout, upstream
+from mpkc.frontend.trace.program import Program
+from mpkc.frontend.trace.tracer import Tracer
 from mpkc.ir.functions import WRAPPINGS
-from mpkc.ir.values import Array
+from mpkc.support.arrays import Array
 
 
 def evaluate(

@@ -9,11 +9,15 @@ from pathlib import Path
 
 from mpkc import _runtime
 from mpkc.errors import InputError, ModelFileError, UnsupportedError
-from mpkc.files import refuse_lfs_pointer
-from mpkc.frontend.hub import HubName, locate
-from mpkc.frontend.model_configs import configured_context, configured_stop_tokens
-from mpkc.frontend.program import Program
-from mpkc.frontend.tokenizer_files import find_tokenizer_files, refuse_unknown_eos_token, tokenizer_stop_tokens
+from mpkc.frontend.huggingface.hub import HubName, locate
+from mpkc.frontend.huggingface.model_configs import configured_context, configured_stop_tokens
+from mpkc.frontend.huggingface.tokenizer_files import (
+    find_tokenizer_files,
+    refuse_unknown_eos_token,
+    tokenizer_stop_tokens,
+)
+from mpkc.frontend.trace.program import Program
+from mpkc.support.files import refuse_lfs_pointer
 
 log = logging.getLogger("mpkc")
 
@@ -68,10 +72,10 @@ def _open_export(path: Path) -> Source:
     folder = Path(os.path.abspath(path.parent))
     folders = (path.parent, folder.parent) if folder.name.lower() == "onnx" else (path.parent,)
     if path.suffix.lower() == ".onnx":
-        from mpkc.frontend.onnx import import_onnx
+        from mpkc.frontend.onnx.importer import import_onnx
 
         return Source(import_onnx(path), folders, configured_context(folders), is_onnx=True)
-    from mpkc.frontend.pt2 import import_pt2
+    from mpkc.frontend.torch.pt2 import import_pt2
 
     return Source(import_pt2(path), folders, configured_context(folders))
 
@@ -79,7 +83,7 @@ def _open_export(path: Path) -> Source:
 def _open_huggingface(model: Path | HubName, random_weights: bool) -> Source:
     if not find_spec("torch") or not find_spec("transformers"):
         raise UnsupportedError("a Hugging Face model needs torch and transformers; install mpkc's [huggingface] extra")
-    from mpkc.frontend.huggingface import import_huggingface
+    from mpkc.frontend.huggingface.importer import import_huggingface
 
     base, adapter = locate(model, with_weights=not random_weights)
     program, max_context = import_huggingface(base, adapter, random_weights)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from mpkc.ir.functions import FUNCTIONS, REDUCTIONS
-from mpkc.ir.values import Array
+from mpkc.support.arrays import Array
 
 Kind: TypeAlias = Literal["bool", "int", "float"]
 _TYPES: dict[Kind, Any] = {"bool": np.bool_, "int": np.int64, "float": np.float64}

@@ -7,7 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from mpkc.ir.functions import FUNCTIONS
-from mpkc.ir.values import Activation, Array, Constant
+from mpkc.ir.values import Activation, Constant
+from mpkc.support.arrays import Array
 
 
 @dataclass(frozen=True)

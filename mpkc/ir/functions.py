@@ -8,7 +8,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from mpkc.ir.values import Array
+from mpkc.support.arrays import Array
 
 
 @dataclass(frozen=True)

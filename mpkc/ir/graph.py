@@ -11,7 +11,8 @@ from mpkc import _runtime
 from mpkc.errors import InternalError
 from mpkc.ir.conditions import Term
 from mpkc.ir.operator import Operator
-from mpkc.ir.values import Activation, Array, Constant, Weight
+from mpkc.ir.values import Activation, Constant, Weight
+from mpkc.support.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import ClassVar, TypeAlias
 from mpkc.ir.formula import Call, Formula, tensors_of, vectors_of, walk
 from mpkc.ir.regions import Region
 from mpkc.ir.tgraph import Exchange, Routing
-from mpkc.ir.values import Activation, Array, Constant, Operand
+from mpkc.ir.values import Activation, Constant, Operand
+from mpkc.support.arrays import Array
 
 # The constants of a task's `Op` struct, without their `k`.
 Settings: TypeAlias = dict[str, int | float | bool]

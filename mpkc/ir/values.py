@@ -5,31 +5,22 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
+from mpkc.support.arrays import Array, ceil_div, round_up
 
-Array: TypeAlias = NDArray[Any]
 ConstantKind: TypeAlias = Literal["matrix", "vector", "rows", "table"]
 
 ELEMENT_BYTES = {"model": 2, "bf16": 2, "fp16": 2, "fp32": 4, "int32": 4, "int64": 8, "bool": 1, "none": 0}
 FLOAT_ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-def ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
-
-
-def round_up(value: int, step: int) -> int:
-    return ceil_div(value, step) * step
-
-
 def row_stride(width: int) -> int:
-    """As in device/layout.h."""
+    """As in abi/layout.h."""
     return round_up(width, 8)
 
 

@@ -8,17 +8,18 @@ from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import FormulaOperator, Operator, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.tgraph import Exchange
-from mpkc.ir.values import Activation, Array, Operand, Workspace
+from mpkc.ir.values import Activation, Operand, Workspace
 from mpkc.ops.linear import Linear
 from mpkc.ops.tokens import Sample
 from mpkc.ops.wide import Wide
+from mpkc.support.arrays import Array
 
 
 @dataclass(frozen=True)
 class Put(Operator):
     """Sends each tile of a matmul to the other ranks. Its output only orders tasks, and its meaning is that part."""
 
-    header = "all_reduce"
+    header = "comm/all_reduce"
 
     matmul: Linear
     ranks: int
@@ -61,7 +62,7 @@ class Put(Operator):
 class RankSum(FormulaOperator):
     """The formula of all ranks' parts, added in rank order. To evaluate it, its put's value must be their sum."""
 
-    header = "all_reduce"
+    header = "comm/all_reduce"
 
     put: Put
 
@@ -98,7 +99,7 @@ class RankSum(FormulaOperator):
 class JointSample(Sample):
     """Its input, and so its meaning, is this rank's part of the logits."""
 
-    header = "joint_sample"
+    header = "sampling/joint_sample"
 
     ranks: int = 1
 

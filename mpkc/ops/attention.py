@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkc import _runtime
-from mpkc.choices import Choices
+from mpkc.ir.choices import Choices
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Cache, Constant, Operand, Workspace, ceil_div, round_up, row_stride
+from mpkc.ir.values import Activation, Cache, Constant, Operand, Workspace, row_stride
 from mpkc.ops.norm import InputNorm
+from mpkc.support.arrays import Array, ceil_div, round_up
 
 MOST_HEAD_DIM = 256
 MOST_SHARES = 64  # of one context; the task that merges them reads them all
@@ -41,7 +42,7 @@ class Pairing:
 class Attention(Operator):
     """For narrow steps. The tasks of some heads share the step's contexts among them."""
 
-    header = "attention"
+    header = "attention/attention"
     data_dependent = True
     pooled = True
 

@@ -8,8 +8,9 @@ import numpy as np
 from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import FormulaOperator, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Operand, ceil_div
+from mpkc.ir.values import Activation, Operand
 from mpkc.ops.tiling import split_columns
+from mpkc.support.arrays import Array, ceil_div
 
 LEAST_ELEMENTS = 256  # one for each thread of a task
 
@@ -21,7 +22,7 @@ def _column_tiles(width: int, rows: int, workers: int) -> list[Region]:
 
 @dataclass(frozen=True)
 class Elementwise(FormulaOperator):
-    header = "elementwise"
+    header = "rowwise/elementwise"
 
     def operands(self) -> list[Operand | None]:
         return [self.output, *self.formula_operands()]
@@ -38,7 +39,7 @@ class Elementwise(FormulaOperator):
 
 @dataclass(frozen=True)
 class _Copy(Operator):
-    header = "elementwise"
+    header = "rowwise/elementwise"
 
     port: int
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from mpkc._runtime import KV_PAGE_POSITIONS, MAX_WIDE_ROWS
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Cache, Constant, Operand
+from mpkc.ir.values import Activation, Cache, Constant, Operand
 from mpkc.ops.attention import Attention
 from mpkc.ops.tiling import row_bands
+from mpkc.support.arrays import Array
 
 
 @dataclass(frozen=True)
 class _Exact(Operator):
-    header = "exact_attention"
+    header = "attention/exact_attention"
 
     attention: Attention
 

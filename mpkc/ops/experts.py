@@ -13,10 +13,11 @@ from mpkc._runtime import MAX_OPERANDS
 from mpkc.ir.formula import evaluate, substitute, vectors_of
 from mpkc.ir.operator import NOMINAL_COST, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, Operand, Workspace, ceil_div, round_up
+from mpkc.ir.values import Activation, Constant, Operand, Workspace
 from mpkc.ops.linear import GROUP_ROWS, Linear
 from mpkc.ops.routing import Router
 from mpkc.ops.wide import PASS_GROUPS, SHORT_PASS_GROUPS, Wide
+from mpkc.support.arrays import Array, ceil_div, round_up
 
 OWN_OPERANDS = 3  # that end the list of each of these operators
 MOST_AHEAD_BYTES = 20 << 20  # they must stay in L2 while the experts stream through it
@@ -24,7 +25,7 @@ MOST_AHEAD_BYTES = 20 << 20  # they must stay in L2 while the experts stream thr
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertLinear(Linear):
-    header = "experts"
+    header = "moe/experts"
 
     router: Router
     logits: Activation  # in a wide step, the result of a Route
@@ -146,7 +147,7 @@ class ExpertDown(ExpertLinear):
 class WideExpertLinear(Wide, ExpertLinear):
     """The tasks of both operators divide the chosen experts' passes among them at run time."""
 
-    header = "wide_experts"
+    header = "moe/wide_experts"
     pooled = True
 
     def route(self, values: Values) -> Array:

@@ -11,9 +11,10 @@ from mpkc.ir import expression, index
 from mpkc.ir.expression import Expr, load, parts_of, work_of
 from mpkc.ir.operator import NOMINAL_COST, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, Operand
+from mpkc.ir.values import Activation, Constant, Operand
 from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.ops.tokens import TOKENS_PORT
+from mpkc.support.arrays import Array
 
 THREADS = 256  # of a task
 # What the tasks of a decoder supply for their row.
@@ -113,7 +114,7 @@ class Generated(ExpressionOperator):
     depend on no other variable, so that a norm or a softmax reads its row from one SM.
     """
 
-    header = "generated"
+    header = "generic/generated"
 
     outer: Expr
     inner: Expr

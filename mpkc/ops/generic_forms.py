@@ -8,7 +8,6 @@ from mpkc.ir import index
 from mpkc.ir.expression import Expr, call, cast, literal, load, make
 from mpkc.ir.formula import Call, Formula, Product
 from mpkc.ir.values import Activation, Constant
-from mpkc.limits import MOST_INDEXED
 from mpkc.ops import products
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.generated import TOKEN, Generated, elementwise, look_up
@@ -16,6 +15,7 @@ from mpkc.ops.linear import Linear
 from mpkc.ops.norm import Norm
 from mpkc.ops.products import Axes, Matmul
 from mpkc.ops.tokens import Embed
+from mpkc.support.limits import MOST_INDEXED
 
 
 def float32_table(constant: Constant, operator_name: str) -> Constant:

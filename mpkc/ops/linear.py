@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mpkc._runtime import MAX_ROWS
-from mpkc.choices import MOST_PASS_GROUPS
+from mpkc.ir.choices import MOST_PASS_GROUPS
 from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import FormulaOperator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, Operand, ceil_div, row_stride
+from mpkc.ir.values import Activation, Constant, Operand, row_stride
 from mpkc.ops.norm import InputNorm
 from mpkc.ops.tiling import split_columns
+from mpkc.support.arrays import Array, ceil_div
 
 GROUP_ROWS = 8  # of weights, in one mma
 MOST_MATRICES = 2
@@ -22,7 +23,7 @@ CANDIDATE_BYTES = 8
 class Linear(FormulaOperator):
     """The formula of `input @ matrix.T` for each matrix."""
 
-    header = "linear"
+    header = "gemm/linear"
 
     input: Activation
     matrices: tuple[Constant, ...]

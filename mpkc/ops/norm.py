@@ -7,7 +7,8 @@ import numpy as np
 
 from mpkc.ir.formula import PRODUCT, Call, Formula, evaluate
 from mpkc.ir.operator import FormulaOperator, Settings, Values
-from mpkc.ir.values import Activation, Array, Constant, Operand, Weight
+from mpkc.ir.values import Activation, Constant, Operand, Weight
+from mpkc.support.arrays import Array
 
 
 def normalise(x: Array, epsilon: float, centered: bool) -> Array:
@@ -52,7 +53,7 @@ class InputNorm:
 class Norm(FormulaOperator):
     """The formula of the normalised input, which applies any gain and bias."""
 
-    header = "norm"
+    header = "rowwise/norm"
 
     input: Activation
     epsilon: float

@@ -10,8 +10,9 @@ from mpkc.ir import expression, index
 from mpkc.ir.expression import Expr
 from mpkc.ir.operator import NOMINAL_COST, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, ceil_div
+from mpkc.ir.values import Activation, Constant
 from mpkc.ops.generated import ExpressionOperator, Function, grids, item_tiles
+from mpkc.support.arrays import Array, ceil_div
 
 PRODUCT = expression.make("given", (), "product", "float")
 LANE = index.loop_variable("lane", 8)  # the elements of a piece, which is one load
@@ -74,7 +75,7 @@ class TensorProduct(ExpressionOperator):
 class Matmul(TensorProduct):
     """A unit is a block of the result. Some warps divide its depth."""
 
-    header = "matmul"
+    header = "generic/matmul"
 
     exact: bool = False  # in float32 throughout, and so not on tensor cores
 
@@ -126,7 +127,7 @@ class Matmul(TensorProduct):
 class MaskedAttention(TensorProduct):
     """softmax(score(left · right)) times values. A unit is 16 queries and some columns of the values."""
 
-    header = "masked_attention"
+    header = "generic/masked_attention"
 
     score: Expr  # of PRODUCT
     hidden: Expr  # implies that the score is minus infinity, whatever the product

@@ -7,8 +7,9 @@ import numpy as np
 
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, Operand, ceil_div
+from mpkc.ir.values import Activation, Constant, Operand
 from mpkc.ops.tiling import row_bands
+from mpkc.support.arrays import Array, ceil_div
 
 TASK_ROWS = 8  # one for each warp
 
@@ -56,7 +57,7 @@ class Router:
 class Route(Operator):
     """For steps with too many rows for each expert task to route them all."""
 
-    header = "routing"
+    header = "moe/routing"
 
     logits: Activation
     router: Router

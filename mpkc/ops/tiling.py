@@ -1,7 +1,7 @@
 """Cuts outputs into tiles."""
 
 from mpkc.ir.regions import Region
-from mpkc.ir.values import ceil_div
+from mpkc.support.arrays import ceil_div
 
 
 def row_bands(rows: int, width: int, most: int) -> list[Region]:

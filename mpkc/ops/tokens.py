@@ -8,9 +8,10 @@ import numpy as np
 from mpkc._runtime import MAX_WIDE_ROWS
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Constant, Operand, row_stride
+from mpkc.ir.values import Activation, Constant, Operand, row_stride
 from mpkc.ops.linear import CANDIDATE_BYTES, GROUP_ROWS
 from mpkc.ops.tiling import row_bands, split_columns
+from mpkc.support.arrays import Array
 
 TOKENS_PORT = "input_ids"
 LOGITS_PORT = "logits"
@@ -18,7 +19,7 @@ LOGITS_PORT = "logits"
 
 @dataclass(frozen=True)
 class Embed(Operator):
-    header = "embed"
+    header = "rowwise/embed"
 
     table: Constant
 
@@ -39,7 +40,7 @@ class Embed(Operator):
 class Publish(Operator):
     """Does for logits in a buffer what the head's tasks do: stores them where a request asks, and finds the best."""
 
-    header = "publish"
+    header = "sampling/publish"
 
     input: Activation
     wide: bool = False  # 16-bit logits lie in panels
@@ -67,7 +68,7 @@ class Publish(Operator):
 class Rearm(Operator):
     """Makes the polled values unwritten again, once its input is there. It has no result."""
 
-    header = "polling"
+    header = "common/polling"
     pooled = True
     beside_next = True
 
@@ -94,7 +95,7 @@ class Rearm(Operator):
 class Sample(Operator):
     """Checks each row of the head's logits, and picks its token. Its meaning is the logits."""
 
-    header = "sample"
+    header = "sampling/sample"
     pooled = True
 
     input: Activation

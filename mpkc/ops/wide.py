@@ -9,13 +9,14 @@ import numpy as np
 from mpkc._runtime import MAX_WIDE_ROWS, PANEL_ROWS
 from mpkc.ir.operator import Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Array, Operand, ceil_div
+from mpkc.ir.values import Activation, Operand
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.linear import GROUP_ROWS, Linear
 from mpkc.ops.norm import Norm
 from mpkc.ops.tiling import split_columns
 from mpkc.ops.tokens import Embed
+from mpkc.support.arrays import Array, ceil_div
 
 PIECE_COLUMNS = 8  # that a thread moves at once
 LEAST_ROWS = 8  # of a task that gives each warp a row
@@ -31,7 +32,7 @@ def _row_tiles(rows: int, most: int) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Wide(Operator):
-    """Its output lies in panels, as device/layout.h says. By default, a task takes some whole rows."""
+    """Its output lies in panels, as abi/layout.h says. By default, a task takes some whole rows."""
 
     @classmethod
     def of(cls, narrow: Operator, **changes: Any) -> Self:
@@ -51,19 +52,19 @@ class WideEmbed(Wide, Embed):
 
 @dataclass(frozen=True)
 class WideNorm(Wide, Norm):
-    header = "wide_rows"
+    header = "rowwise/wide_rows"
 
 
 @dataclass(frozen=True)
 class WideElementwise(Wide, Elementwise):
-    header = "wide_rows"
+    header = "rowwise/wide_rows"
 
 
 @dataclass(frozen=True)
 class Gather(Wide):
     """Moves the rows that need logits to the front, so that the head skips the others. Its meaning is its input."""
 
-    header = "wide_rows"
+    header = "rowwise/wide_rows"
 
     input: Activation
 
@@ -84,7 +85,7 @@ class Gather(Wide):
 class WideLinear(Wide, Linear):
     """It has no norm. As the head, it stores logits where their requests say, and its output only orders its tasks."""
 
-    header = "wide_linear"
+    header = "gemm/wide_linear"
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         # The head mostly has a few rows, so only its columns are cut.
@@ -116,7 +117,7 @@ class WideLinear(Wide, Linear):
 class Append(Wide):
     """Stores an attention's new keys and values. Its output is the rotated queries, each padded to 16 dimensions."""
 
-    header = "append"
+    header = "attention/append"
 
     attention: Attention
 
@@ -150,7 +151,7 @@ class Append(Wide):
 class WideAttention(Wide, Attention):
     """Reads only its `queries`, and the cache. The tasks of a KV head share the step's blocks of queries."""
 
-    header = "wide_attention"
+    header = "attention/wide_attention"
 
     queries: Activation | None = None
 

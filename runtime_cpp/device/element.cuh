@@ -1,8 +1,8 @@
 // Access to a tensor whose element type is known only at run time.
 #pragma once
 
-#include "device/abi.h"
-#include "device/ptx.cuh"
+#include "abi/launch.h"
+#include "device/arch/ptx.cuh"
 
 namespace mpkc {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "device/ptx.cuh"
+#include "device/arch/ptx.cuh"
 
 namespace mpkc {
 

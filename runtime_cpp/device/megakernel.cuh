@@ -1,11 +1,11 @@
 // The persistent kernel. Each block but the manager is a worker, which runs its queue of tasks once a step.
 #pragma once
 
-#include "device/compute.cuh"
-#include "device/controller.cuh"
-#include "device/loader.cuh"
 #include "device/manager/manager.cuh"
-#include "device/watchdog.cuh"
+#include "device/worker/compute.cuh"
+#include "device/worker/controller.cuh"
+#include "device/worker/loader.cuh"
+#include "device/worker/watchdog.cuh"
 
 namespace mpkc {
 

@@ -4,8 +4,8 @@
 // number of its launch and step, so none is ever reset. Stores, unlike atomics, work over PCIe too.
 #pragma once
 
-#include "device/serving.h"
-#include "device/shared.cuh"
+#include "abi/serving.h"
+#include "device/worker/smem.cuh"
 
 namespace mpkc {
 

@@ -6,7 +6,7 @@
 #include <thread>
 #include <utility>
 
-#include "device/serving.h"
+#include "abi/serving.h"
 #include "src/error.h"
 
 namespace mpkc::emulator {

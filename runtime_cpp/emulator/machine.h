@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "device/abi.h"
-#include "device/ptx.cuh"
+#include "abi/launch.h"
+#include "device/arch/ptx.cuh"
 #include "emulator/fiber.h"
 
 namespace mpkc::emulator {

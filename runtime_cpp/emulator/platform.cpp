@@ -1,4 +1,4 @@
-#include "src/platform.h"
+#include "src/platform/platform.h"
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-// device/ptx.cuh for the CPU. Threads are fibers that switch only inside these functions.
+// device/arch/ptx.cuh for the CPU. Threads are fibers that switch only inside these functions.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "src/transport.h"
+#include "src/distributed/transport.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

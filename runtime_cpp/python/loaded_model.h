@@ -7,9 +7,9 @@
 #include <cstddef>
 
 #include "python/gil.h"
+#include "python/library.h"
 #include "python/tensors.h"
-#include "src/library.h"
-#include "src/process.h"
+#include "src/platform/process.h"
 
 using namespace py::literals;
 

@@ -3,11 +3,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "python/builder.h"
 #include "python/gil.h"
 #include "python/loaded_model.h"
 #include "python/packing.h"
-#include "src/blob.h"
-#include "src/builder.h"
+#include "src/artifact/blob.h"
 #include "src/error.h"
 
 namespace mpkc {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-#include "device/packed.h"
+#include "device/formats/packed.h"
 
 namespace mpkc {
 

@@ -5,10 +5,10 @@
 #include <memory>
 #include <random>
 
-#include "src/follower.h"
-#include "src/plain.h"
-#include "src/process.h"
-#include "src/scorer.h"
+#include "src/distributed/follower.h"
+#include "src/graph/plain.h"
+#include "src/platform/process.h"
+#include "src/serving/scorer.h"
 
 struct mpkc_model {
   mpkc_model(const char* folder, const mpkc_options& options) : device(options.device), session(folder, options) {

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, before_layout, grows, upstream, without_reshape
-from mpkc.frontend.precision import Precision
-from mpkc.frontend.recognise.patterns import find_norm, match, without_guard
-from mpkc.frontend.recognise.weights import is_one_matrix, matrix_of, stored_matrix, vector_of
+from mpkc.frontend.patterns.forms import find_norm, match, without_guard
+from mpkc.frontend.patterns.weights import is_one_matrix, matrix_of, stored_matrix, vector_of
+from mpkc.frontend.trace.node import LAYOUT_OPS, REDUCTION_OPS, Node, before_layout, grows, upstream, without_reshape
+from mpkc.frontend.trace.precision import Precision
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Constant
 from mpkc.ops.norm import InputNorm

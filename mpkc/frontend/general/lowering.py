@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from mpkc.frontend.general.anchors import Anchors, ProductAnchor
 from mpkc.frontend.general.products import spell_product
-from mpkc.frontend.node import LAYOUT_OPS, REDUCTION_OPS, Node, without_reshape
-from mpkc.frontend.precision import Precision
-from mpkc.frontend.recognise.expressions import At, Source, Speller
-from mpkc.frontend.recognise.fusion import as_deep_as_fits, fuse
-from mpkc.frontend.tracer import Change
+from mpkc.frontend.patterns.expressions import At, Source, Speller
+from mpkc.frontend.patterns.fusion import as_deep_as_fits, fuse
+from mpkc.frontend.trace.node import LAYOUT_OPS, REDUCTION_OPS, Node, without_reshape
+from mpkc.frontend.trace.precision import Precision
+from mpkc.frontend.trace.tracer import Change
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, load
 from mpkc.ir.formula import PRODUCT, Call, Formula

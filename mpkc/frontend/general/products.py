@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from mpkc.frontend.general.anchors import ProductAnchor
-from mpkc.frontend.node import Node
-from mpkc.frontend.recognise.expressions import At, Speller, broadcast_from
-from mpkc.frontend.recognise.weights import is_one_matrix, matrix_of
+from mpkc.frontend.patterns.expressions import At, Speller, broadcast_from
+from mpkc.frontend.patterns.weights import is_one_matrix, matrix_of
+from mpkc.frontend.trace.node import Node
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, call, cast, literal, parts_of
 from mpkc.ops.products import LANE, PRODUCT, Axes, piece_of

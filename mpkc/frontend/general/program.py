@@ -7,9 +7,9 @@ from typing import Any
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.general.lowering import GeneralLowering
-from mpkc.frontend.precision import Precision
-from mpkc.frontend.program import Program
-from mpkc.frontend.tracer import Tracer
+from mpkc.frontend.trace.precision import Precision
+from mpkc.frontend.trace.program import Program
+from mpkc.frontend.trace.tracer import Tracer
 from mpkc.ir.expression import make
 from mpkc.ir.graph import Graph, Port
 from mpkc.ir.operator import Operator

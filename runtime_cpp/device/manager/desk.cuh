@@ -1,8 +1,8 @@
 // The manager's shared memory.
 #pragma once
 
-#include "device/serving.h"
-#include "device/shared.cuh"
+#include "abi/serving.h"
+#include "device/worker/smem.cuh"
 
 namespace mpkc {
 

@@ -1,9 +1,9 @@
 // The block that runs no tasks: the planner's warp, the listener, and the schedulers' warps.
 #pragma once
 
+#include "device/jit/scheduler.cuh"
 #include "device/manager/planner.cuh"
-#include "device/manager/scheduler.cuh"
-#include "device/shared.cuh"
+#include "device/worker/smem.cuh"
 
 namespace mpkc {
 

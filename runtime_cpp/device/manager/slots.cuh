@@ -3,9 +3,9 @@
 // The whole warp makes each call with the same arguments, but for the predicates, which speak of a lane's own slot.
 #pragma once
 
-#include "device/layout.h"
+#include "abi/layout.h"
+#include "abi/serving.h"
 #include "device/math.cuh"
-#include "device/serving.h"
 
 namespace mpkc {
 

@@ -1,0 +1,1 @@
+"""Reads and writes an output folder. It imports nothing of the compiler."""

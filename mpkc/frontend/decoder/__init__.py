@@ -1,0 +1,1 @@
+"""Recognises a decoder, as operators over the tokens of a step."""

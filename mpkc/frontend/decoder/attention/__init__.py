@@ -1,0 +1,1 @@
+"""Recognises causal attention and its KV cache."""

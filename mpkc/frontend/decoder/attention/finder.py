@@ -1,0 +1,237 @@
+"""Recognises causal attention from what it does to every element, and its cache from the flow of data."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkc.errors import UnsupportedError
+from mpkc.frontend.decoder.attention.heads import DIM, KEY, QUERY, HeadFinder, Heads, Stretch, Takes
+from mpkc.frontend.decoder.attention.masks import MASKED, Mask, classify
+from mpkc.frontend.patterns.affine import (
+    Coordinates,
+    Expander,
+    Sum,
+    Term,
+    follow_layout,
+    matmul_operands,
+    mesh,
+    reshaped,
+    same,
+)
+from mpkc.frontend.patterns.forms import without_guard
+from mpkc.frontend.trace.node import Node, before_layout, upstream
+from mpkc.frontend.trace.tracer import Tracer
+from mpkc.ops.attention import MOST_HEAD_DIM
+from mpkc.support.arrays import Array
+
+
+@dataclass(frozen=True)
+class Found:
+    query: Heads
+    key: Heads
+    value: Heads
+    dim: int
+    scale: float
+    cap: float  # if it isn't 0, a score is this times the tanh of the scaled product
+    table: Array  # for the new tokens, as `Pairing.rotate` takes it
+    reach: int  # the positions that a query sees, its own included; 0 if each of this trace sees all before it
+    slopes: Array  # as in a Mask
+
+
+def is_attention(node: Node) -> bool:
+    """Whether it could be nothing else."""
+    product = before_layout(node)
+    return product.op == "matmul" and all(value.varies for value in product.inputs)
+
+
+def _is_cache(node: Node) -> bool:
+    """An input joined with new entries, or an input or a buffer that they are written into."""
+    holders = {"concat": ("input",), "put": ("input", "stored")}.get(node.op, ())
+    return bool(holders) and before_layout(node.inputs[0]).op in holders
+
+
+def _varies_along(at: Coordinates, axis: int) -> bool:
+    return any(own.ndim and own.shape[axis] > 1 for own in at)
+
+
+class AttentionFinder:
+    def __init__(self, t: Tracer, stretch: Stretch) -> None:
+        self.t, self.stretch, self.expander = t, stretch, Expander(t)
+        self.heads = HeadFinder(self.expander, stretch)
+        self.caches: dict[Node, int] = {}  # with how often each has been read
+        # A merged decoder's branch for prompts outputs these keys and values, and joins them to no cache.
+        self.started_caches: set[Node] = set()
+        self.masks: set[Node] = set()  # the constants among its scores
+        self._masks: dict[Sum, Mask] = {}
+        self._masked_scores: list[tuple[Node, Coordinates]] = []  # one for each distinct mask
+
+    @property
+    def capacity(self) -> int | None:
+        """The positions that static caches hold."""
+        return min((cache.shape[cache.detail] for cache in self.caches if cache.op == "put"), default=None)
+
+    def move(self, stretch: Stretch) -> None:
+        """The tracer has been given that stretch's positions."""
+        self.stretch = self.heads.stretch = stretch
+        self.expander.forget()
+        self.heads.forget()
+        self._masks.clear()
+        self._masked_scores.clear()
+        for cache in self.caches:
+            self._check_follows(cache)
+
+    def visible_keys(self) -> list[Array]:
+        """For each distinct mask, the keys that each query of the first head sees, at the tracer's positions."""
+        self.expander.forget()
+        found = []
+        for node, at in self._masked_scores:
+            offsets = self._scores(node, at)[0].total(lambda term: term.source is None)
+            grid = np.broadcast_shapes(offsets.shape, *(np.shape(axis) for axis in at))
+            found.append(np.broadcast_to(offsets, grid)[0, 0, :, :, 0] > MASKED / 2)
+        return found
+
+    def _check_follows(self, cache: Node) -> None:
+        _, past, new = self.stretch
+        if cache.op == "put":
+            places = cache.inputs[1]
+            follows = not places.varies and np.array_equal(self.t.dense(places), np.arange(past, past + new))
+        else:
+            follows = [own.shape[cache.detail] for own in cache.inputs] == [past, new]
+        if not follows:
+            raise cache.refuse("new entries must follow those of the earlier tokens")
+
+    def passed_on(self, results: Collection[Node]) -> set[Node]:
+        """Each cache as the next call will get it, which must be among the results of this one."""
+        holders = [before_layout(cache.inputs[0]) for cache in self.caches]
+        found = set()
+        for cache, holder in zip(self.caches, holders, strict=True):
+            node, view = cache, cache.inputs[0]
+            while view.op == "transpose" or (view.op == "reshape" and cache.op == "put"):
+                order = np.argsort(view.detail).tolist() if view.op == "transpose" else None
+                node = self.t.transpose(node, order) if order else self.t.reshape(node, view.inputs[0].shape)
+                view = view.inputs[0]
+            if holders.count(holder) > 1 or self.caches[cache] > 1:
+                raise cache.refuse("several layers share its KV cache, and a cache must serve one attention")
+            if view is not holder or node not in results:
+                raise cache.refuse("a KV cache must leave the model whole, as an output")
+            found.add(node)
+        return found
+
+    def find(self, node: Node) -> Found:
+        """`node` has the heads of each token side by side."""
+        stretch, product = self.stretch, before_layout(node)
+        dim, length = product.shape[-1], product.inputs[0].shape[-1]
+        heads, rest = divmod(node.size, stretch.rows * dim)
+        if without_guard(self.t, before_layout(product.inputs[0])).op != "softmax":
+            raise product.refuse(
+                "it multiplies two computed tensors, and the first is not a softmax of attention scores"
+            )
+        if rest or length < stretch.past + stretch.new:
+            raise product.refuse("attention must cover each token of the cache and of the input, once")
+        if dim > MOST_HEAD_DIM:
+            raise product.refuse(f"its head size is {dim}, and may be {MOST_HEAD_DIM} at most")
+        batch, head, token, earlier, own_dim = mesh(stretch.batch, heads, stretch.new, length, dim)
+        _, at = follow_layout(
+            node, reshaped((batch, token, head, own_dim), (stretch.batch, stretch.new, heads, dim), node.shape)
+        )
+        (weights, weights_at), (values, values_at) = matmul_operands(product, at, earlier)
+
+        softmax, at = follow_layout(weights, weights_at)
+        softmax = without_guard(self.t, softmax)
+        axis = softmax.detail
+        in_rows = same([at[axis]], [earlier]) and not _varies_along((*at[:axis], *at[axis + 1 :]), KEY)
+        if in_rows and softmax.shape[axis] > length:
+            raise softmax.refuse("it has more logits than there are keys, as with attention sinks")
+        if not in_rows or softmax.shape[axis] != length or _varies_along(at, DIM):
+            raise softmax.refuse("it must be taken over the keys of one query")
+        scores, source, dot = self._scores(softmax.inputs[0], at)
+        if scores not in self._masks:
+            self._masks[scores] = classify(softmax, scores, heads, stretch.past + token, earlier)
+            self._masked_scores.append((softmax.inputs[0], at))
+            near = upstream(softmax.inputs, lambda own: own.varies and own is not source)
+            self.masks.update(own for own in near if not own.varies)
+        mask = self._masks[scores]
+        scale, cap = mask.scale, 0.0
+        if source.op == "tanh" and scale:
+            inner, source, dot = self._scores(source.inputs[0], dot.at)
+            if len(inner.terms) > 1 or not dot.live.all() or np.ptp(dot.factor):
+                raise source.refuse("a soft cap must come before the mask")
+            scale, cap = float(dot.factor.flat[0]), float(np.float32(scale))
+        if not is_attention(source) or source.inputs[0].shape[-1] != dim:
+            raise source.refuse("attention scores must be scaled products of queries and keys as wide as the values")
+
+        (queries, queries_at), (keys, keys_at) = matmul_operands(source, dot.at, own_dim)
+        (keys, keys_at, key_factor), (values, values_at, value_factor) = (
+            self._new_entries(*own, length) for own in ((keys, keys_at), (values, values_at))
+        )
+        query, key, table, factor = self._queries_and_keys(source, [(queries, queries_at), (keys, keys_at)], heads, dim)
+        value = self.heads.find(values, values_at, heads, dim, "nothing")
+        if value_factor != 1 or value.count != key.count:
+            raise values.refuse("values must be used as the cache holds them, with as many heads as the keys")
+        scale = float(np.float32(scale * key_factor * factor))
+        return Found(query, key, value, dim, scale, cap, table, mask.reach, mask.slopes)
+
+    def _queries_and_keys(
+        self, product: Node, places: Sequence[tuple[Node, Coordinates]], heads: int, dim: int
+    ) -> tuple[Heads, Heads, Array, float]:
+        """The task takes over as much as is alike in both. The rest is left to generic tasks."""
+        takes: Takes
+        for takes in ("norm", "rotation"):
+            with suppress(UnsupportedError):
+                query, key = (self.heads.find(*own, heads, dim, takes) for own in places)
+                if (query.norm and query.norm.epsilon) == (key.norm and key.norm.epsilon):
+                    return query, key, *_shared_table(product, query, key)
+        query, key = (self.heads.find(*own, heads, dim, "nothing") for own in places)
+        return query, key, *_shared_table(product, query, key)
+
+    def _scores(self, node: Node, at: Coordinates) -> tuple[Sum, Node, Term]:
+        """Their sum, and its one term that isn't a constant, with the source of that."""
+        inner, inner_at = follow_layout(node, at)
+        if inner.op == "maximum":  # some models keep masked scores finite
+            value, floor = sorted(inner.inputs, key=lambda own: not own.varies)
+            if (self.t.scalar(floor) or 0) <= 6 * MASKED and value.shape == inner.shape:
+                node, at = value, inner_at
+        scores, sources = self.expander.expand(node, at, lambda _: False)
+        terms = [term for term in scores.terms if term.source is not None]
+        if len(terms) != 1:
+            raise node.refuse("attention scores must be scaled products of queries and keys, and a mask of positions")
+        return scores, sources[0], terms[0]
+
+    def _new_entries(self, node: Node, at: Coordinates, length: int) -> tuple[Node, Coordinates, float]:
+        """Where the keys or values of the new tokens are, and the factor that is applied after the cache."""
+        _, past, new = self.stretch
+        total, sources = self.expander.expand(node, at, lambda value: _is_cache(value) or value in self.started_caches)
+        if not any(map(_is_cache, sources)):
+            if length != new or past or _varies_along(at, QUERY):
+                raise node.refuse("keys and values must be their cache, joined with those of the new tokens")
+            factor = 1.0
+            if self.started_caches:
+                term, *other_terms = total.terms
+                if other_terms or sources[0] not in self.started_caches or term.factor.size != 1 or not term.live.all():
+                    raise node.refuse("the keys and values of a prompt must leave the model as its cache")
+                node, at, factor = sources[0], term.at, term.factor.item()
+            return node, tuple(own.swapaxes(QUERY, KEY) if own.ndim else own for own in at), factor
+        cache, term = sources[0], total.terms[0]
+        _, _, token, earlier, _ = mesh(1, 1, new, length, 1)
+        plain = len(total.terms) == 1 and term.factor.size == 1 and term.live.all()
+        axis = cache.detail if plain else 0
+        others = (*term.at[:axis], *term.at[axis + 1 :])
+        if not plain or not same([term.at[axis]], [earlier]) or any(_varies_along(others, own) for own in (QUERY, KEY)):
+            raise cache.refuse("a cache must have an axis of positions, and be read as it is stored")
+        self._check_follows(cache)
+        self.caches[cache] = self.caches.get(cache, 0) + 1
+        return cache.inputs[-1], (*term.at[:axis], token, *term.at[axis + 1 :]), term.factor.item()
+
+
+def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:
+    """The one rotation of both, and what is left over as a factor of the scores."""
+    rotated, dim = key.pairing.dims, key.own.shape[1]
+    key_factor = key.own[0, -1] if rotated < dim else 1
+    queries, keys = np.hstack([query.own, query.partner]), np.hstack([key.own, key.partner]) / (key_factor or np.nan)
+    query_factor = np.vdot(queries, keys) / (np.vdot(keys, keys) or np.nan)
+    alike = query.pairing == key.pairing and np.allclose(queries, query_factor * keys, 1e-5, 1e-6)
+    if not alike or not np.allclose(keys[:, rotated:dim], 1):
+        raise node.refuse("queries and keys must get the same rotary embedding")
+    return np.hstack([keys[:, :rotated], keys[:, dim : dim + rotated]]), float(query_factor * key_factor)

@@ -1,0 +1,58 @@
+"""Classifies what is added to a decoder's attention scores, from its value at every query and key."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mpkc.errors import UnsupportedError
+from mpkc.frontend.decoder.attention.heads import KEY, QUERY
+from mpkc.frontend.patterns.affine import Sum
+from mpkc.frontend.trace.node import Node
+from mpkc.support.arrays import Array
+
+MASKED = -1e4  # added to a score, this or less leaves it no weight
+
+
+class Mask(NamedTuple):
+    scale: float
+    reach: int  # the positions that a query sees, its own included; 0 if each of this trace sees all before it
+    slopes: Array  # for each head, what a score loses with each position of distance; empty if the trace can't tell
+
+
+def classify(softmax: Node, scores: Sum, heads: int, position: Array, earlier: Array) -> Mask:
+    """The last query suggests the answer, and every score must then agree."""
+    scale, offset = scores.total(lambda term: term.source is not None), scores.total(lambda term: term.source is None)
+    newest = int(position.max())
+
+    def of_last_query(values: Array) -> Array:
+        """[head, distance]."""
+        return np.broadcast_to(values, np.broadcast_shapes(values.shape, earlier.shape))[-1, :, -1, newest::-1, -1]
+
+    with np.errstate(all="ignore"):
+        steps = np.diff(of_last_query(offset))
+        hidden = np.flatnonzero(~(steps[-1] > 0.99 * MASKED))
+        reach = int(hidden[0]) + 1 if len(hidden) else 0
+        slopes = (
+            -steps[:, : (reach or newest + 1) - 1].mean(1) + np.zeros(heads) if reach != 1 and newest else np.empty(0)
+        )
+        seen = (earlier <= position) & (earlier > position - (reach or newest + 1))
+        if slopes.any() or of_last_query(offset)[:, 0].any():
+            # A softmax doesn't see what is added to a whole row.
+            whole = np.broadcast_to(offset, np.broadcast_shapes(offset.shape, seen.shape))
+            own = np.take_along_axis(whole, position, KEY)
+            rest = offset - own + (slopes.reshape(1, -1, 1, 1, 1) * (position - earlier) if len(slopes) else 0)
+            is_even = (np.abs(rest) <= 1e-3 + 1e-6 * (np.abs(own) + np.abs(offset))) & (own > 1e2 * MASKED)
+            is_hidden = (rest <= 0.99 * MASKED) & (offset - own <= 0.5 * MASKED)
+        else:
+            is_even, is_hidden = offset == 0, offset <= MASKED
+    own_scale = of_last_query(scale)[-1, 0]
+    right = np.where(seen, is_even & (scale == own_scale), is_hidden)
+    if not right.all():
+        wrong = np.unravel_index(np.argmin(right), right.shape)
+        query, key = int(position.flat[wrong[QUERY]]), int(wrong[KEY])
+        how = "is hidden from, or biased for," if seen[0, 0, wrong[QUERY], key, 0] else "isn't hidden from"
+        raise UnsupportedError(
+            f"the attention at {softmax.origin} is not supported: its mask is neither plainly causal nor a sliding "
+            f"window, as position {key} {how} position {query}"
+        )
+    return Mask(float(own_scale), reach, slopes)

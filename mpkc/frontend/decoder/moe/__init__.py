@@ -1,0 +1,1 @@
+"""Recognises mixtures of experts."""

@@ -1,0 +1,193 @@
+"""Learns a mixture of experts from rows that traces have routed through it. All rows must tell the same story."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from mpkc import _runtime
+from mpkc.frontend.decoder.moe.token_paths import Row, RowFollower, Weighing
+from mpkc.frontend.trace.dtypes import common_type
+from mpkc.frontend.trace.node import Depends, Node, without_reshape
+from mpkc.frontend.trace.tracer import Tracer
+from mpkc.ir.formula import Call, Formula, Product, substitute, vectors_of
+from mpkc.ir.values import Constant, Weight
+from mpkc.ops.linear import GROUP_ROWS, MOST_MATRICES
+from mpkc.ops.routing import Router
+from mpkc.support.arrays import Array, round_up
+
+TRIALS = ((0.5, 0), (2, -1), (4, 2))  # the deviation and the mean of each set of trial logits
+TOLERANCE = 1e-4  # of a weight; some models add a tiny number to the sum that they divide by
+MOST_VECTORS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The detail of an `experts` node. Its constants hold all experts, as in ops/experts.py."""
+
+    router: Router
+    formula: Formula
+    matrices: tuple[Constant, ...]
+    down: Constant
+    bias: Constant | None
+
+
+class Place(NamedTuple):
+    """A block in one trace. Its end is its weighted sum times a scale, plus the addends."""
+
+    end: Node
+    input: Node
+    logits: Node
+    addends: tuple[Node, ...]
+
+
+class _Expert(NamedTuple):
+    hidden: Formula
+    down: Constant
+    bias: Constant | None
+
+
+class BlockLearner:
+    def __init__(self, choice: Node) -> None:
+        self.origin, self.count = choice, int(choice.detail[0].shape[-1])
+        self.router: Router | None = None
+        self.scale = 1.0
+        self.experts: dict[int, _Expert] = {}
+        self._matmul_types: set[str] = set()
+        if not 2 <= self.count <= _runtime.MAX_EXPERTS:
+            raise choice.refuse(f"a router may have 2 to {_runtime.MAX_EXPERTS} experts, and this has {self.count}")
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.experts) == self.count
+
+    @property
+    def matmul_type(self) -> str:
+        return reduce(common_type, self._matmul_types)
+
+    def learn(self, t: Tracer, choice: Node, end: Node, routed: set[Node]) -> Place:
+        """From the first row, the last, and those that have an expert which it hasn't seen."""
+        orders = t.dense(choice).reshape(-1, choice.shape[-1])
+        logits, candidates = _routers(t, choice)
+        weighing = Weighing(t, logits, list(_trial_logits(orders, self.count)))
+        places = set()
+        for number, order in enumerate(orders.tolist()):
+            if number in (0, len(orders) - 1) or not self.experts.keys() >= set(order[: self.chosen]):
+                follower = RowFollower(t, weighing, routed, len(orders), number)
+                row = follower.follow(end)
+                self._matmul_types |= follower.matmul_types
+                self._learn_row(row, order, [own[number] for own in weighing.trials], candidates, end)
+                places |= {
+                    Place(end, own.input, logits, tuple(sorted(row.addends, key=lambda node: node.index)))
+                    for _, own in row.experts
+                }
+        if len(places) != 1:
+            raise end.refuse("its experts must read one input, and it must treat all rows alike")
+        return places.pop()
+
+    @property
+    def chosen(self) -> int | None:
+        return self.router.chosen if self.router else None
+
+    def _learn_row(
+        self, row: Row, order: list[int], trials: Sequence[Array], candidates: Sequence[Router], end: Node
+    ) -> None:
+        chosen = self.chosen or len(row.experts)
+        if not 0 < len(row.experts) == chosen <= len(order):
+            raise end.refuse(f"a row that chose {self.chosen or len(order)} experts passes through {len(row.experts)}")
+        if chosen > _runtime.MAX_CHOSEN:
+            raise self.origin.refuse(f"a row may have {_runtime.MAX_CHOSEN} experts, and here it has {chosen}")
+        # A better logit gives a greater weight, which tells the terms apart.
+        terms = sorted(row.experts, key=lambda term: -abs(term[0][0]))
+        weights = np.array([weight for weight, _ in terms]).T
+        for router in [self.router] if self.router else [replace(own, chosen=chosen) for own in candidates]:
+            wanted = router.weights(np.array(trials), np.array([order[:chosen]]))
+            scale = self.scale if self.router else float(f"{weights[0, 0] / wanted[0, 0]:.6g}")
+            if np.allclose(weights, wanted * scale, TOLERANCE, 0):
+                self.router, self.scale = router, scale
+                break
+        else:
+            raise end.refuse(
+                "its routing weights must be the softmax or the sigmoid of the router's logits, renormalised or not, "
+                "with one scale for all experts"
+            )
+        biases = list(row.biases)
+        for number, (weight, expert) in zip(order, terms, strict=False):
+            place = next((i for i, (own, _) in enumerate(biases) if np.allclose(own, weight, TOLERANCE, 0)), None)
+            found = _Expert(expert.hidden, expert.down, None if place is None else biases.pop(place)[1])
+            if self.experts.setdefault(number, found) != found:
+                raise end.refuse(f"the rows that choose expert {number} don't all get the same one")
+        if biases:
+            raise end.refuse("it adds a constant that is not weighed as an expert's result is")
+
+    @cached_property
+    def block(self) -> Block:
+        assert self.router
+        hidden, downs, biases = zip(*(self.experts[number] for number in range(self.count)), strict=True)
+        formula = self._stacked_formula(hidden)
+        matrices = tuple(own for own in vectors_of(formula) if own.kind == "matrix")
+        formula = substitute(formula, {matrix: Product(i) for i, matrix in enumerate(matrices)})
+        if len(matrices) > MOST_MATRICES or len(vectors_of(formula)) > MOST_VECTORS:
+            raise self.origin.refuse(
+                f"an expert may start with {MOST_MATRICES} matrices and {MOST_VECTORS} vectors at most"
+            )
+        return Block(
+            self.router, formula, matrices, self._stacked(downs), self._stacked(biases) if any(biases) else None
+        )
+
+    def _stacked_formula(self, formulas: Sequence[Formula]) -> Formula:
+        calls = [own for own in formulas if isinstance(own, Call)]
+        constants = [own for own in formulas if isinstance(own, Constant)]
+        if len(constants) == len(formulas):
+            return self._stacked(constants)
+        if len(calls) == len(formulas) and len({call.function for call in calls}) == 1:
+            arguments = zip(*(call.arguments for call in calls), strict=True)
+            return Call(calls[0].function, tuple(map(self._stacked_formula, arguments)))
+        if len(set(formulas)) > 1:
+            raise self.origin.refuse("its experts must differ in their weights alone")
+        return formulas[0]
+
+    def _stacked(self, constants: Sequence[Constant | None]) -> Constant:
+        forms = {(own.kind, own.rows, own.columns) for own in constants if own}
+        if len(forms) > 1:
+            raise self.origin.refuse("its experts must all have one size")
+        kind, rows, columns = forms.pop()
+        stride = round_up(rows, GROUP_ROWS)
+        pieces = (piece for i, own in enumerate(constants) if own for piece in own.moved(0, rows, i * stride))
+        return Constant(kind, len(constants) * stride, columns, tuple(pieces))
+
+
+def _routers(t: Tracer, choice: Node) -> tuple[Node, list[Router]]:
+    """The logits, and the routers that would make this choice from them."""
+    scores, count = choice.detail
+    experts, key = scores.shape[-1], without_reshape(scores)
+
+    def is_score(node: Node) -> bool:
+        return node.op == "sigmoid" or (node.op == "softmax" and node.shape[node.detail :] == (experts,))
+
+    bias = None
+    if key.op == "add":
+        own, constant = map(without_reshape, sorted(key.inputs, key=lambda node: not node.varies))
+        is_row = any(node.shape[-1:] == (node.size,) == (experts,) and not node.varies for node in key.inputs)
+        if is_score(own) and is_row and constant.depends is Depends.NOTHING:
+            is_stored = constant.op == "stored" and constant.shape[-1] == experts
+            weight = constant.detail if is_stored else Weight.derive("vector", t.dense(constant).reshape(-1))
+            key, bias = own, replace(Constant.of("vector", weight), kind="table")
+    kinds = [key.op == "sigmoid"] if bias else [False, True]
+    routers = [
+        Router(experts, count, sigmoid, renormalised, bias) for sigmoid, renormalised in product(kinds, (True, False))
+    ]
+    return without_reshape(key.inputs[0]) if is_score(key) else key, routers
+
+
+def _trial_logits(orders: Array, experts: int) -> Iterator[Array]:
+    """Random ones, under which each row would make its choice."""
+    ranks = np.full((len(orders), experts), experts)
+    np.put_along_axis(ranks, orders, np.arange(orders.shape[1])[None], -1)
+    ranks = np.argsort(np.argsort(ranks, stable=True))
+    for seed, (deviation, mean) in enumerate(TRIALS):
+        values = np.random.default_rng(seed).normal(mean, deviation, ranks.shape)
+        yield np.take_along_axis(-np.sort(-values), ranks, -1)

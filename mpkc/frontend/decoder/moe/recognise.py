@@ -1,0 +1,171 @@
+"""Replaces each mixture of experts in a program's traces by one node.
+
+A trace is told what its routers choose, as it is told its positions. Sizes and indices that depend on the choice are
+then known, and are evaluated rather than matched. The choices vary between traces until every expert has been seen, and
+in some all rows make the same one. That shows experts which were baked in, and limits on an expert's rows.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import islice
+
+import numpy as np
+
+from mpkc.errors import UnsupportedError
+from mpkc.frontend.decoder.moe.blocks import BlockLearner, Place
+from mpkc.frontend.trace.node import LAYOUT_OPS, Depends, Node, before_layout, upstream
+from mpkc.frontend.trace.program import Program
+from mpkc.frontend.trace.tracer import Change, ShapeMismatchError, Tracer
+from mpkc.frontend.trace.typed_steps import float_type_of
+from mpkc.support.arrays import Array
+
+BAKED_IN = (
+    "If the export traced a loop over the experts in use, it has baked them in: export a transformers model again "
+    'after model.set_experts_implementation("batched_mm"), or compile its Hugging Face folder'
+)
+MOST_ENDS = 4  # of the nodes that a block could end at, how many are tried
+
+
+class RoutingError(UnsupportedError):
+    """The model has a router, and no other reading of it would help."""
+
+
+def with_experts(program: Program) -> Program:
+    return replace(program, trace=_Recogniser(program).trace)
+
+
+class _Recogniser:
+    def __init__(self, program: Program) -> None:
+        self.program, self.turn = program, 0
+        self.learners: list[BlockLearner] = []
+
+    def trace(self, t: Tracer, inputs: Sequence[Node]) -> list[Node]:
+        untouched = t.fork()
+        outputs, places = self._routed(t, inputs, is_skewed=True)
+        if not places:
+            return outputs
+        if self.turn == 1:
+            # The same experts with other partners show whether each has its own weight.
+            self._routed(untouched.fork(), inputs, is_skewed=True)
+        while not all(learner.is_complete for learner in self.learners):
+            self._routed(untouched.fork(), inputs, is_skewed=False)
+        _drop_block_steps(t, places)
+        return _replaced(t, outputs, dict(zip(places, self.learners, strict=True)))
+
+    def _routed(self, t: Tracer, inputs: Sequence[Node], is_skewed: bool) -> tuple[list[Node], list[Place]]:
+        def choose(scores: Node, count: int) -> Array:
+            experts, rows = scores.shape[-1], scores.size // scores.shape[-1]
+            known = self.learners[len(t.choices)] if len(t.choices) < len(self.learners) else None
+            order = np.roll(np.random.default_rng(len(t.choices)).permutation(experts), -self.turn)
+            if known and not is_skewed:
+                order = order[np.argsort(np.isin(order, list(known.experts)), stable=True)]
+            step = known.chosen or count if known and not is_skewed else 0
+            return order[(np.arange(rows)[:, None] * step + np.arange(count)) % experts]
+
+        t.chooser = choose
+        try:
+            outputs = self.program.trace(t, inputs)
+        except UnsupportedError as error:
+            if t.choices and not isinstance(error, ShapeMismatchError):
+                raise self._refusal(error) from error
+            raise
+        self.turn += is_skewed
+        _refuse_groups(t.choices)
+        if t.choices and not self.learners:
+            self.learners = [BlockLearner(choice) for choice in t.choices]
+        if len(t.choices) != len(self.learners):
+            raise UnsupportedError("the model is not supported: the number of its routers changes between calls")
+        return outputs, list(self._places(t, outputs)) if t.choices else []
+
+    def _refusal(self, error: UnsupportedError) -> RoutingError:
+        return RoutingError(f"{error}. {BAKED_IN}" if self.program.is_exported_by_user else str(error))
+
+    def _places(self, t: Tracer, outputs: Sequence[Node]) -> Iterator[Place]:
+        results = [*outputs, *(change.after for change in t.changes.values())]
+        # What a router reads is needed even where only its choice is used.
+        nodes = upstream([*results, *(choice.detail[0] for choice in t.choices)])
+        uses = Counter([*results, *(value for node in nodes for value in node.inputs)])
+        starts = {node: place for place, node in enumerate(nodes) if node.op == "choice"}
+        for choice, learner in zip(t.choices, self.learners, strict=True):
+            routed, failures = {choice}, []
+            rows = choice.size // choice.shape[-1]
+            ends = _ends(islice(nodes, starts.get(choice, len(nodes)) + 1, None), uses, routed)
+            for end in islice((own for own in ends if own.size % rows == 0), MOST_ENDS):
+                try:
+                    yield learner.learn(t, choice, end, routed)
+                    break
+                except UnsupportedError as error:
+                    failures.append((end.size, error))
+            else:
+                endless = choice.refuse("its choice must lead to one weighted sum of experts, and nowhere else")
+                _, failure = min(failures, key=lambda own: own[0], default=(0, endless))
+                raise self._refusal(failure) from failure
+
+
+def _ends(later: Iterator[Node], uses: Counter[Node], routed: set[Node]) -> Iterator[Node]:
+    """The nodes after a product through which all that follows from a choice passes. It adds to `routed` on the way."""
+    waiting, has_product = sum(uses[node] for node in routed), False
+    for node in later:
+        if count := sum(value in routed for value in node.inputs):
+            routed.add(node)
+            waiting -= count
+            has_product |= node.op in ("matmul", "mul")
+            if not waiting and node.varies and has_product and node.op not in LAYOUT_OPS:
+                yield node
+            waiting += uses[node]
+
+
+def _refuse_groups(choices: Sequence[Node]) -> None:
+    """The scores of one layer's router follow from an earlier choice only through a matmul."""
+    for choice in choices:
+        sources = upstream([choice.detail[0]], lambda node: node.op != "matmul" and node.depends >= Depends.CHOICE)
+        if any(node.op == "choice" for node in sources):
+            reason = "it takes a top-k within the result of another, as a router with expert groups does"
+            raise RoutingError(str(choice.refuse(reason)))
+
+
+def _drop_block_steps(t: Tracer, places: Sequence[Place]) -> None:
+    """The sizes within a block follow from the choice, so they say nothing about other lengths or batches.
+
+    A limit on an expert's rows may lie beyond any that a trace has, so the steps are first searched for one.
+    """
+    first_steps: dict[Node, int] = {}
+    for number, step in enumerate(t.steps):
+        for node in step.nodes:
+            first_steps.setdefault(node, number)
+    pairs = zip(t.choices, places, strict=True)
+    inside = {number for choice, place in pairs for number in range(first_steps[choice], first_steps[place.end] + 1)}
+    # An expert that no row has chosen may be traced after the end.
+    inside |= {i for i, step in enumerate(t.steps) if any(node.depends is Depends.CHOICE for node in step.nodes)}
+    for step in (t.steps[number] for number in sorted(inside)):
+        # A row's place in its expert's queue is a cumulative sum over the rows.
+        bounded = (node for node in step.nodes if node.op in ("less", "less_equal", "minimum"))
+        queues = upstream(bounded, lambda node: node.depends is Depends.CHOICE)
+        has_queue = any(node.op == "cumsum" and node.depends is Depends.CHOICE for node in queues)
+        if has_queue or any(piece.is_clamped for piece in step.slices):
+            raise RoutingError(f"{step.origin} is not supported here: it limits the tokens that an expert takes")
+    t.steps = [step for number, step in enumerate(t.steps) if number not in inside]
+
+
+def _replaced(t: Tracer, outputs: list[Node], blocks: dict[Place, BlockLearner]) -> list[Node]:
+    places = {place.end: place for place in blocks}
+    new: dict[Node, Node] = {}
+    roots = [*outputs, *(change.after for change in t.changes.values())]
+    roots += [node for place in blocks for node in (place.input, place.logits, *place.addends)]
+    for node in upstream(roots, lambda own: own.depends >= Depends.CHOICE and own not in places):
+        if place := places.get(node):
+            with t.like(blocks[place].origin):
+                x, logits, *addends = (new[own] for own in (place.input, place.logits, *place.addends))
+                experts = t.experts(x, logits, blocks[place].block, node.shape)
+                t.matmul_types[experts] = blocks[place].matmul_type
+                total = t.apply("mul", experts, blocks[place].scale)
+                new[node] = reduce(lambda a, b: t.apply("add", a, t.reshape(b, a.shape)), addends, total)
+                t.float_types[before_layout(new[node])] = float_type_of(t, node)
+        elif node.op == "choice":
+            raise node.refuse("its choice must lead to its own experts alone")
+        else:
+            new[node] = t.with_inputs(node, [new.get(value, value) for value in node.inputs])
+    t.changes = {name: Change(change.before, new[change.after]) for name, change in t.changes.items()}
+    return [new[node] for node in outputs]

@@ -1,0 +1,116 @@
+"""What a decoder does with positions: rotary angles, windows and learned tables. A trace shows a part of each."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mpkc.errors import UnsupportedError
+from mpkc.frontend.decoder.attention.heads import Columns, Stretch
+from mpkc.frontend.patterns.affine import broadcast_from, follow_layout, mesh, reshaped, same
+from mpkc.frontend.trace.node import Node
+from mpkc.frontend.trace.precision import Precision
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation, Constant, Weight
+from mpkc.ops.attention import Attention
+from mpkc.ops.generated import POSITION, Generated, look_up
+from mpkc.support.arrays import Array
+
+
+@dataclass(frozen=True)
+class Sighting:
+    table: Array  # the rows of the trace's new tokens
+    reach: int = 0  # 0 if the trace shows no window
+    slopes: Array = field(default_factory=lambda: np.empty(0))  # as in a Mask
+
+
+def learned_positions(
+    precision: Precision, node: Node, user: Node, columns: Columns, stretch: Stretch, output: Activation
+) -> tuple[Generated, Sighting]:
+    """Looks a constant operand up by position. Unless it is rows of a weight, the survey gives it its table."""
+    t = precision.t
+    grid = stretch.batch, stretch.new, user.size // stretch.rows
+    _, token, column = everywhere = mesh(*grid)
+    source, at = follow_layout(node, broadcast_from(reshaped(everywhere, grid, user.shape), node.shape))
+    if source.op == "take" and source.detail == 0 and source.inputs[0].rank == 2:
+        source, at = source.inputs[0], (t.dense(source.inputs[1])[at[:-1]], at[-1])
+    if source.op == "stored" and source.shape[1:] == grid[2:] and not columns:
+        first = int(np.min(at[0]))
+        if first + stretch.new > source.shape[0]:
+            raise node.refuse(f"its table has only {source.shape[0]} rows")
+        if first >= stretch.past and same(at, [first + token, column]):
+            table = Constant.of("rows" if precision.holds(source.detail) else "table", source.detail)
+            return look_up(node.origin, output, (table,), POSITION, first - stretch.past), Sighting(
+                np.empty((stretch.new, 0))
+            )
+    rows = np.broadcast_to(t.compact(node), user.shape).reshape(grid)
+    if not np.array_equal(rows, np.broadcast_to(rows[0], grid)):
+        raise user.refuse("its constant operand differs between sequences")
+    return look_up(node.origin, output, (), POSITION), Sighting(rows[0][:, list(columns)] if columns else rows[0])
+
+
+class Survey:
+    """Joins what the traces found, which must agree."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self.traced: list[Stretch] = []
+        self.parts: dict[Activation, list[Weight]] = defaultdict(list)
+        self.reaches: dict[Activation, list[int]] = defaultdict(list)
+        self.slopes: dict[Activation, Array] = {}
+        self.tables: dict[tuple[Weight, ...], Constant] = {}
+
+    def add(self, traced: Stretch, sightings: Mapping[Activation, Sighting]) -> None:
+        self.traced.append(traced)
+        distinct: dict[Weight, Weight] = {}
+        parts = {id(own): own for own in sightings.values()}
+        derived = {key: Weight.derive("rotary", own.table) for key, own in parts.items()}
+        for output, sighting in sightings.items():
+            part = derived[id(sighting)]
+            self.parts[output].append(distinct.setdefault(part, part))
+            self.reaches[output].append(sighting.reach)
+            if len(sighting.slopes) and not np.allclose(
+                self.slopes.setdefault(output, sighting.slopes), sighting.slopes, 1e-3, 1e-4
+            ):
+                raise UnsupportedError("an attention is not supported: its bias by distance changes with the length")
+            # The further that a trace sees, the more digits it gives.
+            self.slopes |= {output: sighting.slopes} if len(sighting.slopes) else {}
+
+    def complete(self, operator: Operator) -> Operator:
+        if isinstance(operator, Generated) and operator.output in self.parts and not operator.sources:
+            return replace(operator, sources=(self._table(operator),))
+        if not isinstance(operator, Attention):
+            return operator
+        table = self._table(operator) if operator.pairing.dims else None
+        slopes = self.slopes.get(operator.output, np.empty(0))
+        bias = Constant.of("table", Weight.derive("slopes", slopes)) if slopes.any() else None
+        return replace(operator, table=table, window=self._window(operator), slopes=bias)
+
+    def _window(self, attention: Attention) -> int:
+        reaches = self.reaches[attention.output]
+        window = min(filter(None, reaches), default=0)
+        for traced, reach in zip(self.traced, reaches, strict=True):
+            length = traced.past + traced.new
+            if window and (reach or length) != min(window, length):
+                raise UnsupportedError(
+                    f"the attention at {attention.name} is not supported: its window changes with the length, as it "
+                    f"sees {window} positions at one, and {reach or length} at a length of {length}"
+                )
+        return window
+
+    def _table(self, operator: Operator) -> Constant:
+        parts = tuple(self.parts[operator.output])
+        if parts not in self.tables:
+            table = np.full((self.context, parts[0].shape[1]), np.nan, np.float32)
+            for traced, part in zip(self.traced, parts, strict=True):
+                rows = part.read()[: self.context - traced.past]
+                own = table[traced.past : traced.past + len(rows)]
+                if np.any(np.abs(own - rows) > 1e-5):
+                    raise UnsupportedError(
+                        f"{operator.name} is not supported here: the values of its positions change with the total "
+                        "length, as the angles of LongRoPE do; a --max-context below that threshold works"
+                    )
+                own[:] = rows
+            self.tables[parts] = Constant.of("table", Weight.derive("rotary", table))
+        return self.tables[parts]

@@ -1,0 +1,332 @@
+"""Recognises a decoder. It is traced over every position of the context, and must be the same at all of them."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from mpkc.errors import InputError, UnsupportedError
+from mpkc.frontend.decoder.attention.finder import AttentionFinder
+from mpkc.frontend.decoder.attention.heads import Stretch
+from mpkc.frontend.decoder.lengths import breaks, decisions_of, exported_limit
+from mpkc.frontend.decoder.positions import Sighting, Survey
+from mpkc.frontend.decoder.roles import DecoderTrace, check_uses, prove_role, unproved_inputs
+from mpkc.frontend.decoder.rows import RowFinder
+from mpkc.frontend.decoder.signature import FORM, Signature, readings
+from mpkc.frontend.trace.node import Node, before_layout, upstream
+from mpkc.frontend.trace.precision import Precision
+from mpkc.frontend.trace.program import Program
+from mpkc.frontend.trace.tracer import ShapeMismatchError, Tracer
+from mpkc.ir.graph import Graph, Port
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation
+from mpkc.ops.attention import Attention
+from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
+from mpkc.support.arrays import Array
+
+log = logging.getLogger("mpkc")
+
+DEFAULT_CONTEXT = 4096
+MOST_NEW_TOKENS, MOST_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
+ROLE_PROBE_LENGTH = 5
+
+
+class NoLogitsError(UnsupportedError):
+    """Whatever the model is, it wasn't meant to generate."""
+
+
+class FixedLengthError(UnsupportedError):
+    """A decoder that was exported for one step, and is of no use as a general program either."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}; export again with dynamic_shapes that leave the lengths of tokens and cache free")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    graph: Graph
+    signature: Signature
+
+
+@dataclass(frozen=True)
+class _Trace:
+    stretch: Stretch
+    operators: list[Operator]
+    sightings: dict[Activation, Sighting]
+    finder: RowFinder
+    attention: AttentionFinder
+    uses: DecoderTrace
+    is_movable: bool  # no value of a position has shaped it
+
+
+def recognise_decoder(
+    program: Program, sizes: Mapping[str, int], context: int | None, own_limit: int | None, dtype: str | None
+) -> Decoder:
+    wanted = context or min(DEFAULT_CONTEXT, own_limit or DEFAULT_CONTEXT)
+    tracing = _first_reading(program, sizes, wanted, dtype, bool(context))
+    first, length = tracing.first, tracing.signature.length
+    if not any(isinstance(operator, Attention) for operator in first.operators):
+        raise NoLogitsError("the model has no causal attention")
+    vocabulary = first.operators[-1].output.width
+    if limit := first.attention.capacity if first.attention.caches else length:
+        if context and context > limit:
+            raise InputError(f"the model was exported for {limit} tokens, so --max-context can't be {context}")
+        wanted = min(wanted, limit) if first.attention.caches else context or limit
+    elif length:
+        raise FixedLengthError(f"the input '{tracing.signature.tokens.name}' has a fixed length")
+    if exported := exported_limit(tracing.signature, tracing.has_cache, wanted):
+        wanted, guard = exported
+        reason = f"the model was exported under the guard {guard}"
+        if context:
+            raise InputError(f"{reason}, so --max-context can be {wanted} at most")
+        log.warning("the context is limited to %d positions, because %s", wanted, reason)
+    context = context or tracing.longest_context(wanted)
+
+    survey = Survey(context)
+    survey.add(first.stretch, first.sightings)
+    log.info("checking the model at %d positions", context)
+    try:
+        for stretch, sightings in tracing.cover(context):
+            survey.add(stretch, sightings)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error}; a lower --max-context may avoid that") from error
+
+    ports = Port(TOKENS_PORT, False, ()), Port(LOGITS_PORT, True, (vocabulary,))
+    operators = tuple(map(survey.complete, first.operators))
+    return Decoder(Graph(operators, ports, context, dtype=first.finder.precision.dtype), tracing.signature)
+
+
+def _first_reading(
+    program: Program, sizes: Mapping[str, int], context: int, dtype: str | None, is_wanted: bool
+) -> "_Tracing":
+    failures: list[tuple[int, UnsupportedError]] = []
+    for signature in readings(program, sizes):
+        try:
+            return _Tracing(signature, context, dtype, is_wanted)
+        except UnsupportedError as error:
+            failures.append((signature.plausibility, error))
+    if not failures:
+        names = [spec.name for spec in program.inputs if spec.kind != "float"]
+        raise UnsupportedError(f"the inputs {names} are not supported; a decoder takes {FORM}")
+    raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _decoder_tracer() -> Tracer:
+    return Tracer(is_decoder=True)
+
+
+def run_trace(
+    signature: Signature, stretch: Stretch, tracer: Callable[[], Tracer] = _decoder_tracer
+) -> tuple[Tracer, list[Node], list[Node]]:
+    """The tracer, the inputs and the outputs, once the signature has learned all that a trace can teach it."""
+    for _ in range(2 * len(signature.program.inputs) + 2):
+        t = tracer()
+        inputs = signature.inputs(t, stretch)
+        try:
+            outputs = signature.program.trace(t, inputs)
+        except ShapeMismatchError as mismatch:
+            if signature.learn(mismatch):
+                continue
+            raise
+        counters = {
+            name: own.before.shape
+            for name, own in t.changes.items()
+            if own.before.op == "literal" and own.before.kind == "int"
+        }
+        if not counters:
+            return t, inputs, outputs
+        signature.counters |= counters
+    raise UnsupportedError("the sizes of the cache don't settle; fix them with --dim")
+
+
+def logits_among(outputs: Sequence[Node], stretch: Stretch) -> Node:
+    """They are those of each token, or of each sequence's last."""
+    shapes = (stretch.batch, stretch.new), (stretch.batch, 1), (stretch.batch,)
+    found = [node for node in outputs if node.shape[:-1] in shapes and node.op not in ("concat", "put")]
+    if len(found) != 1:
+        raise NoLogitsError(
+            f"a decoder must have one output of logits [batch, length, vocabulary], and for tokens "
+            f"{list(shapes[0])} this model gives {', '.join(str(list(node.shape)) for node in outputs[:4])}"
+        )
+    return found[0]
+
+
+def _check_vocabulary(tokens: Node, logits: Node, is_wanted: bool) -> None:
+    """An embedding may be padded. Hidden states or classes are no logits, unless a decoder `is_wanted`."""
+    vocabulary = logits.shape[-1]
+    for node in upstream([logits]):
+        if node.op == "take" and before_layout(node.inputs[1]) is tokens and node.inputs[0].rank == 2:
+            rows, width = node.inputs[0].shape
+            if vocabulary > rows or (
+                vocabulary < rows and not is_wanted and (2 * vocabulary <= rows or vocabulary == width)
+            ):
+                raise NoLogitsError(f"the model gives {vocabulary} values a token, and embeds {rows} tokens")
+
+
+def _check_caches_are_free(signature: Signature, tokens: Node, logits: Node, outputs: Sequence[Node]) -> None:
+    for joined in (node for node in outputs if node.op == "concat" and node.inputs[0].op == "input"):
+        if signature.is_fixed(name := joined.inputs[0].detail):
+            embeds = any(node.op == "take" and before_layout(node.inputs[1]) is tokens for node in upstream([joined]))
+            if embeds and joined in upstream([logits]):
+                raise FixedLengthError(f"the input '{name}' has a fixed length")
+
+
+class _Tracing:
+    """A signature under which a first, small trace is a decoder's."""
+
+    def __init__(self, signature: Signature, context: int, dtype: str | None, is_wanted: bool) -> None:
+        self.signature, self.dtype, self.is_wanted = signature, dtype, is_wanted
+        self.by_position: set[str] = set()
+        own_batch, new = signature.tokens.shape[0], signature.length or min(context, 3)
+        stretch = Stretch(own_batch if isinstance(own_batch, int) else 2, 0, new)
+        self.has_cache = signature.program.has_cache or bool(run_trace(signature, stretch)[0].changes)
+        self.is_merged = bool(signature.program.cache_flag)
+        past = min(context - new, 5) if self.has_cache and not signature.length and not self.is_merged else 0
+        self.first = self._trace(stretch._replace(past=past))
+        self.dtype = self.first.finder.precision.dtype
+        self.by_position = {output.name for output in self.first.sightings}
+        self._prove_roles()
+
+    def _prove_roles(self) -> None:
+        names = unproved_inputs(self.signature, self.first.uses)
+        if not names or not any(isinstance(operator, Attention) for operator in self.first.operators):
+            return
+        end = min(ROLE_PROBE_LENGTH, self.first.attention.capacity or ROLE_PROBE_LENGTH)
+        stretch = self.stretch(max(end - 3, 0), min(end, 3)) if self.has_cache else self.first.stretch
+        probe = self._trace(stretch) if self.has_cache else self.first
+
+        def notices(name: str, value: Array) -> bool:
+            try:
+                other = self._trace(stretch, replace(self.signature, replaced={name: value}))
+            except UnsupportedError:
+                return True
+            pairs = zip(probe.sightings.values(), other.sightings.values(), strict=False)
+            return other.operators == probe.operators and any(not np.array_equal(a.table, b.table) for a, b in pairs)
+
+        for name in names:
+            prove_role(self.signature, name, probe.uses, self.has_cache, notices)
+
+    def stretch(self, past: int, new: int) -> Stretch:
+        """The nearest that the model takes."""
+        batch = own if isinstance(own := self.signature.tokens.shape[0], int) else 1
+        if self.is_merged and new > 1:
+            return Stretch(batch, 0, past + new)
+        end, new = past + new, self.signature.length or (new if self.has_cache else past + new)
+        return Stretch(batch, max(end - new, 0) if self.has_cache else 0, new)
+
+    def _trace(self, stretch: Stretch, signature: Signature | None = None) -> _Trace:
+        signature = signature or self.signature
+        t, inputs, outputs = run_trace(signature, stretch)
+        read, logits = t.read_positions(), logits_among(outputs, stretch)
+        tokens = inputs[signature.program.inputs.index(signature.tokens)]
+        _check_vocabulary(tokens, logits, self.is_wanted)
+        _check_caches_are_free(signature, tokens, logits, outputs)
+        attention = AttentionFinder(t, stretch)
+        starts_caches = self.is_merged and not stretch.past
+        if starts_caches:
+            attention.started_caches = {before_layout(node) for node in outputs if node is not logits}
+        finder = RowFinder(Precision(t, self.dtype), stretch, [tokens], attention, self.by_position)
+        if logits.size != stretch.rows * logits.shape[-1]:
+            finder.keep_all_tokens(logits)
+        operators = finder.operators([(LOGITS_PORT, logits)])
+
+        passed_on = attention.passed_on([*outputs, *(change.after for change in t.changes.values())])
+        if starts_caches:
+            passed_on.update(outputs)
+        for name, node in zip(signature.program.output_names, outputs, strict=True):
+            if node is not logits and node not in passed_on:
+                raise UnsupportedError(f"the output '{name}' is neither the logits nor a cache; export without it")
+        for name, change in t.changes.items():
+            if change.after not in passed_on and name not in signature.counters:
+                raise change.after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
+        self._check_counters(t, stretch)
+        given = {node.detail: node for node in inputs if node.detail in signature.roles}
+        uses = DecoderTrace(logits, finder, attention, given, read)
+        check_uses(signature, uses)
+        return _Trace(stretch, operators, dict(finder.sightings), finder, attention, uses, is_movable=not read)
+
+    def _check_counters(self, t: Tracer, stretch: Stretch) -> None:
+        for name in self.signature.counters:
+            after = t.changes[name].after
+            if after.varies or np.any(t.compact(after) != stretch.past + stretch.new):
+                raise after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
+
+    def _like_first(self, operators: Sequence[Operator], others: Sequence[Operator]) -> None:
+        if operators != others:
+            # If an operator comes or goes, all values are numbered anew, so the names tell more.
+            pairs = list(zip(operators, others, strict=False))
+            differing = [one for one, other in pairs if one.name != other.name] or [a for a, b in pairs if a != b]
+            name = differing[0].name if differing else LOGITS_PORT
+            raise UnsupportedError(f"{name} is not supported here: it changes with the batch or the length")
+
+    def sightings(self, stretch: Stretch) -> Mapping[Activation, Sighting]:
+        first = self.first
+        if self.signature.length and first.is_movable and first.attention.capacity:
+            return self._moved(stretch)
+        trace = first if stretch == first.stretch else self._trace(stretch)
+        self._like_first(trace.operators, first.operators)
+        return trace.sightings
+
+    def _moved(self, stretch: Stretch) -> Mapping[Activation, Sighting]:
+        """Every call has the same shapes, so the first trace serves, with other positions. Equal layers count once."""
+        finder, operators = self.first.finder, {operator.output: operator for operator in self.first.operators}
+        stretch = stretch._replace(batch=finder.stretch.batch)
+        for name, value in self.signature.positions(stretch).items():
+            finder.t.give(name, value)
+        finder.stretch = stretch
+        self.first.attention.move(stretch)
+        self._check_counters(finder.t, stretch)
+        seen = {}
+        for output, observer in finder.observers.items():
+            if observer.signature not in seen:
+                self._like_first([observer.find()], [operators[output]])
+                seen[observer.signature] = finder.sightings[output]
+        return {output: seen[observer.signature] for output, observer in finder.observers.items()}
+
+    def longest_context(self, wanted: int) -> int:
+        """Less than `wanted` where the graph ends earlier, as it does with a stored table of rotary angles."""
+        works, fails, length = min(self.first.stretch.past + self.first.stretch.new, wanted), wanted + 1, wanted
+        reason = None
+        while works + 1 < fails:
+            try:
+                self.sightings(self.stretch(length - 1, 1))
+                works = length
+            except UnsupportedError as error:
+                fails, reason = length, error
+            length = (works + fails) // 2
+        if reason:
+            log.warning("the context is limited to %d positions, because beyond them %s", works, reason)
+        return works
+
+    def cover(self, context: int) -> Iterator[tuple[Stretch, Mapping[Activation, Sighting]]]:
+        """Where the model allows it, each stretch shares a position with the one before."""
+        keys = self.first.attention.capacity or context
+        # Only a bias has values for each head.
+        heads = max((len(own.slopes) for own in self.first.sightings.values() if np.any(own.slopes)), default=1)
+        step = self.signature.length or max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // keys // heads), 1)
+        ends = [(max(start - 1, 0), min(start + step, context)) for start in range(0, context, step) if self.has_cache]
+        if self.is_merged:
+            step, ends = context, [(0, context), *((past, past + 1) for past in (1, context // 2) if past < context)]
+        stretches = [self.stretch(past, end - past) for past, end in [*ends, (context - 1, context)]]
+        for stretch in dict.fromkeys(stretches):
+            yield stretch, self.sightings(stretch)
+        for stretch in dict.fromkeys(self._other_lengths(context, min(step, context) if self.has_cache else context)):
+            if stretch not in stretches:
+                yield stretch, self.sightings(stretch)
+
+    def _other_lengths(self, context: int, longest_prompt: int) -> Iterator[Stretch]:
+        """The calls on both sides of each length at which the graph decides otherwise."""
+        if self.signature.length or context < 2:
+            return
+        decisions_at = cache(lambda stretch: decisions_of(run_trace(self.signature, stretch)[0]))
+        if not decisions_at(self.stretch(0, 2)).items() <= decisions_at(self.stretch(0, 1)).items():
+            yield self.stretch(0, 1)
+        # With one new token, what depends on its position couldn't be told from what depends on the length.
+        calls: list[tuple[Callable[[int], Stretch], int]] = [(lambda length: self.stretch(0, length), longest_prompt)]
+        if self.has_cache:
+            new = 1 if self.is_merged else 2
+            calls.append((lambda length: self.stretch(length - new, new), context))
+        for call_of, longest in calls:
+            yield from map(call_of, breaks(lambda length: decisions_at(call_of(length)), 2, max(longest, 2)))  # noqa: B023

@@ -1,0 +1,314 @@
+"""Turns one trace into operators over rows. It works back from the outputs, so only what they need must be known."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from mpkc.frontend.decoder.attention.finder import AttentionFinder, is_attention
+from mpkc.frontend.decoder.attention.heads import Columns, Heads, Stretch, as_columns
+from mpkc.frontend.decoder.generic import ByPosition, fuse_row
+from mpkc.frontend.decoder.positions import Sighting, learned_positions
+from mpkc.frontend.patterns.affine import follow_layout, mesh, reshaped, same
+from mpkc.frontend.patterns.forms import find_norm
+from mpkc.frontend.patterns.weights import is_one_matrix, matrix_of, vector_of
+from mpkc.frontend.trace.node import LAYOUT_OPS, Depends, Node, before_layout, grows, upstream, without_reshape
+from mpkc.frontend.trace.precision import Precision
+from mpkc.ir.formula import PRODUCT, Call, Formula
+from mpkc.ir.functions import FUNCTIONS
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation, Constant
+from mpkc.ops.attention import Attention
+from mpkc.ops.elementwise import Elementwise, Input, Output
+from mpkc.ops.experts import ExpertDown, ExpertUp
+from mpkc.ops.generated import Generated
+from mpkc.ops.generic_forms import generic_linear
+from mpkc.ops.linear import Linear
+from mpkc.ops.norm import InputNorm, Norm
+from mpkc.ops.tokens import Embed
+
+
+class _Value(NamedTuple):
+    """Some columns of a node's rows."""
+
+    node: Node
+    columns: Columns = ()
+    is_generic: bool = False
+
+
+class Observer(NamedTuple):
+    """Finds an operator that depends on positions again. Those of one signature find the same `Sighting`."""
+
+    signature: Hashable
+    find: Callable[[], Operator]
+
+
+class RowFinder:
+    """Each node that it accepts holds the stretch's rows, one after another, whatever its shape."""
+
+    def __init__(
+        self,
+        precision: Precision,
+        stretch: Stretch,
+        inputs: Sequence[Node],
+        attention: AttentionFinder | None = None,
+        by_position: Collection[str] = (),
+        has_generic: bool = True,
+    ) -> None:
+        """An earlier trace has shown that the values named in `by_position` differ between positions."""
+        self.t, self.precision = precision.t, precision
+        self.stretch, self.inputs, self.attention = stretch, inputs, attention
+        self.by_position, self.has_generic = by_position, has_generic
+        # What each operator doesn't have yet, because it takes all traces to know.
+        self.sightings: dict[Activation, Sighting] = {}
+        self.observers: dict[Activation, Observer] = {}
+        self.looked_up: dict[Activation, Node] = {}  # the constants that differ between positions
+        self._values: dict[_Value, Activation] = {}
+        self._pending: list[_Value] = []
+        self._found: list[tuple[tuple[int, int], Operator]] = []
+        self._anchored: dict[Node, bool] = {}
+        self._last_rows: set[Node] = set()  # these hold only each sequence's last token
+        self._cuts: set[Node] = set()  # and these take it from all
+
+    def keep_all_tokens(self, output: Node) -> None:
+        """For a model that drops all but the last token before its head. The others can have logits just as well."""
+        batch, _, new = self.stretch
+
+        def is_cut(node: Node) -> bool:
+            axis, picked = node.detail if node.op == "slice" else (0, None)
+            return picked == range(new - 1, new) and (math.prod(node.shape[:axis]), node.inputs[0].shape[axis]) == (
+                batch,
+                new,
+            )
+
+        self._last_rows = {
+            node for node in upstream([output], lambda own: own.varies and not is_cut(own)) if node.varies
+        }
+        self._cuts = set(filter(is_cut, self._last_rows))
+        if any(node.op == "input" or is_attention(node) for node in self._last_rows - self._cuts):
+            raise output.refuse("it must have a row for each token, or for each sequence's last")
+
+    def operators(self, outputs: Sequence[tuple[str, Node]]) -> list[Operator]:
+        last: list[Operator] = []
+        for port, (name, node) in enumerate(outputs, len(self.inputs)):
+            value = self._value(node)
+            last.append(Output(name, Activation(f"port{port}", value.width), port, value))
+        while self._pending:
+            own = self._pending.pop()
+            place = before_layout(own.node).index, 1 + (own.is_generic or bool(own.columns))
+            self._found.append((place, self._operator(own, self._values[own])))
+        return [operator for _, operator in sorted(self._found, key=lambda pair: pair[0])] + last
+
+    def _stretch(self, node: Node) -> Stretch:
+        return self.stretch._replace(new=1) if node in self._last_rows else self.stretch
+
+    def _width(self, node: Node) -> int:
+        return node.size // self._stretch(node).rows
+
+    def _value(self, node: Node, columns: Columns = (), is_generic: bool = False) -> Activation:
+        if not node.varies:
+            raise node.refuse("it must depend on the model's input")
+        if node.size % self._stretch(node).rows or not node.size:
+            raise node.refuse("it must keep a row for each token, or for each row of the input")
+        own = _Value(node, columns, is_generic)
+        while not own.is_generic and (simpler := self._simplified(own)) != own:
+            own = simpler
+        if own not in self._values:
+            width, element = len(own.columns) or self._width(own.node), self.precision.element(own.node)
+            self._values[own] = Activation(str(len(self._values)), width, element=element)
+            self._pending.append(own)
+        return self._values[own]
+
+    def _simplified(self, value: _Value) -> _Value:
+        node = value.node
+        if node in self._cuts or (node.op == "cast" and (node.inputs[0].kind, node.kind) == ("bool", "float")):
+            return value._replace(node=node.inputs[0])
+        if node.op not in LAYOUT_OPS or (is_attention(node) and self.attention and node not in self._last_rows):
+            return value
+        rows, width = shape = self._stretch(node).rows, self._width(node)
+        source, at = follow_layout(node, reshaped(mesh(*shape), shape, node.shape), self._cuts)
+        # With one token a transpose may change nothing, and the result must not depend on that.
+        moves = any(own.op == "transpose" for own in upstream([node], lambda own: own is not source))
+        if source.size % rows == 0 and (not moves or self._is_anchored(source)):
+            row, column = reshaped(at, source.shape, (rows, source.size // rows))
+            column = np.broadcast_to(column, (column.shape[0] if column.ndim else 1, width))
+            if same([row, column], [mesh(*shape)[0], column[0]]):
+                chosen = column[0][list(value.columns)] if value.columns else column[0]
+                return _Value(source, as_columns(chosen, source.size // rows))
+        return value._replace(node=without_reshape(node), is_generic=True)
+
+    def _is_anchored(self, node: Node) -> bool:
+        """Whether it is the result of an operator, or follows from one by formulas. It then lies in rows."""
+        if node not in self._anchored:
+            if (
+                node.op in (*FUNCTIONS, "cast", "reshape", "slice")
+                and node not in self._cuts
+                and not self._is_norm(node)
+            ):
+                inputs = [own for own in node.inputs if own.varies]
+                is_whole = node.kind != "int" and (node.op == "slice" or all(own.size == node.size for own in inputs))
+                passes = (
+                    own
+                    for own in sorted(inputs, key=lambda own: -own.index)
+                    if own.op != "matmul" or not is_attention(own)
+                )
+                self._anchored[node] = is_whole and any(map(self._is_anchored, passes))
+            else:
+                is_own = (
+                    node.op in ("input", "experts")
+                    or node in self._cuts
+                    or self._is_linear(node)
+                    or self._is_embedding(node)
+                )
+                self._anchored[node] = is_own or self._is_norm(node) or bool(self.attention and is_attention(node))
+        return self._anchored[node]
+
+    def _is_linear(self, node: Node) -> bool:
+        return node.op == "matmul" and node.shape[-1] == self._width(node) and is_one_matrix(self.t, self._weight(node))
+
+    def _weight(self, matmul: Node) -> Node:
+        weight = matmul.inputs[1]
+        return self.precision.before_rounding(weight) if self._uses_tensor_cores(matmul) else weight
+
+    def _uses_tensor_cores(self, matmul: Node) -> bool:
+        # A decoder's attention gives its result in 16 bits.
+        return self.precision.uses_tensor_cores(matmul, bool(self.attention) and is_attention(matmul.inputs[0]))
+
+    def _is_norm(self, node: Node) -> bool:
+        return node.shape[-1:] == (self._width(node),) and find_norm(self.t, node) is not None
+
+    def _is_embedding(self, node: Node) -> bool:
+        if node.op != "take" or not self.attention:
+            return False
+        table, tokens = node.inputs
+        return without_reshape(tokens) is self.inputs[0] and node.detail == 0 and table.rank == 2 and not table.varies
+
+    def _is_formula(self, node: Node) -> bool:
+        varying = [value for value in (node, *node.inputs) if value.varies]
+        return node.op in FUNCTIONS and all(value.kind != "int" and value.size == node.size for value in varying)
+
+    def _is_projection(self, node: Node) -> bool:
+        """A linear layer and a formula of it alone, so that some of its columns are some rows of the weights."""
+        while self._is_formula(node) or node.op == "reshape":
+            node, *others = {value for value in node.inputs if value.varies}
+            if others:
+                return False
+        return self._is_linear(node)
+
+    def _operator(self, value: _Value, output: Activation) -> Operator:
+        node, columns, is_generic = value
+        if is_generic or (columns and not self._is_projection(node)):
+            return self._generated(value, output)
+        if self.attention and is_attention(node):
+            return self._observed(output, partial(self._attention, self.attention, node, output))
+        if node.op == "input" and not self.attention:
+            return Input(node.detail, output, self.inputs.index(node))
+        if node.op == "experts":
+            return self._experts(node, output)
+        if self._is_embedding(node):
+            return Embed(node.origin, output, matrix_of(self.t, node.inputs[0], transposed=False))
+        if self._is_linear(node):
+            matrix = _selected(matrix_of(self.t, self._weight(node), transposed=True), columns)
+            linear = Linear(node.origin, output, PRODUCT, self._value(node.inputs[0]), (matrix,))
+            # With --dtype fp32, a pass converts all linears once they have been fused.
+            stays_linear = self.precision.is_fp32 or self._uses_tensor_cores(node)
+            return linear if stays_linear else generic_linear(linear)
+        if self._is_norm(node) and (norm := find_norm(self.t, node)):
+            return Norm(node.origin, output, PRODUCT, self._value(norm.input), norm.epsilon, norm.centered)
+        if self._is_formula(node):
+            operands = (
+                self._operand(own, value, Activation(f"{output.name}.{i}", output.width, element="fp32"))
+                for i, own in enumerate(node.inputs)
+            )
+            return Elementwise(node.origin, output, Call(node.op, tuple(operands)))
+        return self._generated(value, output)
+
+    def _experts(self, node: Node, output: Activation) -> ExpertDown:
+        block, (x, logits) = node.detail, map(self._value, node.inputs)
+        router = block.router
+        if not self.precision.is_fp32 and not self.precision.rounds_matmuls_of(self.t.matmul_types[node]):
+            raise node.refuse("its experts work in a wider type than the rest of the model, which needs --dtype fp32")
+        if logits.width != router.experts:
+            raise node.refuse("each token must choose its experts once")
+        slots = Activation(f"{output.name}.slots", block.matrices[0].rows // router.experts * router.chosen)
+        up = ExpertUp(node.origin, slots, block.formula, x, block.matrices, router=router, logits=logits)
+        self._found.append(((node.index, 0), up))
+        return ExpertDown(
+            node.origin, output, PRODUCT, slots, (block.down,), router=router, logits=logits, bias=block.bias
+        )
+
+    def _generated(self, value: _Value, output: Activation) -> Generated:
+        root = value.node
+        if not self.has_generic or (root.op == "input" and self.attention):
+            raise root.refuse("it is no linear layer, norm or elementwise formula of whole rows")
+
+        def is_value(node: Node) -> bool:
+            return node in self._cuts or (node.op not in LAYOUT_OPS and not grows(node) and self._is_anchored(node))
+
+        def table(number: int, view: Node) -> Activation:
+            return self._looked_up(
+                view, _Value(view), Activation(f"{output.name}.{number}", view.shape[-1], element="fp32"), root
+            )
+
+        by_position = ByPosition(lambda number: f"{output.name}.{number}" in self.by_position, table)
+        fused, tables = fuse_row(self.precision, root, value.columns, self._stretch(root), is_value, by_position)
+        operands = tuple(tables.get(own) or self._value(own) if isinstance(own, Node) else own for own in fused.sources)
+        return Generated(root.origin, output, operands, *fused[1:])
+
+    def _observed(self, output: Activation, find: Callable[[], Operator]) -> Operator:
+        used = self.attention.expander.used if self.attention else []
+        used.clear()
+        operator = find()
+        self.observers[output] = Observer(tuple(used) or output, find)
+        return operator
+
+    def _attention(self, finder: AttentionFinder, node: Node, output: Activation) -> Attention:
+        found, origin = finder.find(node), before_layout(node).origin
+        self.sightings[output] = Sighting(found.table, found.reach, found.slopes)
+        projections = tuple(
+            self._value(own.projection, own.columns, not self._is_anchored(before_layout(own.projection)))
+            for own in (found.query, found.key, found.value)
+        )
+        if projections[0].width != output.width:
+            raise before_layout(node).refuse("each head must have a query of its own")
+        norms = tuple(norm for heads in (found.query, found.key) if (norm := self._head_norm(heads, found.dim)))
+        sizes = found.key.count, found.dim
+        return Attention(
+            origin, output, projections, *sizes, found.scale, found.key.pairing, norms=norms, cap=found.cap
+        )
+
+    def _head_norm(self, heads: Heads, dim: int) -> InputNorm | None:
+        gain = heads.gain or self.t.literal(np.ones(dim))
+        return InputNorm(vector_of(self.t, gain), heads.norm.epsilon) if heads.norm else None
+
+    def _operand(self, node: Node, user: _Value, spare: Activation) -> Formula:
+        """`spare` is for a constant that turns out to differ between positions."""
+        if node.varies:
+            return self._value(node, user.columns)
+        if spare.name not in self.by_position and node.depends is Depends.NOTHING:
+            if (scalar := self.t.scalar(node)) is not None:
+                return scalar
+            if node.shape[-1] == node.size == self._width(user.node):
+                return _selected(vector_of(self.t, node), user.columns)
+            rows = np.broadcast_to(self.t.compact(node), user.node.shape).reshape(-1, self._width(user.node))
+            if np.all(rows == rows[0]):
+                return _selected(vector_of(self.t, self.t.literal(rows[0])), user.columns)
+        return self._looked_up(node, user, spare, user.node)
+
+    def _looked_up(self, node: Node, user: _Value, spare: Activation, reader: Node) -> Activation:
+        if not self.attention or reader in self._last_rows:
+            raise reader.refuse("its constant operand differs from row to row")
+
+        def find() -> Operator:
+            operator, self.sightings[spare] = learned_positions(self.precision, node, *user[:2], self.stretch, spare)
+            return operator
+
+        self.looked_up[spare] = node
+        self._found.append(((before_layout(reader).index, 0), self._observed(spare, find)))
+        return spare
+
+
+def _selected(constant: Constant, columns: Columns) -> Constant:
+    return constant.select(columns) if columns else constant

@@ -1,0 +1,115 @@
+"""What each input of a decoder is for. Nothing names that, so every reading is tried."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import permutations, product
+
+import numpy as np
+
+from mpkc.errors import UnsupportedError
+from mpkc.frontend.decoder.attention.heads import Stretch
+from mpkc.frontend.trace.node import Node, Shape
+from mpkc.frontend.trace.program import InputSpec, Program
+from mpkc.frontend.trace.tracer import ShapeMismatchError, Tracer
+from mpkc.support.arrays import Array
+
+FORM = "token ids [batch, length], and optionally positions, a padding mask and a cache of keys and values"
+
+
+@dataclass
+class Signature:
+    program: Program
+    tokens: InputSpec
+    roles: Mapping[str, str]  # of the other integer inputs
+    length_axis: int  # of a cache that has several free ones
+    sizes: Mapping[str, int]
+    # What traces have shown: the axis and the shape of a cache, and the buffers that count tokens.
+    caches: dict[str, tuple[int, Shape]] = field(default_factory=dict)
+    counters: dict[str, Shape] = field(default_factory=dict)
+    replaced: dict[str, Array] = field(default_factory=dict)  # other values for some inputs, to see what they do
+
+    @property
+    def length(self) -> int | None:
+        """Of the tokens of a call, if that is fixed."""
+        return own if isinstance(own := self.tokens.shape[1], int) else None
+
+    @property
+    def plausibility(self) -> int:
+        """Names only choose which failure is reported."""
+        return sum(role in name for name, role in self.roles.items())
+
+    def is_fixed(self, name: str) -> bool:
+        return not any(_free_axes(spec) for spec in self.program.inputs if spec.name == name)
+
+    def learn(self, mismatch: ShapeMismatchError) -> bool:
+        """Whether that taught it a cache's sizes."""
+        spec = next(spec for spec in self.program.inputs if spec.name == mismatch.name)
+        agrees = all(isinstance(own, str) or own == size for own, size in zip(spec.shape, mismatch.shape, strict=True))
+        found = mismatch.axis, tuple(0 if axis in (0, mismatch.axis) else n for axis, n in enumerate(mismatch.shape))
+        if spec.kind != "float" or not agrees or self.caches.get(spec.name) == found:
+            return False
+        for other in self.program.inputs:
+            if other is spec or (other.shape == spec.shape and other.name not in self.caches):
+                self.caches[other.name] = found
+        return True
+
+    def inputs(self, t: Tracer, stretch: Stretch) -> list[Node]:
+        known = {name: t.positions(name, value) for name, value in self.positions(stretch).items()}
+        t.states = {name: known[name] for name in self.counters}
+        return [
+            known.get(spec.name) or t.input(spec.name, self._shape(spec, stretch), spec.kind)
+            for spec in self.program.inputs
+        ]
+
+    def positions(self, stretch: Stretch) -> dict[str, Array]:
+        """The values of the inputs and buffers that follow from where the tokens are."""
+        end = stretch.past + stretch.new
+        values = {name: np.full(shape, stretch.past) for name, shape in self.counters.items()}
+        for spec in self.program.inputs:
+            if spec.name in self.roles:
+                shape = self._shape(spec, stretch)
+                places = np.arange(shape[-1]) if shape else np.asarray(0)
+                row = places < end if self.roles[spec.name] == "mask" else stretch.past + places
+                values[spec.name] = np.broadcast_to(row, shape).astype(bool if spec.kind == "bool" else int)
+        return values | self.replaced
+
+    def shapes(self, stretch: Stretch) -> dict[str, Shape]:
+        return {spec.name: self._shape(spec, stretch) for spec in self.program.inputs}
+
+    def _shape(self, spec: InputSpec, stretch: Stretch) -> Shape:
+        if spec is self.tokens:
+            return stretch.batch, stretch.new
+        if spec.name in self.roles:
+            length = spec.shape[-1] if spec.shape else 1
+            if self.roles[spec.name] == "mask":
+                length = length if isinstance(length, int) else stretch.past + stretch.new
+            else:
+                length = 1 if length == 1 else stretch.new
+            return (stretch.batch, length)[2 - len(spec.shape) :]
+        free = _free_axes(spec)
+        guess = tuple(self.sizes.get(size, 1) if isinstance(size, str) else size for size in spec.shape)
+        axis, shape = self.caches.get(spec.name, (free[0] if len(free) == 1 else self.length_axis, guess))
+        batch = spec.shape[0] if isinstance(spec.shape[0], int) else stretch.batch
+        return batch, *(stretch.past if own == axis and own in free else shape[own] for own in range(1, len(shape)))
+
+
+def _free_axes(cache: InputSpec) -> list[int]:
+    return [axis for axis, size in enumerate(cache.shape) if axis and isinstance(size, str)]
+
+
+def readings(program: Program, sizes: Mapping[str, int]) -> Iterator[Signature]:
+    caches = [spec for spec in program.inputs if spec.kind == "float"]
+    for spec in program.inputs:
+        if len(spec.shape) not in ((3, 4) if spec.kind == "float" else (0, 1, 2)):
+            raise UnsupportedError(
+                f"the input '{spec.name}' {list(spec.shape)} is not supported; a decoder takes {FORM}"
+            )
+    lists = {spec.name: "position" for spec in program.inputs if len(spec.shape) < 2}
+    grids = [spec for spec in program.inputs if len(spec.shape) == 2]
+    axes = (2, 1, 3) if any(len(_free_axes(spec)) > 1 for spec in caches) else (2,)
+    # Positions come first: taken for a mask they would hide the first token and fail, and the reverse could pass.
+    for axis, roles in product(axes, ([], ["position"], ["mask"], ["position", "mask"])):
+        for tokens, *others in permutations(grids) if len(grids) == len(roles) + 1 else ():
+            named = {spec.name: role for spec, role in zip(others, roles, strict=True)} | lists
+            if all(spec.kind != "bool" or named.get(spec.name) == "mask" for spec in program.inputs):
+                yield Signature(program, tokens, named, axis, sizes)

@@ -1,0 +1,48 @@
+"""Which files of a Hugging Face folder hold its weights, as transformers decides it."""
+
+import os
+from pathlib import Path
+
+from mpkc.errors import ModelFileError
+from mpkc.frontend.huggingface.model_configs import CONFIG
+from mpkc.support.files import read_json_object
+
+_SUFFIXES = (".safetensors", ".safetensors.index.json")
+
+
+def checkpoint_names(folder: Path) -> list[str]:
+    """The names that the checkpoint or its index may have. The first that exists wins."""
+    path = folder / CONFIG
+    name = read_json_object(path).get("transformers_weights") if path.is_file() else None
+    if name is None:
+        return [f"model{suffix}" for suffix in _SUFFIXES]
+    if not isinstance(name, str) or not name.endswith(_SUFFIXES):
+        raise ModelFileError(f"transformers_weights in {path} must name a safetensors file or index, not {name!r}")
+    return [_inside_folder(name, path)]
+
+
+def find_checkpoint(folder: Path) -> Path | None:
+    return next((folder / name for name in checkpoint_names(folder) if (folder / name).is_file()), None)
+
+
+def shard_names(index: Path) -> list[str]:
+    """They are relative to the model's folder, wherever the index lies."""
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ModelFileError(f"{index} is damaged: its weight_map must give a file name for each tensor")
+    return [_inside_folder(name, index) for name in sorted(set(weight_map.values()))]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    checkpoint = find_checkpoint(folder)
+    if checkpoint is None:
+        expected = folder / checkpoint_names(folder)[0]
+        raise ModelFileError(f"{expected} is missing; save the model as safetensors, or pass --random-weights")
+    return [folder / name for name in shard_names(checkpoint)] if checkpoint.suffix == ".json" else [checkpoint]
+
+
+def _inside_folder(name: str, named_by: Path) -> str:
+    path = Path(os.path.normpath(name))
+    if "\0" in name or path.is_absolute() or ".." in path.parts:
+        raise ModelFileError(f"{named_by} names the weights {name!r}, which are outside the model's folder")
+    return str(path)

@@ -1,0 +1,148 @@
+"""Imports a Hugging Face decoder. It is exported without weights, which are then bound from its safetensors."""
+
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from mpkc.errors import ModelFileError, UnsupportedError, first_line
+from mpkc.frontend.huggingface.adapter_config import AdapterConfig
+from mpkc.frontend.huggingface.checkpoint import as_loaded, bind, read_checkpoint, require_match
+from mpkc.frontend.huggingface.export_failures import explain_failure, refuse_state_layers
+from mpkc.frontend.huggingface.lora import merge_adapter
+from mpkc.frontend.huggingface.model_configs import CONFIG, context_in
+from mpkc.frontend.torch.fx import import_exported
+from mpkc.frontend.trace.program import Program
+from mpkc.support.files import read_json_object, read_text
+
+log = logging.getLogger("mpkc")
+
+
+def import_huggingface(folder: Path, adapter: AdapterConfig | None, random_weights: bool) -> tuple[Program, int | None]:
+    """Also returns the context that the model was made for."""
+    if not (folder / CONFIG).is_file():
+        raise ModelFileError(f"{folder} has no config.json; name a Hugging Face folder, or an .onnx or .pt2 file")
+    checkpoint = {} if random_weights else read_checkpoint(folder)
+    config = _read_config(folder)
+    _require_plain_decoder(config, folder)
+    try:
+        model = _without_weights(config)
+    except Exception as error:  # transformers raises many kinds.
+        raise UnsupportedError(f"transformers can't build {folder} as a decoder: {first_line(error)}") from error
+    refuse_state_layers(model)
+    stored = as_loaded(model, checkpoint)
+    base_weights = bind(model, stored, folder)
+    weights = merge_adapter(model, base_weights, adapter) if adapter and not random_weights else base_weights
+    log.info("exporting %s", type(model).__name__)
+    try:
+        exported = _export(model)
+    except Exception as error:
+        raise explain_failure(model, error) from error
+    prefix = "model."  # where the exported step holds the model
+    program = import_exported(exported, lambda name: weights.get(name.removeprefix(prefix)), prefix)
+    # This comes last, because a model that isn't supported often has other names in its files too.
+    if not random_weights:
+        require_match(model, stored, base_weights, folder)
+    text_config = config.get_text_config(decoder=True)
+    aliases = {name: getattr(text_config, name, None) for name in text_config.attribute_map}
+    return program, context_in(text_config.to_dict() | aliases)
+
+
+def _read_config(folder: Path) -> Any:
+    """It is read from a copy, because transformers takes no byte-order mark."""
+    path = folder / CONFIG
+    fields = read_json_object(path)
+    model_type = fields.get("model_type")
+    if isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING:
+        remedy = "mpkc never runs a folder's own code" if fields.get("auto_map") else "a later version may have it"
+        library = f"transformers {transformers.__version__}"
+        raise UnsupportedError(f"{library} has no code for the model type '{model_type}' of {folder}; {remedy}")
+    with tempfile.TemporaryDirectory() as clean:
+        Path(clean, CONFIG).write_text(read_text(path), encoding="utf-8")
+        try:
+            return transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
+        except Exception as error:
+            cause = first_line(error).replace(clean, str(folder))
+            raise ModelFileError(f"transformers can't read {path}: {cause}") from error
+
+
+def _require_plain_decoder(config: Any, folder: Path) -> None:
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
+        raise UnsupportedError(f"{folder} is quantized; use the model's bf16 or fp16 weights")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedError(
+            f"transformers has no causal language model for the model type '{config.model_type}' of {folder}; "
+            "export the model, or its decoder, to an .onnx or .pt2 file"
+        )
+
+
+def _attention_implementation(config: Any) -> str | None:
+    """Chooses the attention that defines the model. None is transformers' default.
+
+    Most models pass their attention to a function that transformers shares among them. Its SDPA form drops what it has
+    no argument for, such as a soft cap, so the model's eager function is the definition. A model that doesn't use
+    that interface has a code path of its own for each form, and the default is the one that its users run.
+    """
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return "eager" if model_class._can_set_attn_implementation() else None
+
+
+def _without_weights(config: Any) -> Any:
+    """Parameters are on the meta device. Buffers are real, because the graph computes rotary angles from them."""
+
+    def to_meta(module: Any, name: str, parameter: Any) -> Any:
+        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
+
+    # A request for attention weights would switch a model to its eager path.
+    config.output_attentions = False
+    attention = _attention_implementation(config)
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        options = {"dtype": config.dtype or torch.float32, "attn_implementation": attention, "trust_remote_code": False}
+        model = transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+    # Eager experts are a loop over those in use, which can't be exported, and the default takes only some types.
+    model.set_experts_implementation("batched_mm")
+    return model
+
+
+class _Step(torch.nn.Module):  # type: ignore[misc]
+    """One call of a decoder, with its cache as plain tensors."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Any, attention_mask: Any, position_ids: Any, past: list[Any]) -> list[Any]:
+        # Made without a config, the cache keeps every position, and only the mask says which are seen.
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        given = {"attention_mask": attention_mask, "position_ids": position_ids, "past_key_values": cache}
+        logits = self.model(input_ids=input_ids, use_cache=True, return_dict=True, **given).logits
+        return [logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
+
+
+def _export(model: Any) -> Any:
+    # Each parameter becomes one zero seen through its shape. On the meta device the constants that the model makes
+    # while it runs would have no values either.
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(
+                module, name, torch.nn.Parameter(torch.zeros((), dtype=parameter.dtype).expand(parameter.shape), False)
+            )
+    # Sizes of 0 and 1 would be fixed.
+    batch, new, old = 2, 3, 5
+    # A config doesn't always say what the cache holds, so the model runs once without values.
+    with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        ids = torch.zeros(batch, old, dtype=torch.int64)
+        shapes = [tensor.shape for tensor in _Step(model)(ids, torch.ones_like(ids), ids, [])[1:]]
+    past = [torch.zeros(shape, dtype=model.dtype) for shape in shapes]
+    ids, mask = torch.zeros(batch, new, dtype=torch.int64), torch.ones(batch, old + new, dtype=torch.int64)
+    positions = torch.arange(old, old + new).repeat(batch, 1)
+    free = torch.export.Dim.DYNAMIC
+    sizes = [*[{0: free, 1: free}] * 3, [{0: free, 2: free}] * len(past)]
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        return torch.export.export(_Step(model), (ids, mask, positions, past), dynamic_shapes=tuple(sizes))

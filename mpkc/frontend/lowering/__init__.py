@@ -1,0 +1,1 @@
+"""Operators that several importers have, spelled in primitives."""

@@ -1,0 +1,183 @@
+"""Follows elements back through layout changes and constant factors, to the elements that they are sums of.
+
+However a graph spells a head split, a rotation or a mask, this gives what it does to every element. Coordinates are
+arrays that broadcast against each other, so that costs little at any size.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import TypeAlias
+
+import numpy as np
+
+from mpkc.frontend.trace.node import LAYOUT_OPS, Node, Shape
+from mpkc.frontend.trace.tracer import Tracer
+from mpkc.support.arrays import Array
+
+Coordinates: TypeAlias = tuple[Array, ...]
+MOST_EXPANDED = 256
+_ZERO, _ONE, _TRUE = np.asarray(0), np.asarray(1.0), np.asarray(True)
+
+
+def mesh(*sizes: int) -> Coordinates:
+    return tuple(np.ix_(*map(np.arange, sizes)))
+
+
+def same(a: Sequence[Array], b: Sequence[Array]) -> bool:
+    return len(a) == len(b) and all(np.all(x == y) for x, y in zip(a, b, strict=True))
+
+
+def reshaped(at: Coordinates, shape: Shape, other: Shape) -> Coordinates:
+    """The same elements in another shape. Only the axes that split or merge are mixed."""
+    result = [_ZERO] * len(other)
+    mine, theirs = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, other))
+    while mine:
+        flat, own_size, other_size, group = _ZERO, 1, 1, []
+        while own_size == 1 or own_size != other_size:
+            if own_size <= other_size:
+                axis = mine.pop(0)
+                flat, own_size = flat * shape[axis] + at[axis], own_size * shape[axis]
+            else:
+                group.append(theirs.pop(0))
+                other_size *= other[group[-1]]
+        for axis in reversed(group):
+            flat, result[axis] = np.divmod(flat, other[axis])
+    return tuple(map(compacted, result))
+
+
+def compacted(values: Array) -> Array:
+    for axis in range(values.ndim):
+        first = values.take([0], axis)
+        values = first if values.shape[axis] > 1 and np.all(values == first) else values
+    return values
+
+
+def broadcast_from(at: Coordinates, shape: Shape) -> Coordinates:
+    return tuple(_ZERO if size == 1 else own for own, size in zip(at[len(at) - len(shape) :], shape, strict=True))
+
+
+def before(node: Node, at: Coordinates) -> Coordinates:
+    source = node.inputs[0]
+    if node.op == "reshape":
+        return reshaped(at, node.shape, source.shape)
+    if node.op == "transpose":
+        return tuple(at[node.detail.index(axis)] for axis in range(node.rank))
+    if node.op == "slice":
+        axis, picked = node.detail
+        return (*at[:axis], picked.start + at[axis] * picked.step, *at[axis + 1 :])
+    return broadcast_from(at, source.shape)
+
+
+def follow_layout(node: Node, at: Coordinates, until: Collection[Node] = ()) -> tuple[Node, Coordinates]:
+    while node.op in LAYOUT_OPS and node not in until:
+        node, at = node.inputs[0], before(node, at)
+    return node, at
+
+
+@dataclass(frozen=True)
+class Term:
+    """Where it is `live`, `factor` times an element of a source, or times one if it has no source."""
+
+    source: int | None
+    at: Coordinates
+    factor: Array
+    live: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    terms: tuple[Term, ...]
+
+    def total(self, chosen: Callable[[Term], Array | bool]) -> Array:
+        """The factors of some terms, added up."""
+        with np.errstate(all="ignore"):
+            parts = (np.where(term.live & chosen(term), term.factor, 0) for term in self.terms)
+            return np.asarray(reduce(np.add, parts))
+
+
+class Expander:
+    """The layers of a model repeat one structure, so it is expanded once and they share the `Sum`."""
+
+    def __init__(self, t: Tracer) -> None:
+        self.t = t
+        self._known: dict[Hashable, Sum] = {}
+        self.used: list[Sum] = []  # all that it has returned, until someone clears that
+
+    def forget(self) -> None:
+        self._known.clear()
+        self.used.clear()
+
+    def expand(self, node: Node, at: Coordinates, is_source: Callable[[Node], bool]) -> tuple[Sum, list[Node]]:
+        """Also returns the sources, which the terms name by their place."""
+        sources: list[Node] = []
+        structure: list[Hashable] = [(own.shape, own.tobytes()) for own in at]
+        pending = [node]
+        while pending:
+            if len(structure) > MOST_EXPANDED:
+                raise node.refuse(f"it is a sum of more than {MOST_EXPANDED} operations")
+            last = pending.pop()
+            if not last.varies:
+                structure.append(last)
+            elif is_source(last) or not _is_affine(last):
+                sources += [] if last in sources else [last]
+                structure.append((sources.index(last), last.shape))
+            else:
+                structure.append((last.structure, len(last.inputs)))
+                pending += last.inputs
+        key = tuple(structure)
+        if key not in self._known:
+            with np.errstate(all="ignore"):
+                self._known[key] = Sum(tuple(self._terms(node, Term(None, at, _ONE, _TRUE), sources)))
+        self.used.append(self._known[key])
+        return self._known[key], sources
+
+    def _terms(self, node: Node, term: Term, sources: list[Node]) -> Iterator[Term]:
+        def of(value: Node, factor: Array | float = 1, live: Array = _TRUE) -> Iterator[Term]:
+            own = Term(None, broadcast_from(term.at, value.shape), term.factor * factor, term.live & live)
+            return self._terms(value, own, sources)
+
+        if not node.varies:
+            yield replace(term, factor=term.factor * value_at(self.t, node, term.at))
+        elif node in sources:
+            yield replace(term, source=sources.index(node))
+        elif node.op in LAYOUT_OPS:
+            yield from self._terms(node.inputs[0], replace(term, at=before(node, term.at)), sources)
+        elif node.op == "concat":
+            axis, along = node.detail, term.at[node.detail]
+            for part in node.inputs:
+                live = term.live & (along >= 0) & (along < part.shape[axis])
+                if live.any():
+                    at = (*term.at[:axis], along.clip(0, part.shape[axis] - 1), *term.at[axis + 1 :])
+                    yield from self._terms(part, replace(term, at=at, live=live), sources)
+                along = along - part.shape[axis]
+        elif node.op == "where":
+            condition = value_at(self.t, node.inputs[0], term.at)
+            yield from of(node.inputs[1], live=condition)
+            yield from of(node.inputs[2], live=~condition)
+        elif node.op in ("mul", "div"):
+            value, constant = sorted(node.inputs, key=lambda own: not own.varies)
+            factor = value_at(self.t, constant, term.at).astype(np.float64)
+            yield from of(value, factor if node.op == "mul" else 1 / factor)
+        else:
+            for value, sign in zip(node.inputs, {"neg": [-1], "add": [1, 1], "sub": [1, -1]}[node.op], strict=True):
+                yield from of(value, sign)
+
+
+def _is_affine(node: Node) -> bool:
+    if node.op == "mul":
+        return not all(value.varies for value in node.inputs)
+    if node.op in ("div", "where"):
+        return not node.inputs[1 if node.op == "div" else 0].varies
+    return node.op in LAYOUT_OPS or node.op in ("concat", "neg", "add", "sub")
+
+
+def value_at(t: Tracer, constant: Node, at: Coordinates) -> Array:
+    compact = t.compact(constant)
+    return np.asarray(compact[broadcast_from(at, compact.shape)])
+
+
+def matmul_operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node, Coordinates]]:
+    *leading, row, column = at
+    places = (*leading, row, summed), (*leading, summed, column)
+    return [(value, broadcast_from(own, value.shape)) for value, own in zip(product.inputs, places, strict=True)]

@@ -1,0 +1,94 @@
+"""Fuses a node and those before it into the expression of one generic task."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from mpkc.frontend.patterns.expressions import At, Source, Speller, TooLargeError, free_in
+from mpkc.frontend.trace.node import LAYOUT_OPS, REDUCTION_OPS, Node
+from mpkc.ir import index
+from mpkc.ir.expression import Expr, work_of
+
+MOST_WORK = 1 << 35  # operations of one task, or of the tasks of one operator
+SHORT = 4  # a reduction of so few terms is repeated wherever it is needed
+LONG_RUN = 256  # of a large elementwise operator, that one warp takes at a time
+
+T = TypeVar("T")
+
+
+class Fused(NamedTuple):
+    sources: list[Source]
+    outer: Expr
+    inner: Expr
+    value: Expr
+    place: Expr
+
+
+def as_deep_as_fits(root: Node, attempt: Callable[[int], T]) -> T:
+    """`attempt` is given how many nodes in a row it may fuse."""
+    for depth in (48, 24, 12, 6, 3, 2, 1, 0):
+        try:
+            return attempt(depth)
+        except TooLargeError:
+            continue
+    raise root.refuse("it has too many operands for one task")
+
+
+def fuse(
+    root: Node,
+    shape: Sequence[int],
+    make_speller: Callable[[Callable[[Node, At], bool], int], Speller],
+    spell: Callable[[Speller, At], tuple[Expr, Expr]],
+) -> Fused:
+    """`spell` gives the value and the place of the element at some coordinates of `shape`.
+
+    `make_speller` is given a depth, and a test of whether fusing a node would repeat its reduction.
+    """
+
+    def attempt(depth: int) -> Fused:
+        # The first reduction decides which axes the lanes of a task divide.
+        axes = tuple(index.variable(f"axis{i}", size) for i, size in enumerate(shape))
+        seen: list[frozenset[Expr]] = []
+
+        def note(node: Node, at: At) -> bool:
+            if _terms(node) > SHORT and node.op in REDUCTION_OPS:
+                seen.append(free_in(at))
+                return True
+            return False
+
+        probe = make_speller(note, depth)
+        probe.is_probe = True
+        spell(probe, axes)
+        shared = [bool(seen) and own not in seen[0] for own in axes]
+        outer, inner, at = _coordinates(shape, shared, bool(seen))
+
+        def repeats(node: Node, at: At) -> bool:
+            if node.op not in (*REDUCTION_OPS, "cumsum") or _terms(node) <= SHORT:
+                return False
+            return math.prod(own.extent for own in free_in(at) | {outer}) > node.size
+
+        speller = make_speller(repeats, depth)
+        value, place = spell(speller, at)
+        if work_of([value], [outer]) > MOST_WORK:
+            raise root.refuse("a generic task would take seconds for it")
+        return Fused(speller.sources, outer, inner, value, place)
+
+    return as_deep_as_fits(root, attempt)
+
+
+def _terms(node: Node) -> int:
+    if node.op in LAYOUT_OPS or not node.inputs:
+        return 1
+    return node.shape[node.detail] if node.op == "cumsum" and node.rank else node.inputs[0].size // max(node.size, 1)
+
+
+def _coordinates(shape: Sequence[int], shared: Sequence[bool], reduces: bool) -> tuple[Expr, Expr, At]:
+    size = math.prod(shape)
+    run = LONG_RUN if not reduces and size % LONG_RUN == 0 and size >= LONG_RUN**2 else 1
+    sizes = [[n for n, own in zip(shape, shared, strict=True) if own == wanted] for wanted in (False, True)]
+    outer = index.loop_variable("outer", math.prod(sizes[0]) // run)
+    inner = index.loop_variable("inner", math.prod(sizes[1]) * run)
+    if run > 1:
+        return outer, inner, index.unflat(index.total([(outer, run), (inner, 1)]), shape)
+    parts = [list(index.unflat(variable, own)) for variable, own in zip((outer, inner), sizes, strict=True)]
+    return outer, inner, tuple(parts[own].pop(0) for own in shared)

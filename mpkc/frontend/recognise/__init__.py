@@ -1,1 +1,0 @@
-"""From traced primitives to operators over rows, by what they compute."""

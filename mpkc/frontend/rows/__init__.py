@@ -1,0 +1,1 @@
+"""Recognises a graph that treats each row of its inputs alone."""

@@ -1,0 +1,130 @@
+"""Evaluates the nodes that depend on no data: shape arithmetic, masks and rotary angles."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from mpkc.frontend.trace.node import NUMPY_TYPES, Depends, Node
+from mpkc.ir.functions import FUNCTIONS, REDUCTIONS
+from mpkc.ir.values import Weight
+from mpkc.support.arrays import Array
+
+
+class Constants:
+    def __init__(self, precise: bool = False) -> None:
+        """Floats are float32, as they are in most graphs, or float64 if it is `precise`."""
+        self.types = NUMPY_TYPES | ({"float": np.float64} if precise else {})
+        self.known: dict[Node, Array] = {}
+        self.given: dict[Hashable, Array] = {}  # the value of each node of positions, by its name
+        self.read_weights: set[Weight] = set()
+        self._positional: list[Node] = []
+
+    def read_positions(self) -> set[str]:
+        """The names of the positions whose values have been asked for."""
+        return {node.detail for node in self._positional if node.op == "positions"}
+
+    def type_of(self, node: Node) -> Any:
+        return np.float64 if node.is_float64 and node.kind == "float" else self.types[node.kind]
+
+    def give(self, name: Hashable, value: Array) -> None:
+        self.given[name] = value
+        while self._positional:
+            del self.known[self._positional.pop()]
+
+    def dense(self, node: Node) -> Array:
+        return np.broadcast_to(self.compact(node), node.shape)
+
+    def compact(self, node: Node) -> Array:
+        """The value, with size 1 along the axes that only broadcast. A mask for all heads then costs one."""
+        if node.varies:
+            raise ValueError("a size or a branch depends on the values of the model's input")
+        missing = [node]
+        while missing:
+            last = missing[-1]
+            if unknown := [value for value in last.inputs if value not in self.known]:
+                missing += unknown
+                continue
+            if missing.pop() not in self.known:
+                self.known[last] = self.evaluate(last, [self.known[value] for value in last.inputs])
+                self._positional += [last] if last.depends is Depends.POSITIONS else []
+        return self.known[node]
+
+    def evaluate(self, node: Node, values: list[Array]) -> Array:
+        """One node, from the compact values of its inputs."""
+        try:
+            with np.errstate(all="ignore"):
+                value = np.asarray(self._evaluate(node, values)).astype(self.type_of(node), copy=False)
+        except IndexError as error:
+            raise node.refuse(str(error)) from error
+        return value.reshape((1,) * (node.rank - value.ndim) + value.shape)
+
+    def _evaluate(self, node: Node, values: list[Array]) -> Any:
+        if node.op in FUNCTIONS:
+            if any(value.kind == "float" for value in (node, *node.inputs)):
+                float_type = np.float64 if node.is_float64 else self.types["float"]
+                values = [value.astype(float_type, copy=False) for value in values]
+            return FUNCTIONS[node.op].numpy(*values)
+        if node.op == "stored":
+            self.read_weights.add(node.detail)
+            return node.detail.read()
+        if node.op == "positions":
+            return self.given[node.detail]
+        if node.op in ("cast", "broadcast"):
+            return values[0]
+        if node.op == "transpose":
+            return values[0].transpose(node.detail)
+        if node.op == "reshape" and _without_ones(node.shape) == _without_ones(node.inputs[0].shape):
+            sizes = (own for own, full in zip(values[0].shape, node.inputs[0].shape, strict=True) if full != 1)
+            return values[0].reshape([1 if full == 1 else next(sizes) for full in node.shape])
+        if node.op == "slice" and values[0].shape[node.detail[0]] == 1 and node.size:
+            return values[0]
+        if node.is_float64:
+            values = [value.astype(np.float64, copy=False) if value.dtype.kind == "f" else value for value in values]
+        pairs = zip(values, node.inputs, strict=True)
+        return _evaluate_dense(node, *(np.broadcast_to(value, own.shape) for value, own in pairs))
+
+
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _evaluate_dense(node: Node, first: Array, *rest: Array) -> Any:
+    match node.op:
+        case "reshape":
+            return first.reshape(node.shape)
+        case "slice":
+            axis, picked = node.detail
+            return first.take(np.arange(picked.start, picked.stop, picked.step), axis)
+        case "concat":
+            return np.concatenate([first, *rest], node.detail)
+        case "take":
+            return first.take(rest[0], node.detail)
+        case "index":
+            return first[rest]
+        case "put":
+            result = first.copy()
+            result[(slice(None),) * node.detail + (rest[0],)] = rest[1]
+            return result
+        case "add_at":
+            result = first.copy()
+            np.add.at(result, (slice(None),) * node.detail + (rest[0],), rest[1])
+            return result
+        case "order":
+            axis, descending = node.detail
+            rising = np.argsort(np.flip(first, axis) if descending else first, axis, stable=True)
+            return first.shape[axis] - 1 - np.flip(rising, axis) if descending else rising
+        case "nonzero":
+            return np.argwhere(first).T
+        case "argmax":
+            return first.argmax(node.detail[0], keepdims=True)
+        case "mean":
+            return first.sum(node.detail, keepdims=True) / (first.size // max(node.size, 1))
+        case "matmul":
+            return first @ rest[0]
+        case "cumsum":
+            return first.cumsum(node.detail)
+        case "softmax":
+            powers = np.exp(first - first.max(node.detail, keepdims=True, initial=-np.inf))
+            return powers / powers.sum(node.detail, keepdims=True)
+    return REDUCTIONS[node.op].over(first, node.detail)

@@ -1,0 +1,50 @@
+"""The form in which importers keep a model between traces."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpkc.frontend.trace.node import Node
+from mpkc.frontend.trace.tracer import Tracer
+from mpkc.ir.values import Weight
+
+# Floats stay in their file; integers and booleans are read.
+StoredTensor = Weight | np.ndarray
+
+
+@dataclass(frozen=True)
+class Step:
+    operator: str
+    name: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    results: tuple[str, ...]
+    shares: bool | None = None  # whether its result has the memory of its first argument, if the importer can tell
+    result_types: tuple[str, ...] = ()  # of the tensors that it gives, if the model's file says
+    module: str = ""  # the path of the nn.Module that it belongs to, if the model's file says
+
+    @property
+    def origin(self) -> str:
+        """How messages and `mpkc inspect` point into the user's model."""
+        place = f" in {self.module}" if self.module else ""
+        return f"{self.operator}{place} (node '{self.name}')"
+
+
+def stored_node(t: Tracer, tensor: StoredTensor) -> Node:
+    return t.stored(tensor) if isinstance(tensor, Weight) else t.literal(tensor)
+
+
+def type_of_stored(tensor: StoredTensor) -> str:
+    return tensor.dtype if isinstance(tensor, Weight) else str(tensor.dtype.name)
+
+
+def call(lowering: Callable[..., Any], t: Tracer, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """An argument that the lowering doesn't take is an error in the model's terms, not in Python's."""
+    try:
+        return lowering(t, *arguments, **keywords)
+    except TypeError:
+        inspect.signature(lowering).bind(t, *arguments, **keywords)
+        raise

@@ -1,0 +1,49 @@
+"""How tasks are implemented. No choice changes what they compute, beyond rounding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias, get_args
+
+from mpkc import _runtime
+from mpkc.errors import InputError
+from mpkc.support.arguments import require_range
+
+HandOver: TypeAlias = Literal["data", "tile", "operator"]
+Weights: TypeAlias = Literal["auto", "plain", "packed"]
+LEAST_RING_PAGES = 5  # a wide linear holds four as a fifth loads
+MOST_PASS_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The last two are for the linears of each shape, such as "4096x12288"."""
+
+    workers: int | None = None  # as many as suit the GPU
+    weights: Weights = "auto"
+    hand_over: HandOver = "data"
+    loads_in_flight: int = 2
+    ring_pages: int = _runtime.MAX_RING_PAGES
+    attention_spans: int = 4  # the fewest pages of KV that are worth a task of their own
+    pass_groups: Mapping[str, int] = field(default_factory=dict)  # the most groups of 8 weight rows in a pass
+    tiles: Mapping[str, int] = field(default_factory=dict)  # the most in a narrow step
+
+    def __post_init__(self) -> None:
+        if self.hand_over not in get_args(HandOver):
+            raise InputError(f"--hand-over must be data, tile or operator, not {self.hand_over}")
+        if self.weights not in get_args(Weights):
+            raise InputError(f"--weights must be auto, plain or packed, not {self.weights}")
+        require_range("--workers", 1 if self.workers is None else self.workers, 1, _runtime.MAX_WORKERS)
+        require_range("ring_pages", self.ring_pages, LEAST_RING_PAGES, _runtime.MAX_RING_PAGES)
+        require_range("loads_in_flight", self.loads_in_flight, 1, self.ring_pages - 1)
+        require_range("attention_spans", self.attention_spans, 1, 1 << 16)
+        for count in self.pass_groups.values():
+            require_range("pass_groups", count, 1, MOST_PASS_GROUPS)
+        for count in self.tiles.values():
+            require_range("tiles", count, 1, _runtime.MAX_WORKERS)
+
+    def changed(self, **changes: Any) -> "Choices":
+        """None changes nothing, and a mapping adds its entries."""
+        merged: dict[str, Any] = {
+            name: {**getattr(self, name), **own} if isinstance(own, Mapping) else own for name, own in changes.items()
+        }
+        return replace(self, **{name: own for name, own in merged.items() if own is not None})

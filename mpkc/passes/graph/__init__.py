@@ -1,0 +1,1 @@
+"""Passes that rewrite the Graph of operators."""

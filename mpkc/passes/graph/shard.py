@@ -1,0 +1,203 @@
+"""Splits a decoder over ranks. They all run one Graph, and differ in the pieces of its constants.
+
+A matmul whose result goes only into another, directly or through attention, is split by its output columns. The second
+is split by its depth, so each rank has a part of a sum, and an all-reduce follows. The head is split by its tokens.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from mpkc import _runtime
+from mpkc.errors import UnsupportedError
+from mpkc.ir.formula import PRODUCT, substitute, tensors_of, vectors_of
+from mpkc.ir.graph import Graph
+from mpkc.ir.operator import Operator
+from mpkc.ir.values import Activation, Constant, Slice
+from mpkc.ops.all_reduce import JointSample, Put, RankSum
+from mpkc.ops.attention import Attention
+from mpkc.ops.experts import ExpertDown, ExpertUp
+from mpkc.ops.linear import GROUP_ROWS, Linear
+from mpkc.ops.tokens import Sample
+from mpkc.support.arrays import ceil_div, round_up
+from mpkc.target import RANK_COUNTS
+
+log = logging.getLogger("mpkc")
+
+MOST_FORMULA_OPERANDS = _runtime.MAX_OPERANDS - 5  # of a RankSum
+NOTED_SHARE = 0.05  # of the matrices' bytes, that may stay whole without a notice
+
+
+class _Block(NamedTuple):
+    first: Linear
+    attention: Attention | None
+    second: Linear
+
+    @property
+    def depth(self) -> int:
+        return self.second.matrices[0].columns
+
+    def fault(self, ranks: int) -> str | None:
+        if own := self.attention:
+            heads = own.kv_heads * own.group
+            fits = heads % ranks == 0 and max(ranks, own.kv_heads) % min(ranks, own.kv_heads) == 0
+            return None if fits else f"the {heads} heads on {own.kv_heads} KV heads of {own.name}"
+        return f"the {self.depth} inputs of {self.second.name}" if self.depth % ranks else None
+
+
+def shard(graph: Graph, ranks: int, whole_events: bool) -> Graph:
+    blocks = list(_blocks(graph))
+    if fault := next(filter(None, (block.fault(ranks) for block in blocks)), None):
+        fitting = [str(count) for count in RANK_COUNTS if not any(block.fault(count) for block in blocks)]
+        raise UnsupportedError(f"--tp {ranks} can't divide {fault}; for this model, --tp may be {' or '.join(fitting)}")
+    new: dict[Activation, Sequence[Operator]] = {}
+    for block in blocks:
+        first, *attention = _split_first(block, ranks)
+        new |= {block.first.output: [first]} | ({block.attention.output: attention} if block.attention else {})
+        new[block.second.output] = _split_second(block.second, [first, *attention][-1].output, ranks, whole_events)
+    *_, head, sample = graph.operators
+    assert isinstance(sample, Sample)
+    if isinstance(head, Linear) and not tensors_of(head.formula):
+        # The last parts overlap, so that all have one size. As in device/ranks.cuh.
+        width, vocabulary = ceil_div(head.output.width, ranks), head.output.width
+        starts = [min(rank * width, vocabulary - width) for rank in range(ranks)]
+        head = _by_rows(head, [range(start, start + width) for start in starts], width)
+        new[sample.input] = [head]
+    new[sample.output] = [JointSample(sample.name, sample.output, head.output, sample.is_published, ranks)]
+    _note_whole_matrices(graph, lambda own: own.output not in new)
+    operators = [own for operator in graph.operators for own in new.get(operator.output, [operator])]
+    return replace(graph.with_operators(_with_inboxes(operators)), ranks=ranks)
+
+
+def _blocks(graph: Graph) -> Iterator[_Block]:
+    users, taken = graph.users(), set()
+
+    def only_user(operator: Operator) -> Operator | None:
+        return users[operator.output][0] if len(users[operator.output]) == 1 else None
+
+    for first in graph.operators:
+        if not isinstance(first, Linear) or isinstance(first, ExpertDown) or first.output in taken:
+            continue
+        user = only_user(first)
+        attention = user if isinstance(user, Attention) else None
+        second, between = (only_user(attention), attention.output) if attention else (user, first.output)
+        if not isinstance(second, Linear) or isinstance(second, ExpertUp) or second.argmax or tensors_of(first.formula):
+            continue
+        is_plain = len(second.matrices) == 1 and not second.norm and between not in tensors_of(second.formula)
+        # The ranks exchange and add 16-bit parts.
+        is_plain = is_plain and second.output.element == "model"
+        if second.input == between and is_plain and len(second.formula_operands()) <= MOST_FORMULA_OPERANDS:
+            taken.add(second.output)
+            yield _Block(first, attention, second)
+
+
+def _split_first(block: _Block, ranks: int) -> list[Operator]:
+    first, attention, width = block.first, block.attention, block.depth // ranks
+    nowhere = first.matrices[0].rows  # rows from here on are zero
+    if isinstance(first, ExpertUp):
+        padded = round_up(width, GROUP_ROWS)
+        starts, padding = range(0, nowhere, first.expert_rows), range(nowhere, nowhere + padded - width)
+        rows = [
+            [row for start in starts for row in (*range(start + rank * width, start + (rank + 1) * width), *padding)]
+            for rank in range(ranks)
+        ]
+        return [_by_rows(first, rows, first.router.chosen * padded)]
+    if not attention:
+        return [_by_rows(first, [range(rank * width, (rank + 1) * width) for rank in range(ranks)], width)]
+
+    # Where ranks outnumber the KV heads, several have the same one, and divide its queries.
+    own = replace(
+        attention,
+        output=replace(attention.output, width=width),
+        kv_heads=max(attention.kv_heads // ranks, 1),
+        slopes=attention.slopes and _by_columns(attention.slopes, ranks),
+    )
+    dim, rows = own.head_dim, [[] for _ in range(ranks)]
+    for number in range(ranks * own.kv_heads):
+        kv_head, query = divmod(number * own.group, attention.group)
+        queries, keys = (kv_head * attention.segment + heads * dim for heads in (query, attention.group))
+        padding = range(nowhere, nowhere + own.segment - (own.group + 2) * dim)
+        rows[number // own.kv_heads] += [
+            *range(queries, queries + own.group * dim),
+            *range(keys, keys + 2 * dim),
+            *padding,
+        ]
+    first = replace(_by_rows(first, rows, len(rows[0])), segments=own.kv_heads)
+    return [first, replace(own, projections=(first.output,))]
+
+
+def _split_second(linear: Linear, source: Activation, ranks: int, whole_events: bool) -> list[Operator]:
+    output, matrices = linear.output, (_by_columns(linear.matrices[0], ranks),)
+    part = replace(
+        linear, output=replace(output, name=f"{output.name}.part"), formula=PRODUCT, input=source, matrices=matrices
+    )
+    if isinstance(part, ExpertDown) and part.bias:
+        part = replace(part, bias=_of_ranks([part.bias]))  # rank 0 alone adds it
+    put = Put(
+        linear.name, Activation(f"{output.name}.sent", output.width, element="none"), part, ranks, 0, whole_events
+    )
+    return [part, put, RankSum(linear.name, output, linear.formula, put)]
+
+
+def _of_ranks(constants: Sequence[Constant]) -> Constant:
+    pieces = (
+        replace(piece, slice=Slice(rank, 0, own.columns)) for rank, own in enumerate(constants) for piece in own.pieces
+    )
+    return replace(constants[0], pieces=tuple(pieces))
+
+
+def _by_rows(linear: Linear, rows: Sequence[Sequence[int]], width: int) -> Linear:
+    """Takes each rank's rows of its constants."""
+
+    def split(constant: Constant) -> Constant:
+        return _of_ranks([constant.select(own) for own in rows])
+
+    formula = substitute(linear.formula, {vector: split(vector) for vector in vectors_of(linear.formula)})
+    return replace(
+        linear, output=replace(linear.output, width=width), formula=formula, matrices=tuple(map(split, linear.matrices))
+    )
+
+
+def _by_columns(constant: Constant, ranks: int) -> Constant:
+    width = constant.columns // ranks
+    slices = [Slice(rank, rank * width, constant.columns) for rank in range(ranks)]
+    return replace(
+        constant, columns=width, pieces=tuple(replace(piece, slice=own) for own in slices for piece in constant.pieces)
+    )
+
+
+def _with_inboxes(operators: Sequence[Operator]) -> Iterator[Operator]:
+    """An inbox is used again once every rank is known to have read it, which a later all-reduce shows."""
+    # Sets of operators, as bits: those that a value comes from, and those that have run on all ranks when it is there.
+    sources: dict[Activation, int] = {}
+    everywhere: dict[Activation, int] = {}
+    readers: list[tuple[int, int]] = []  # the width and the last RankSum of each inbox
+    for place, operator in enumerate(operators):
+        sources[operator.output], everywhere[operator.output] = 1 << place, 0
+        for value in operator.inputs():
+            sources[operator.output] |= sources[value]
+            everywhere[operator.output] |= everywhere[value]
+        if isinstance(operator, RankSum):
+            width, known = operator.output.width, everywhere[operator.put.output]
+            free = (number for number, (own, reader) in enumerate(readers) if own == width and known >> reader & 1)
+            put = replace(operator.put, inbox_number=next(free, len(readers)))
+            readers[put.inbox_number : put.inbox_number + 1] = [(width, place)]
+            everywhere[operator.output] |= sources[put.matmul.input]
+            yield from (put, replace(operator, put=put))
+        elif not isinstance(operator, Put):
+            yield operator
+
+
+def _note_whole_matrices(graph: Graph, is_whole: Callable[[Linear], bool]) -> None:
+    sizes = {
+        own: sum(matrix.size_in_bytes for matrix in own.matrices) for own in graph.operators if isinstance(own, Linear)
+    }
+    whole = list(filter(is_whole, sizes))
+    if (share := sum(map(sizes.__getitem__, whole)) / sum(sizes.values())) > NOTED_SHARE:
+        largest = max(whole, key=sizes.__getitem__)
+        log.warning(
+            "%.0f%% of the matrices can't be split, such as that of %s; every rank has those whole",
+            100 * share,
+            largest.name,
+        )

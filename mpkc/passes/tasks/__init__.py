@@ -1,0 +1,1 @@
+"""Passes that cut a Graph into tasks, and order them."""

@@ -1,0 +1,67 @@
+"""Gives each activation a buffer. Reuse keeps the few that are live in L2."""
+
+from collections import defaultdict
+
+from mpkc.ir.graph import Graph
+from mpkc.ir.plan import MemoryPlan
+from mpkc.ir.values import Activation
+from mpkc.ops.all_reduce import RankSum
+
+
+def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
+    """Only values of one shape share a buffer, so equal regions are equal addresses.
+
+    A buffer is not reused by the `rest` operators that follow its last reader, and not at all where tasks poll.
+    """
+    polled = {value for operator in graph.operators for value in operator.polled_inputs()}
+    rest = len(graph.operators) if polled else rest
+    held = _held_values(graph)
+    last_use = {value: operator for operator in graph.operators for value in held[operator.output]}
+    buffers: dict[Activation, int] = {}
+    row_bytes: list[int] = []
+    free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    for index, operator in enumerate(graph.operators):
+        if operator.output in last_use:
+            size = operator.output_row_bytes(workers)
+            # The one that has been free the longest is the least likely to add an event.
+            if pool := free[operator.output.width, size]:
+                buffers[operator.output] = pool.pop(0)
+            else:
+                buffers[operator.output] = len(row_bytes)
+                row_bytes.append(size)
+        reader = graph.operators[max(index - rest, 0)]
+        for value in held[reader.output] if index >= rest else ():
+            if last_use[value] is reader and value.element != "none":
+                free[value.width, row_bytes[buffers[value]]].append(buffers[value])
+    return MemoryPlan(buffers, tuple(row_bytes), frozenset(buffers[value] for value in polled))
+
+
+def _held_values(graph: Graph) -> dict[Activation, list[Activation]]:
+    """What each operator keeps alive. A sum that overwrote its matmul's input would wait for all its tiles."""
+    held: dict[Activation, list[Activation]] = {}
+    for operator in graph.operators:
+        earlier = held[operator.put.matmul.output] if isinstance(operator, RankSum) else []
+        held[operator.output] = list(dict.fromkeys([*operator.inputs(), *earlier]))
+    return held
+
+
+def plan_general_memory(graph: Graph) -> MemoryPlan:
+    """A buffer is reused only by a later wave than its last reader's. The caller's tensors have negative numbers."""
+    waves = [share.wave for share in graph.shares]
+    last_use = {
+        value: wave for wave, operator in zip(waves, graph.operators, strict=True) for value in operator.inputs()
+    }
+    buffers = {
+        value: ~value.port.number for value in (*last_use, *(own.output for own in graph.operators)) if value.port
+    }
+    sizes: list[int] = []
+    busy_until: list[int] = []
+    for wave, operator in zip(waves, graph.operators, strict=True):
+        if (value := operator.output) not in buffers:
+            size = value.rows * value.row_bytes()
+            free = [number for number, end in enumerate(busy_until) if end < wave and sizes[number] == size]
+            if not free:
+                free, sizes, busy_until = [len(sizes)], [*sizes, size], [*busy_until, 0]
+            buffers[value] = min(free, key=busy_until.__getitem__)
+            busy_until[buffers[value]] = last_use[value]
+    return MemoryPlan(buffers, tuple(sizes))

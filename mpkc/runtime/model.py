@@ -1,0 +1,174 @@
+"""A compiled model on its device."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+from mpkc import _runtime
+from mpkc.errors import InputError
+from mpkc.runtime.generation import Generation, Options, Request, Tokens, Update, checked_request, serve
+from mpkc.runtime.handles import Uncopyable
+from mpkc.runtime.ranks import Followers
+from mpkc.runtime.sequence import Sequence
+from mpkc.support.arguments import as_iterator, as_named, as_stream, as_tensor, nth_seed, public, wrong
+
+_TYPES = (np.float32, np.int64, np.bool_)  # in the order of mpkc_kind
+
+
+def _shape_of(tensor: object) -> tuple[int, ...]:
+    return tuple(tensor.shape if isinstance(tensor, np.ndarray) else _runtime.shape_of(tensor))
+
+
+class Model(Uncopyable):
+    """Comes from `mpkc.load`, and threads may share it. Closing it, or dropping it, frees its device memory."""
+
+    _instead_of_a_copy = "share it between threads, or load its folder again"
+    _followers: Followers | None = None
+
+    @public
+    def __init__(self, folder: Path, handle: _runtime.Model, followers: Followers | None = None) -> None:
+        if not isinstance(handle, _runtime.Model):
+            raise wrong("handle", "one that mpkc.load has made", handle)
+        info = handle.describe()
+        self._open: _runtime.Model | None = handle
+        self.folder = folder
+        self._followers = followers
+        self.rank: int = info["rank"]
+        self.ranks: int = info["ranks"]
+        self.is_decoder: bool = info["is_decoder"]
+        self.is_emulated: bool = info["is_emulated"]
+        self.max_batch: int = info["max_batch"]
+        self.max_context: int = info["max_context"]
+        self.vocabulary: int = info["vocabulary"]
+        self.kv_positions: int = info["kv_positions"]
+        self.step_rows: int = info["step_rows"]
+        self.device_name: str = info["device_name"]
+        self.device_bytes: int = info["device_bytes"]
+        # The shape of each tensor after its leading dimensions, by name.
+        self.inputs = {name: tuple(shape) for name, is_output, shape in info["ports"] if not is_output}
+        self.outputs = {name: tuple(shape) for name, is_output, shape in info["ports"] if is_output}
+        # A general program takes only these: for each set of sizes, the whole shape of every tensor.
+        names = [*self.inputs, *self.outputs]
+        sets = [dict(zip(names, own, strict=True)) for own in info["size_sets"]]
+        self.shapes = [{name: tuple(shape) for name, (_, _, shape) in own.items()} for own in sets]
+        self.changed = [name for own in sets[:1] for name, (_, is_changed, _) in own.items() if is_changed]
+        self._types = {name: _TYPES[kind] for own in sets[:1] for name, (kind, _, _) in own.items()}
+
+    @property
+    def _handle(self) -> _runtime.Model:
+        if (handle := self._open) is None:
+            raise InputError("the model has been closed")
+        handle.require_owning_process()
+        return handle
+
+    @public
+    def close(self) -> None:
+        self._open = None
+        if followers := self._followers:
+            self._followers = None
+            followers.end()
+
+    def __del__(self) -> None:
+        self.close()
+
+    @public
+    def follow(self) -> None:
+        """What the later ranks of a split model do. It returns once rank 0 has closed its model."""
+        self._handle.follow()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @public
+    def run(
+        self, inputs: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None, stream: int = 0
+    ) -> dict[str, Any]:
+        """Maps tensors by name. Results go into `outputs` where it names them, else into new arrays of float32,
+        int64 or bool.
+
+        A decoder maps `input_ids` [batch, length] to `logits` [batch, length, vocabulary], from an empty cache.
+        `stream` is the address of a CUDA stream.
+        """
+        handle = self._handle
+        inputs = as_named("inputs", inputs)
+        given = as_named("outputs", outputs)
+        stream = as_stream(stream)
+        if inputs.keys() != self.inputs.keys() or not given.keys() <= self.outputs.keys():
+            raise InputError(
+                f"the model maps {list(self.inputs)} to {list(self.outputs)}, "
+                f"and was given the inputs {list(inputs)} and the outputs {list(given)}"
+            )
+        tensors = {name: as_tensor(name, value, stream, written=name in self.changed) for name, value in inputs.items()}
+        shapes = self._shapes({name: _shape_of(tensor) for name, tensor in tensors.items()})
+        results = {
+            name: given[name] if name in given else np.empty(shapes[name], self._types.get(name, np.float32))
+            for name in self.outputs
+        }
+        tensors |= {name: as_tensor(name, value, stream, written=True) for name, value in results.items()}
+        handle.run(tensors, stream)
+        return results
+
+    def _shapes(self, given: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """Of the outputs. If the inputs don't fit, the library will say why."""
+        if self.shapes:
+            return next((own for own in self.shapes if given.items() <= own.items()), self.shapes[0])
+        first, row_shape = next(iter(self.inputs.items()))
+        leading = given[first][: max(len(given[first]) - len(row_shape), 0)]
+        return {name: (*leading, *row) for name, row in self.outputs.items()}
+
+    @public
+    def generate(
+        self, prompts: Iterable[Tokens], max_new_tokens: int = 32, **options: Unpack[Options]
+    ) -> list[list[int]]:
+        """The continuation of each prompt, with the token that stopped it. Prompt i has the seed `seed + i`."""
+        template = Request((), max_new_tokens, **options)
+        # One iterator of stop tokens must serve all prompts.
+        if isinstance(template.stop_tokens, Iterator):
+            template = replace(template, stop_tokens=list(template.stop_tokens))
+        requests = [replace(template, tokens=prompt) for prompt in as_iterator("prompts", prompts, "prompts")]
+        if (seed := options.get("seed")) is not None:
+            requests = [replace(request, seed=nth_seed(seed, i)) for i, request in enumerate(requests)]
+        results: list[list[int]] = [[] for _ in requests]
+        for update in self.serve(requests):
+            results[update.index] += update.tokens
+        return results
+
+    @public
+    def stream(self, prompt: Tokens, max_new_tokens: int = 32, **options: Unpack[Options]) -> Iterator[int]:
+        """Like `generate` for one prompt, a token at a time."""
+        return self._stream(checked_request(self, Request(prompt, max_new_tokens, **options)))
+
+    def _stream(self, request: Request) -> Iterator[int]:
+        with self.submit(request) as generation:
+            yield from generation
+
+    @public
+    def submit(self, request: Request) -> Generation:
+        """Starts a request beside those that are running, and returns at once."""
+        return Generation(self, request)._start()
+
+    @public
+    def serve(
+        self, requests: Iterable[Request], *, steps_a_launch: int | None = None, keep_going: bool = False
+    ) -> Iterator[Update]:
+        """Submits all requests together, and yields their tokens. Leaving the loop cancels those that are left.
+
+        A request that is refused or fails raises its error; with `keep_going` its last update carries that instead.
+        """
+        return serve(self, requests, steps_a_launch, keep_going)
+
+    @public
+    def sequence(self) -> Sequence:
+        """An empty sequence, whose KV is kept between calls."""
+        return Sequence(self)
+
+    @public
+    def statistics(self) -> dict[str, int]:
+        """The fields of `mpkc_statistics`."""
+        return self._handle.statistics()

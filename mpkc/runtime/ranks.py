@@ -1,0 +1,79 @@
+"""The processes of a split model. Those that a launcher has started find their places, or else rank 0 starts them."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from mpkc.errors import InputError, MpkcError
+
+# Of torchrun, Open MPI and MPICH: the variables for the rank and their number, and those that tell jobs apart.
+LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")),
+    ("PMI_RANK", "PMI_SIZE", ()),
+)
+LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+FOLLOWER = "import sys, mpkc.runtime.ranks; mpkc.runtime.ranks.follow(*sys.argv[1:])"
+EXIT_SECONDS = 2  # that a rank gets to end by itself
+
+
+class Place(NamedTuple):
+    group: str
+    rank: int
+
+
+def launched_place(ranks: int) -> Place | None:
+    for rank, size, job in LAUNCHERS:
+        if not os.environ.get(rank, "").isdecimal() or os.environ.get(size, "1") == "1":
+            continue
+        if os.environ[size] != str(ranks):
+            raise InputError(f"the model was compiled with --tp {ranks}, and {size} says {os.environ[size]} processes")
+        if any(os.environ.get(name, str(ranks)) != str(ranks) for name in LOCAL_SIZES):
+            raise InputError("the ranks of a model must all be on one machine")
+        names = [os.environ[name] for name in job if name in os.environ] or [str(os.getppid())]
+        return Place(hashlib.sha256(repr(names).encode()).hexdigest()[:32], int(os.environ[rank]))
+    return None
+
+
+class Followers:
+    """They end when rank 0's handle does, however that goes, because their sockets then close."""
+
+    def __init__(self) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._parent = os.getpid()
+
+    def start(self, folder: str, options: Mapping[str, Any]) -> None:
+        command = [sys.executable, "-P", "-c", FOLLOWER, folder, json.dumps(options)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        # In a session of their own, Ctrl-C reaches rank 0 alone, which may want to go on.
+        self.processes.append(
+            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, env=environment, start_new_session=True)
+        )
+
+    def end(self, seconds: float = EXIT_SECONDS) -> None:
+        if os.getpid() != self._parent:  # A forked child must leave its parent's ranks running.
+            return
+        for process in self.processes:
+            try:
+                process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def follow(folder: str, options: str) -> NoReturn:
+    """The whole life of a process that rank 0 has started."""
+    from mpkc.runtime.loading import load
+
+    given = json.loads(options)
+    try:
+        with load(folder, **given) as model:
+            model.follow()
+    except MpkcError as error:
+        print(f"mpkc: rank {given['rank']} stops: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # NVSHMEM's handlers at exit could wait for a rank that has gone
+    sys.exit(0)

@@ -1,0 +1,45 @@
+"""Safetensors files, a tensor at a time. The safetensors library would hold all of them in memory to write one."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from mpkc.support.arrays import Array
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+    "F64": np.dtype(np.float64),
+}
+ALL_DTYPES: dict[str, np.dtype[Any]] = DTYPES | {
+    "BOOL": np.dtype(np.bool_),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+CODES = {dtype.name: code for code, dtype in DTYPES.items()}
+
+
+def map_array(path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    data = np.memmap(path, np.uint8, "r", offset, math.prod(shape) * dtype.itemsize)
+    return np.asarray(data).view(dtype).reshape(shape)
+
+
+def make_header(tensors: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> bytes:
+    """For tensors that follow it in this order."""
+    entries = {}
+    offset = 0
+    for name, (dtype, shape) in tensors.items():
+        end = offset + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": CODES[dtype.name], "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,1 @@
+"""The work behind `mpkc bench`, `tune`, `verify`, `inspect` and `doctor`."""

@@ -1,0 +1,128 @@
+"""Measures real generation by the wall clock."""
+
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpkc import _runtime
+from mpkc.artifact.folder import read_manifest
+from mpkc.artifact.summary import summarise
+from mpkc.errors import InputError
+from mpkc.runtime.generation import Generation, Request
+from mpkc.runtime.model import Model
+from mpkc.support.arrays import round_up
+from mpkc.tools.profile import Trace
+
+DEFAULT_CONTEXT = 128
+TRACED_STEP = 4  # by when a launch has settled
+
+
+def time_generation(
+    model: Model,
+    batch: int,
+    context: int,
+    steps: int,
+    repeats: int,
+    longest: int | None = None,
+    *,
+    trace: Path | None = None,
+    **sampling: Any,
+) -> dict[str, Any]:
+    """Feeds random prompts, then times `steps` steps whose contexts centre on `context`, or for one on `longest`."""
+    contexts = check_sizes(model, batch, [context if longest is None else longest, *[context] * (batch - 1)], 2)
+    steps = min(steps, min(contexts) - 1)
+    lengths = [min(own - steps // 2, model.max_context - steps) for own in contexts]
+    random = np.random.default_rng(0)
+    with ExitStack() as stack:
+        sequences = [stack.enter_context(model.sequence()) for _ in lengths]
+        for sequence, length in zip(sequences, lengths, strict=True):
+            sequence.append(random.integers(model.vocabulary, size=length).tolist())
+        firsts = random.integers(model.vocabulary, size=(batch, 1)).tolist()
+        requests = [Request(first, steps, ignore_eos=True, seed=0, **sampling) for first in firsts]
+
+        def generate() -> None:
+            for generation in [Generation(model, *pair) for pair in zip(requests, sequences, strict=True)]:
+                generation.result()
+
+        times, earlier_reads = [], model.statistics()["expert_reads"]
+        for _ in range(repeats + 1):
+            times.append(_seconds(model, generate, batch * steps) / steps)
+            for sequence in sequences:
+                sequence.rollback(steps + 1)
+        reads = (model.statistics()["expert_reads"] - earlier_reads) / (len(times) * steps)
+        traced = _traced(model, generate, min(steps // 2, TRACED_STEP), trace)
+    summary = summarise(model.folder / "graph.bin")
+    mean_context = statistics.mean(lengths) + (steps + 1) / 2
+    step_bytes = summary["weight_bytes_a_step"] + batch * mean_context * summary["kv_bytes_a_position"]
+    rate = {}
+    if experts := read_manifest(model.folder).get("experts"):
+        step_bytes += summary["expert_bytes"] * reads / sum(experts)
+        rate["experts_a_layer"] = reads / len(experts)
+    rate["gigabytes_per_second"] = step_bytes / statistics.median(times[1:]) / 1e9
+    return _report(model, times[1:], batch) | rate | traced | {"batch": batch, "context": mean_context, "steps": steps}
+
+
+def time_prefill(
+    model: Model, batch: int, context: int, repeats: int, *, trace: Path | None = None, **sampling: Any
+) -> dict[str, Any]:
+    """Times random prompts of `context` tokens up to their first new token. All that counts as one step."""
+    check_sizes(model, batch, [context] * batch, 1)
+    prompts = np.random.default_rng(0).integers(model.vocabulary, size=(batch, context)).tolist()
+    generate = partial(model.generate, prompts, 1, seed=0, **sampling)
+    times = [_seconds(model, generate, batch * context) for _ in range(repeats + 1)]
+    return (
+        _report(model, times[1:], batch * context)
+        | _traced(model, generate, 0, trace)
+        | {"batch": batch, "context": context, "prefill": True}
+    )
+
+
+def _traced(model: Model, work: Callable[[], object], step: int, path: Path | None) -> dict[str, Any]:
+    """One more run, which is not timed."""
+    if not path:
+        return {}
+    trace = Trace.of(model, work, step)
+    trace.save(path)
+    return {"trace": trace.summary()}
+
+
+def check_sizes(model: Model, batch: int, contexts: list[int], least: int) -> list[int]:
+    if not model.is_decoder:
+        raise InputError("bench times generation, and the model is not a decoder")
+    if not 1 <= batch <= model.max_batch:
+        raise InputError(f"--batch must be from 1 to {model.max_batch}, the model's --max-batch")
+    if not least <= min(contexts) <= max(contexts) <= model.max_context:
+        raise InputError(f"--context must be from {least} to {model.max_context}, the model's --max-context")
+    page = _runtime.KV_PAGE_POSITIONS
+    if sum(round_up(min(own + page, model.max_context), page) for own in contexts) > model.kv_positions:
+        raise InputError(f"the KV cache has {model.kv_positions} positions, too few for that batch and context")
+    return contexts
+
+
+def _seconds(model: Model, work: Callable[[], object], rows: int) -> float:
+    """From the first submission until the host holds the last token."""
+    before = model.statistics()["rows"]
+    start = time.perf_counter()
+    work()
+    seconds = time.perf_counter() - start
+    if (fed := model.statistics()["rows"] - before) != rows:
+        raise InputError(f"the kernel fed {fed} tokens in place of {rows}; the KV cache is too small, or is in use")
+    return seconds
+
+
+def _report(model: Model, times: list[float], tokens: int) -> dict[str, Any]:
+    median = statistics.median(times)
+    return {
+        "ms_per_step": median * 1e3,
+        "ms_fastest": min(times) * 1e3,
+        "ms_slowest": max(times) * 1e3,
+        "tokens_per_second": tokens / median,
+        "repeats": len(times),
+        "device": model.device_name,
+    }

@@ -1,0 +1,75 @@
+"""Searches for the choices under which a compiled decoder is fastest on this machine's GPU."""
+
+import math
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from mpkc.artifact.folder import read_manifest
+from mpkc.codegen.graph_file import read_graph
+from mpkc.codegen.toolchain import find_compiler
+from mpkc.codegen.tuning_file import save_choices, saved_path
+from mpkc.errors import DeviceError, InputError
+from mpkc.ir.choices import Choices
+from mpkc.target import find_gpu, is_emulated
+from mpkc.tools.bench import DEFAULT_CONTEXT
+from mpkc.tools.tune.changes import changes
+from mpkc.tools.tune.trials import Trial, Trials
+
+LEAST_GAIN = 0.01  # less is within the noise
+
+
+@dataclass(frozen=True)
+class Tuned:
+    trials: tuple[Trial, ...]  # the first has the folder's own choices
+    best: Trial
+    device: str
+    path: Path  # where the best is saved
+
+
+def tune(folder: Path, batch: int, context: int | None, vary: Collection[str], device: int) -> Tuned:
+    manifest = read_manifest(folder)
+    if not manifest.get("tuning_key"):
+        raise InputError(f"tune takes a decoder that this release has compiled without --tp, and {folder} is not one")
+    if unknown := set(vary) - set(names := [own.name for own in fields(Choices)]):
+        raise InputError(f"--vary takes {', '.join(names)}, not {', '.join(sorted(unknown))}")
+    find_compiler(manifest["arch"])
+    graph, start = read_graph(folder), Choices(**manifest["choices"])
+    context = min(DEFAULT_CONTEXT, graph.max_context) if context is None else context
+    gpu = None if is_emulated(manifest["arch"]) else find_gpu(device)
+    with tempfile.TemporaryDirectory(prefix="mpkc-tune-") as scratch:
+        trials = Trials(folder, Path(scratch), batch, context, device)
+        found = changes(graph, start, manifest["dtype"], trials.rows, gpu.multiprocessors - 1 if gpu else None)
+        results = _search(trials, start, [own for own in found if not vary or own[0] in vary])
+    best, path = min(_gains(results), key=_time_of, default=results[0]), saved_path(manifest["tuning_key"])
+    save_choices(
+        best.choices, path, device=trials.device_name, batch=batch, context=context, ms_per_step=best.ms_per_step
+    )
+    return Tuned(tuple(results), best, trials.device_name, path)
+
+
+def _search(trials: Trials, start: Choices, singles: Sequence[tuple[str, Any]]) -> list[Trial]:
+    """Each change alone, and then all that gained together."""
+    named = {_describe(name, value): {name: value} for name, value in singles}
+    results = trials.run([("none", start), *((title, start.changed(**own)) for title, own in named.items())])
+    if results[0].fault:
+        raise DeviceError(f"the folder's own choices fail in a new build: {results[0].fault}")
+    together = start
+    for trial in sorted(_gains(results), key=_time_of, reverse=True):
+        together = together.changed(**named[trial.change])
+    is_new = together not in [own.choices for own in results]
+    return results + trials.run([("all that gained", together)]) if is_new else results
+
+
+def _time_of(trial: Trial) -> float:
+    return trial.ms_per_step or math.inf
+
+
+def _gains(results: Sequence[Trial]) -> list[Trial]:
+    return [own for own in results if _time_of(own) < _time_of(results[0]) * (1 - LEAST_GAIN)]
+
+
+def _describe(name: str, value: Any) -> str:
+    return f"{name} {' '.join(f'{shape}: {own}' for shape, own in value.items()) if isinstance(value, dict) else value}"

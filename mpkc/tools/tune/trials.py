@@ -1,0 +1,99 @@
+"""Builds candidates, checks their logits and times them."""
+
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mpkc.artifact.folder import read_manifest
+from mpkc.codegen.tuning_file import save_choices
+from mpkc.errors import BuildError, MpkcError
+from mpkc.ir.choices import Choices
+from mpkc.ops.tokens import LOGITS_PORT, TOKENS_PORT
+from mpkc.runtime.loading import load
+from mpkc.runtime.model import Model
+from mpkc.support.arrays import Array
+from mpkc.tools.bench import check_sizes, time_generation
+from mpkc.tools.verify.compare import TOLERANCES, distance
+
+log = logging.getLogger("mpkc")
+
+MOST_BUILDS = 16  # at once
+
+
+@dataclass(frozen=True)
+class Trial:
+    change: str
+    choices: Choices
+    ms_per_step: float | None = None  # if it ran, and agrees with the reference
+    error: float | None = None  # of its worst row of logits, relative to the row's length
+    fault: str | None = None
+
+
+class Trials:
+    """The folder's own logits are the reference."""
+
+    def __init__(self, folder: Path, scratch: Path, batch: int, context: int, device: int) -> None:
+        self.scratch, self.batch, self.context, self.device = scratch, batch, context, device
+        self.folder, self.tolerance = folder, TOLERANCES[read_manifest(folder)["dtype"]]
+        with load(folder, device=device) as model:
+            check_sizes(model, batch, [context] * batch, 2)
+            self.reference, self.device_name = self._logits(model), model.device_name
+        self.rows = 1 << (batch - 1).bit_length()
+        self.builds: dict[str, Path] = {}
+
+    def run(self, candidates: Sequence[tuple[str, Choices]]) -> list[Trial]:
+        """All are built before any is timed."""
+        wanted = {self._key(own): own for _, own in candidates if self._key(own) not in self.builds}
+        log.info("building %d candidates", len(wanted))
+        self.builds |= {key: self.scratch / str(number) for number, key in enumerate(wanted, len(self.builds))}
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_BUILDS)) as pool:
+            list(pool.map(self._build, wanted.values()))
+        return [self._trial(*own) for own in candidates]
+
+    @staticmethod
+    def _key(choices: Choices) -> str:
+        """Loads in flight need no build of their own."""
+        return repr(choices.changed(loads_in_flight=1))
+
+    def _build(self, choices: Choices) -> None:
+        output = self.builds[self._key(choices)]
+        save_choices(choices, path := output.with_suffix(".json"))
+        command = [sys.executable, "-P", "-m", "mpkc.tools.tune.candidate", self.folder, path, self.rows, output]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise BuildError(f"a candidate could not be built: {done.stderr.strip() or 'its process was killed'}")
+
+    def _trial(self, change: str, choices: Choices) -> Trial:
+        log.info("trying %s", change)
+        try:
+            with load(
+                self.builds[self._key(choices)], device=self.device, loads_in_flight=choices.loads_in_flight
+            ) as model:
+                error = distance(self._logits(model), self.reference)[0]
+                if error > self.tolerance:
+                    return Trial(
+                        change, choices, None, min(error, sys.float_info.max), "its logits differ from the reference"
+                    )
+                return Trial(change, choices, self._time(model), error)
+        except MpkcError as fault:
+            return Trial(change, choices, fault=str(fault))
+
+    def _time(self, model: Model) -> float:
+        steps, repeats = (2, 1) if model.is_emulated else (32, 5)
+        return float(time_generation(model, self.batch, self.context, steps, repeats)["ms_per_step"])
+
+    def _logits(self, model: Model) -> Array:
+        """Of a step of the whole batch, and of two at the whole context."""
+        random = np.random.default_rng(0)
+        rows = [model.run({TOKENS_PORT: random.integers(model.vocabulary, size=(self.batch, 1))})[LOGITS_PORT][:, 0]]
+        tokens = random.integers(model.vocabulary, size=self.context).tolist()
+        with model.sequence() as sequence:
+            sequence.append(tokens[:-2])
+            return np.concatenate([*rows, *(sequence.logits([token]) for token in tokens[-2:])])

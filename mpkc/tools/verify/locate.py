@@ -1,0 +1,198 @@
+"""Finds where a compiled model parts from its graph: in a pass, or in one operator of the kernel."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mpkc import _runtime
+from mpkc.artifact.summary import summarise, texts_at
+from mpkc.codegen import blob
+from mpkc.codegen.source import EMPTY_VARIANT
+from mpkc.codegen.weights import STORED_TYPES
+from mpkc.errors import NotFiniteError
+from mpkc.frontend import Imported
+from mpkc.ir.graph import Graph
+from mpkc.ir.operator import Operator
+from mpkc.ir.tgraph import TGraph
+from mpkc.ir.values import Activation, Constant, row_stride
+from mpkc.ops.experts import ExpertUp
+from mpkc.ops.linear import Linear
+from mpkc.ops.tokens import TOKENS_PORT, Publish
+from mpkc.passes.graph.form_waves import form_waves
+from mpkc.passes.graph.widen import widen
+from mpkc.pipeline import passes_for, rewrite
+from mpkc.runtime.loading import load
+from mpkc.runtime.model import Model
+from mpkc.support.arrays import Array
+from mpkc.tools.verify.compare import Run, distance
+
+# What one operator may add to the error of its inputs.
+OWN_ERRORS = {"bf16": 0.03, "fp16": 0.005, "fp32": 2e-4}
+
+
+def locate(folder: Path, imported: Imported, run: Run, got: dict[str, Array], tolerance: float, device: int) -> str:
+    summary = summarise(folder / "graph.bin")
+    graph, dtype = imported.graphs[run.graph], summary["dtype"]
+    feeds = {TOKENS_PORT: run.feeds[TOKENS_PORT][0]} if graph.is_decoder else run.feeds
+    stages: dict[str, Graph] = {}
+
+    def keep(name: str, stage: Graph | TGraph) -> None:
+        stages.update({name: stage} if isinstance(stage, Graph) else {})
+
+    def agrees(stage: Graph) -> bool:
+        results = stage.evaluate(feeds)
+        return all(distance(results[name], want)[0] <= tolerance for name, want in run.want.items())
+
+    graph = rewrite(graph, keep, passes_for(graph, dtype))
+    if not agrees(graph):
+        name = next(name for name, stage in stages.items() if not agrees(stage))
+        return f"in the compiler, whose operators have another meaning after its step '{name}'"
+    if summary["ranks"] > 1:
+        return "in the split, the kernel or its weights; verify a build without --tp to learn at which operator"
+    if summary["format_version"] < 3:
+        return "in the kernel or its weights; compile the model again to learn at which operator"
+
+    number = run.graph
+    if graph.is_general:
+        graph = form_waves(graph, summary["workers"])
+    elif graph.is_decoder and not run.token_by_token and len(feeds[TOKENS_PORT]) > 1:
+        graph, feeds = (
+            graph if dtype == "fp32" else widen(graph),
+            {TOKENS_PORT: feeds[TOKENS_PORT][: _runtime.PANEL_ROWS]},
+        )
+        number = next(i for i, own in enumerate(summary["graphs"]) if own["rows"] == _runtime.PANEL_ROWS)
+    probe = _Probe(folder, number, dtype)
+    if probe.kinds != [operator.kind for operator in graph.operators]:
+        return "in their operators: it was compiled from another graph, or by another release"
+    actual = probe.values(graph, feeds, device)
+    return _first_fault(graph, feeds, actual, got, OWN_ERRORS[dtype], tolerance)
+
+
+def _first_fault(
+    graph: Graph,
+    feeds: dict[str, Array],
+    actual: dict[Activation, Array],
+    got: dict[str, Array],
+    own_error: float,
+    tolerance: float,
+) -> str:
+    ideal, drift = graph.values(feeds), None
+    ports = [port.name for port in graph.ports if port.is_output]
+    for place, operator in enumerate(graph.operators, 1):
+        output, where = (
+            operator.output,
+            f"at operator {place} of {len(graph.operators)}, the {operator.kind} of {operator.name}",
+        )
+        if output.port or (graph.is_decoder and _gives_logits(operator)):
+            result = got[output.port.name if output.port else ports[0]].reshape(-1)[: ideal[output].size]
+            actual[output] = result.reshape(ideal[output].shape)
+        if output not in actual:
+            continue
+        # Its meaning on the inputs that it really had.
+        error = distance(actual[output], operator.evaluate(ideal | actual, feeds))[0]
+        if error > own_error:
+            how = "is not finite, so try a --dtype of more range" if np.isinf(error) else f"is off by {error:.2g}"
+            return f"{where}: given its inputs, its result {how}{_weights_of(operator)}"
+        if not drift and distance(actual[output], ideal[output])[0] > tolerance:
+            drift = where
+    is_sparse = any(isinstance(own, ExpertUp) for own in graph.operators)
+    cause = "their rounding adds up" + (", or tips a router's choice between close experts" if is_sparse else "")
+    return f"{drift or 'only in the outputs'}: each operator is right, but {cause}; try a finer --dtype"
+
+
+def _gives_logits(operator: Operator) -> bool:
+    return isinstance(operator, Publish) or (isinstance(operator, Linear) and operator.argmax)
+
+
+def _weights_of(operator: Operator) -> str:
+    constants = (own for own in operator.operands() if isinstance(own, Constant))
+    names = list(dict.fromkeys(piece.weight.name for own in constants for piece in own.pieces))
+    return f"; it reads {', '.join(names)}" if names else ""
+
+
+class _Probe:
+    """The artifact's own library, tasks and weights, with a buffer for each operator of one graph."""
+
+    def __init__(self, folder: Path, number: int, dtype: str) -> None:
+        self.folder, self.dtype, self.sections = folder, dtype, _runtime.read_blob(str(folder / "graph.bin"))
+        graphs = self.sections["graphs"]
+        first, self.rows = int(graphs["task_count"][:number].sum()), int(graphs["rows"][number])
+        used = np.unique(self.sections["tasks"]["operator_index"][first : first + graphs["task_count"][number]])
+        kinds = dict(zip(used.tolist(), texts_at(self.sections, self.sections["operators"]["kind"][used]), strict=True))
+        self.records = [index for index, kind in kinds.items() if kind not in ("empty", "rearm")]
+        # Polled values must outlast their step. Each launch rearms them too.
+        self.sections["operators"]["variant"][[index for index, kind in kinds.items() if kind == "rearm"]] = (
+            EMPTY_VARIANT
+        )
+        self.kinds = [kinds[index] for index in self.records]
+
+    def values(self, graph: Graph, feeds: dict[str, Array], device: int) -> dict[Activation, Array]:
+        buffers = self._separate(graph)
+        with tempfile.TemporaryDirectory() as scratch:
+            for path in self.folder.iterdir():
+                if path.name != "graph.bin":
+                    Path(scratch, path.name).symlink_to(path.absolute())
+            Path(scratch, "graph.bin").write_bytes(
+                blob.assemble(self.sections, self.sections["header"]["build_id"][0].decode())
+            )
+            with load(scratch, device=device, steps_a_launch=1, edited_graph=True) as compiled:
+                parts = self._steps(compiled, graph, feeds, buffers)
+        return {value: np.concatenate([part[value] for part in parts]) for value in buffers}
+
+    def _separate(self, graph: Graph) -> dict[Activation, int]:
+        table, records = self.sections["buffers"], self.sections["operators"]["operands"]
+        buffers: dict[Activation, int] = {}
+        copied: list[int] = []
+        for operator, record in zip(graph.operators, self.records, strict=True):
+            for slot, value in enumerate(operator.operands()):
+                if value == operator.output and not operator.output.port and not _gives_logits(operator):
+                    buffers[operator.output] = len(table) + len(copied)
+                    copied.append(records[record, slot])
+                if isinstance(value, Activation) and value in buffers:
+                    records[record, slot] = buffers[value]
+        self.sections["buffers"] = np.concatenate([table, table[copied]])
+        if not graph.is_general:
+            # Buffers are shared with larger graphs, which no longer use these.
+            sizes = [value.row_bytes(in_panels=True) * self.rows for value in buffers]
+            self.sections["buffers"]["bytes"][len(table) :] = sizes
+        return buffers
+
+    def _steps(
+        self, compiled: Model, graph: Graph, feeds: dict[str, Array], buffers: dict[Activation, int]
+    ) -> Sequence[dict[Activation, Array]]:
+        def read(rows: int) -> dict[Activation, Array]:
+            return {value: self._read(compiled, value, buffer, rows) for value, buffer in buffers.items()}
+
+        if graph.is_general:
+            compiled.run({name: value.copy() for name, value in feeds.items()})
+            return [read(0)]
+        parts = []
+        if graph.is_decoder:
+            tokens, sequence = feeds[TOKENS_PORT].tolist(), compiled.sequence()
+            for first in range(0, len(tokens), self.rows):
+                own = tokens[first : first + self.rows]
+                try:
+                    sequence.logits(own)
+                except NotFiniteError:
+                    sequence.append(own)
+                parts.append(read(len(own)))
+            return parts
+        rows = {port.name: feeds[port.name].reshape(-1, *port.row_shape) for port in graph.ports if not port.is_output}
+        for row in zip(*rows.values(), strict=True):
+            compiled.run(dict(zip(rows, row, strict=True)))
+            parts.append(read(1))
+        return parts
+
+    def _read(self, compiled: Model, value: Activation, buffer: int, rows: int) -> Array:
+        element = self.dtype if value.element == "model" else value.element
+        data = np.empty(int(self.sections["buffers"]["bytes"][buffer]), np.uint8)
+        compiled._handle.read_buffer(buffer, data)
+        row, column = np.ix_(range(value.rows or rows), range(value.width))
+        places = row * row_stride(value.width) + column
+        if not value.rows and self.rows == _runtime.PANEL_ROWS and element != "fp32":
+            panel, within = np.divmod(column, _runtime.PANEL_COLUMNS)
+            places = (panel * self.rows + row) * _runtime.PANEL_COLUMNS + (within ^ row % 8 * 8)
+        found: Array = data.view(STORED_TYPES.get(element, element))[places]
+        return found.astype(float) if value.kind == "float" else found

@@ -1,0 +1,160 @@
+// The records of graph.bin, described in docs/format.md. Python gets these same structs as NumPy dtypes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "abi/launch.h"
+
+namespace mpkc::format {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+constexpr char kMagic[] = "MPKCGRPH";
+// Each version keeps the records of the one before, and allows more values in them. Version 3 adds the shapes, and
+// version 4 the two sections after them.
+constexpr uint32_t kVersion = 4, kOldestVersion = 1;
+constexpr int kMaxRowRank = 4, kMaxRank = 8;
+
+enum Section {
+  kModel,
+  kText,
+  kPorts,
+  kWeights,
+  kBuffers,
+  kPieces,
+  kOperators,
+  kGraphs,
+  kTasks,
+  kEvents,
+  kShapes,
+  kSplit,
+  kSlices,
+  kSections
+};
+enum BufferKind : uint32_t {
+  kActivation,
+  kCache,
+  kMatrix,
+  kVector,
+  kTable,
+  kCounts,
+  kPort,
+  kBorrowed,
+  kSymmetric,
+  kPacked,
+  kPolled
+};
+// Beside those of Element: the caller may choose.
+constexpr uint32_t kAnyFloat = 6, kAnyInt = 7;
+
+struct Header {
+  char magic[8];
+  uint32_t version, section_count;
+  uint64_t checksum;  // of everything after it
+  uint64_t bytes;
+  char build_id[32];
+  uint64_t offsets[kSections], counts[kSections];
+};
+
+struct Model {
+  uint32_t is_decoder;
+  uint32_t element;
+  uint32_t compute_capability;  // 90 for sm_90a, 0 for the emulator
+  uint32_t workers, loads_in_flight;
+  uint32_t max_context, vocabulary;
+  int32_t stop_tokens[kMaxStopTokens];  // padded with -1
+};
+
+// A `name` or `kind` below is an offset into the text section, where a zero byte ends it.
+struct Port {
+  uint32_t name, is_output, row_rank;
+  uint32_t row_shape[kMaxRowRank];
+};
+
+// Of each port in each graph of a general program.
+struct Shape {
+  uint32_t element, is_changed, rank;
+  uint32_t sizes[kMaxRank];
+};
+
+struct Weight {
+  uint32_t name, element;
+  uint32_t rows, columns;  // the last axis gives the columns
+  uint64_t file_offset;    // in weights.safetensors; 0 if it is filled at random
+  uint64_t checksum;
+  float mean, deviation;  // of the random fill
+};
+
+struct Buffer {
+  uint32_t kind;
+  uint32_t columns;  // of a constant, and 1 for a vector; or the number of a port, or of a borrowed weight
+  uint64_t bytes;    // for a cache, of one page
+};
+
+inline bool is_matrix(const Buffer& buffer) { return buffer.kind == kMatrix || buffer.kind == kPacked; }
+inline bool is_constant(const Buffer& buffer) {
+  return is_matrix(buffer) || buffer.kind == kVector || buffer.kind == kTable;
+}
+inline bool is_callers(const Buffer& buffer) { return buffer.kind == kPort || buffer.kind == kBorrowed; }
+
+// Row `start + i` of a weight becomes row `destination + i * step` of a buffer. If it is transposed, the weight is a
+// stack of matrices with as many rows as the buffer has columns; each is transposed, and a piece lies within one.
+struct Piece {
+  uint32_t weight, buffer, transposed, start, count, destination, step;
+};
+
+// A model that runs on several ranks has one of these. All ranks have the same graphs, and differ in their pieces.
+struct Split {
+  uint32_t ranks;
+  uint32_t head_rows;  // the tokens that each has logits of
+};
+
+// It then has one of these for each piece. The piece's rows have `columns`, and the buffer gets those from `column` on.
+struct Slice {
+  uint32_t rank;  // that takes the piece; kNone for all
+  uint32_t column, columns;
+};
+
+struct Operator {
+  uint32_t name, kind, variant;
+  uint32_t operands[kMaxOperands];  // buffers, or kNone
+};
+
+struct Graph {
+  uint32_t rows;
+  uint32_t task_count, event_count;  // the graphs' records follow one another; the last event ends the step
+  uint32_t empty_task_count;
+  uint64_t pairs, direct_pairs;  // of tasks that must be ordered, and those that no other path implies
+};
+
+struct Task {
+  uint32_t operator_index, tile;
+  uint32_t row, rows, column, columns;
+  uint32_t wait_event, trigger_event;  // within the graph; either may be kNone
+  uint32_t worker;                     // kNone if it is handed out just in time
+};
+
+struct Event {
+  uint32_t trigger_count;
+  uint32_t first_task, last_task;  // that wait for it, inclusive; kNone if none does
+};
+
+constexpr size_t kChecksumStart = offsetof(Header, bytes);
+
+// The sum of each 32-bit word times an odd number, so no change to one word goes unnoticed. `offset`, a multiple
+// of 4, is the place of these bytes in the whole; the sums of the parts add up.
+inline uint64_t checksum(const void* data, size_t bytes, uint64_t offset = 0) {
+  const char* const from = static_cast<const char*>(data);
+  uint64_t sum = 0, factor = offset / 2 + 1;
+  uint32_t word;
+  for (size_t at = 0; at + 4 <= bytes; at += 4, factor += 2) {
+    __builtin_memcpy(&word, from + at, 4);
+    sum += word * factor;
+  }
+  word = 0;
+  if (bytes % 4) __builtin_memcpy(&word, from + bytes / 4 * 4, bytes % 4);
+  return sum + word * factor;
+}
+
+}  // namespace mpkc::format

@@ -1,0 +1,69 @@
+// How the loader's copies are made. From Hopper on, the hardware takes a whole page as one order. Before it, a warp
+// stands in for that hardware, with cp.async.
+#pragma once
+
+#include <type_traits>
+
+#include "device/worker/smem.cuh"
+
+namespace mpkc {
+
+// The loader's side. The arguments are those of ptx::bulk_copy and ptx::bulk_gather.
+struct BulkCopies {
+  static constexpr uint32_t kArrivals = 1;  // that fill a page
+
+  static MPKC_DEVICE void copy(Shared& shared, uint32_t page, const void* from, uint32_t bytes) {
+    ptx::bulk_copy(shared.ring[page], from, bytes, &shared.full[page]);
+  }
+  template <int kMost, int kFromStride, int kToStride, bool kStreamed>
+  static MPKC_DEVICE void gather(Shared& shared, uint32_t page, const void* from, uint32_t bytes, int pieces) {
+    ptx::bulk_gather<kMost, kFromStride, kToStride, kStreamed>(shared.ring[page], from, bytes, pieces,
+                                                               &shared.full[page]);
+  }
+  static MPKC_DEVICE void prefetch(const void* from, uint32_t bytes) { ptx::prefetch(from, bytes); }
+  static MPKC_DEVICE void close(Shared&) {}
+};
+
+struct WarpCopies {
+  static constexpr uint32_t kArrivals = 32;
+
+  static MPKC_DEVICE void copy(Shared& shared, uint32_t page, const void* from, uint32_t bytes) {
+    gather<1, 0, 0, true>(shared, page, from, bytes, 1);
+  }
+  template <int kMost, int kFromStride, int kToStride, bool kStreamed>
+  static MPKC_DEVICE void gather(Shared& shared, uint32_t page, const void* from, uint32_t bytes, int pieces) {
+    give(shared, {static_cast<const uint8_t*>(from), page, bytes, least(pieces, +kMost), kFromStride, kToStride});
+  }
+  static MPKC_DEVICE void prefetch(const void*, uint32_t) {}
+  static MPKC_DEVICE void close(Shared& shared) { give(shared, {nullptr, kNone}); }
+
+  // The copier warp. It ends with the loader, which doesn't wait for it longer than the deadline.
+  static MPKC_DEVICE void run(Shared& shared) {
+    const uint32_t lane = ptx::thread_index() % 32;
+    for (uint32_t taken = 0;; ++taken) {
+      while (ptx::flag_acquire(&shared.orders_given) == taken) ptx::spin();
+      ptx::sync_warp();
+      const CopyOrder order = shared.orders[taken % kCopyOrders];
+      if (order.page == kNone) return;
+      MPKC_NO_UNROLL
+      for (int piece = 0; piece < order.pieces; ++piece) {
+        uint8_t* const to = shared.ring[order.page] + piece * order.to_stride;
+        const uint8_t* const from = order.from + uint64_t(piece) * order.from_stride;
+        for (uint32_t at = lane * 16; at < order.bytes; at += 32 * 16) ptx::copy_async(to + at, from + at);
+      }
+      ptx::arrive_after_copies(&shared.full[order.page]);
+    }
+  }
+
+ private:
+  // An order's page is empty, and is filled only once every lane has read the order. So none is overwritten unread.
+  static MPKC_DEVICE void give(Shared& shared, const CopyOrder& order) {
+    const uint32_t given = ptx::flag_peek(&shared.orders_given);
+    shared.orders[given % kCopyOrders] = order;
+    ptx::flag_release(&shared.orders_given, given + 1);
+  }
+};
+
+using Copies = std::conditional_t<kBeforeHopper, WarpCopies, BulkCopies>;
+
+}  // namespace mpkc

@@ -1,0 +1,126 @@
+// Prepares a wide step's attention: normalises and rotates queries and keys, and appends keys and values to the cache.
+// It is a task of its own because rows of one request attend to one another.
+#pragma once
+
+#include "device/tasks/attention/kv_cache.cuh"
+#include "device/tasks/common/segments.cuh"
+#include "device/tasks/common/wide.cuh"
+
+namespace mpkc {
+
+// Op: those of KvCache, and Type, kNorm, kEpsilon.
+// Operands: cache, input, output, rotary table, Q gain, K gain. The output is the queries, each padded with zeros.
+// A task is some rows of one KV head, and a thread takes 8 dimensions of each vector of a row.
+template <class Op>
+struct Append : LoadsNothing {
+  using T = typename Op::Type;
+  using Cache = KvCache<Op>;
+  static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kKey = Op::kGroup, kValue = kKey + 1;
+  static constexpr int kLanes = [] {
+    int lanes = 2;
+    while (lanes * 8 < kPaddedDim) lanes *= 2;
+    return lanes;
+  }();
+  static constexpr int kBatch = kValue < 6 ? kValue + 1 : 6;
+  static constexpr bool kAligned = kDim % 8 == 0 && Op::kRotaryDims % (Op::kInterleaved ? 8 : 16) == 0;
+
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    const int kv_head = task.column / (Op::kGroup * kPaddedDim), dim = self.thread % kLanes * 8,
+              end = self.row_end(task);
+    Vector query_gain = {}, key_gain = {};
+    if constexpr (Op::kNorm) {
+      query_gain = load_vector(dim, [&](int at) { return operand(task, 4) + at; });
+      key_gain = load_vector(dim, [&](int at) { return operand(task, 5) + at; });
+    }
+    self.await_inputs();
+
+    MPKC_NO_UNROLL
+    for (int first_row = task.row + self.warp * (32 / kLanes); first_row < end; first_row += kComputeThreads / kLanes) {
+      const int own_row = first_row + self.lane / kLanes, row = least(own_row, end - 1);
+      const Segment& segment = segment_of_row(self.shared.plan, row);
+      const int position = position_of(segment, row), page = Cache::page_of(self.launch, segment.slot, position);
+      const Angles angles = load_angles(task, position, dim);
+      MPKC_NO_UNROLL
+      for (int first = 0; first <= kValue; first += kBatch) {
+        Vector vectors[kBatch];
+        MPKC_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const int column = kv_head * Cache::kSegment + least(first + i, +kValue) * kDim;
+          vectors[i] = load_vector(dim, [&](int at) {
+            return operand(task, 1) + wide_offset(row, column + at, Op::kKvHeads * Cache::kSegment);
+          });
+        }
+        MPKC_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const int index = first + i;
+          if (index > kValue) break;
+          const Words4 piece =
+              index == kValue ? vectors[i].own : rotate(vectors[i], index < kKey ? query_gain : key_gain, angles);
+          if (own_row != row || dim >= kPaddedDim) continue;
+          constexpr int kWidth = Op::kKvHeads * Op::kGroup * kPaddedDim;
+          store_piece(index < kKey ? operand(task, 2) + wide_offset(row, task.column + index * kPaddedDim + dim, kWidth)
+                                   : Cache::element_at(Cache::tile_at(task, page, kv_head, position), index == kValue,
+                                                       position, dim),
+                      piece);
+        }
+      }
+    }
+  }
+
+ private:
+  // Eight dimensions and their partners, with zeros past the head's end.
+  struct Vector {
+    Words4 own, other;
+  };
+  struct Angles {
+    float cosines[8], sines[8];
+  };
+
+  template <class Address>
+  static MPKC_DEVICE Vector load_vector(int dim, Address address) {
+    if constexpr (kAligned) {
+      if (dim >= kDim) return {};
+      const Words4 own = load_piece(address(dim));
+      if constexpr (!Op::kInterleaved) return {own, load_piece(address(Cache::partner_of(dim)))};
+      const auto swapped = [](uint32_t pair) { return pair << 16 | pair >> 16; };
+      return {own, {swapped(own.x), swapped(own.y), swapped(own.z), swapped(own.w)}};
+    } else {
+      const auto pair = [&](int at, bool partner) {
+        const auto one = [&](int d) -> uint32_t {
+          return d < kDim ? ptx::load(address(partner ? Cache::partner_of(d) : d)) : 0;
+        };
+        return one(dim + at) | one(dim + at + 1) << 16;
+      };
+      return {{pair(0, false), pair(2, false), pair(4, false), pair(6, false)},
+              {pair(0, true), pair(2, true), pair(4, true), pair(6, true)}};
+    }
+  }
+
+  static MPKC_DEVICE Angles load_angles(const Task& task, int position, int dim) {
+    const float* row = operand<float>(task, 3) + uint64_t(position) * 2 * Op::kRotaryDims;
+    Angles angles;
+    MPKC_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      angles.cosines[i] = dim + i < Op::kRotaryDims ? row[dim + i] : 1;
+      angles.sines[i] = dim + i < Op::kRotaryDims ? row[Op::kRotaryDims + dim + i] : 0;
+    }
+    return angles;
+  }
+
+  static MPKC_DEVICE Words4 rotate(const Vector& vector, const Vector& gain, const Angles& angles) {
+    float scale = 1;
+    if constexpr (Op::kNorm) {
+      float squares = 0;
+      MPKC_UNROLL
+      for (int i = 0; i < 8; ++i) squares += value_at<T>(vector.own, i) * value_at<T>(vector.own, i);
+      scale = ptx::rsqrt(warp_sum<kLanes>(squares) * (1.0f / kDim) + Op::kEpsilon);
+    }
+    return narrow_piece<T>([&](int i) {
+      float straight = value_at<T>(vector.own, i), across = value_at<T>(vector.other, i);
+      if constexpr (Op::kNorm) straight *= value_at<T>(gain.own, i), across *= value_at<T>(gain.other, i);
+      return (straight * angles.cosines[i] + across * angles.sines[i]) * scale;
+    });
+  }
+};
+
+}  // namespace mpkc

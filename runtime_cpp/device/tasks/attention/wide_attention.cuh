@@ -1,0 +1,210 @@
+// Tiled causal attention for a wide step, whose keys and values are all in the cache by now.
+//
+// A query is a row and a head of one KV head's group. Each segment's queries are cut into blocks of 128, and the tasks
+// of that KV head take the blocks in turn. A warp keeps 16 queries in registers while the context streams past.
+#pragma once
+
+#include "device/tasks/attention/kv_cache.cuh"
+#include "device/tasks/common/wide.cuh"
+
+namespace mpkc {
+
+// Op: those of KvCache, and Type, kShares, kScale. Operands: cache, the queries of Append, output, slopes.
+template <class Op>
+struct WideAttention {
+  using T = typename Op::Type;
+  using Cache = KvCache<Op>;
+  static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kSteps = Cache::kSteps;
+  static constexpr int kSpan = Cache::kSpanPositions;
+  // Tiles of a span whose scores are in registers together.
+  static constexpr int kTiles = kBeforeHopper && kPaddedDim > 64 ? 1 : Cache::kSpanTiles, kStretch = 16 * kTiles;
+  static constexpr int kWarpQueries = 16, kBlockQueries = kWarpQueries * kComputeWarps,
+                       kHeads = Op::kKvHeads * Op::kGroup;
+
+  static MPKC_DEVICE void load(const Task& task, Loader& loader) {
+    const StepPlan* plan = loader.await_plan();
+    if (!plan || !loader.await_inputs()) return;
+    const auto load = [&](const void* from, uint32_t bytes) { return loader.load_wide(from, bytes); };
+    for_each_block(task, *plan, [&](const Queries& block) {
+      return Cache::load_spans(task, loader.launch, block.segment.slot, task.tile / Op::kShares, block.first_seen(),
+                               block.end_seen(), load);
+    });
+  }
+
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    self.await_inputs();
+    for_each_block(task, self.shared.plan, [&](const Queries& block) {
+      self.spare_registers();
+      attend(task, self, block);
+      return true;
+    });
+  }
+
+ private:
+  // Counted within the segment, by row and then by head.
+  struct Queries {
+    const Segment& segment;
+    int first, end;
+
+    MPKC_DEVICE int position_of(int query) const { return segment.position + least(query, end - 1) / Op::kGroup; }
+    MPKC_DEVICE int first_seen() const { return Cache::first_seen_from(position_of(first)); }
+    MPKC_DEVICE int end_seen() const { return position_of(end) + 1; }
+  };
+
+  template <class Visit>
+  static MPKC_DEVICE void for_each_block(const Task& task, const StepPlan& plan, Visit visit) {
+    int turn = 0;
+    MPKC_NO_UNROLL
+    for (const Segment* segment = plan.segments; segment < plan.segments + plan.segment_count; ++segment) {
+      const int queries = segment->rows * Op::kGroup;
+      MPKC_NO_UNROLL
+      for (int first = 0; first < queries; first += kBlockQueries, turn = (turn + 1) % (2 * Op::kShares)) {
+        // Back and forth, so that a task with an early, short block also gets a late one.
+        if (least(turn, 2 * Op::kShares - 1 - turn) != int(task.tile % Op::kShares)) continue;
+        if (!visit(Queries{*segment, first, least(first + kBlockQueries, queries)})) return;
+      }
+    }
+  }
+
+  // Where registers are few, so many steps of the queries stay in scratch.
+  static constexpr int kParkedSteps = kBeforeHopper ? kWarpScratchBytes / 512 : 0;
+  static MPKC_DEVICE Words4& parked(Compute& self, int step) {
+    return self.scratch<Words4>(self.warp)[step * 32 + self.lane];
+  }
+
+  // A lane has parts of two queries, 8 apart.
+  struct Softmax {
+    float slope[2], top[2] = {-INFINITY, -INFINITY}, sum[2] = {}, output[2 * kSteps][4] = {};
+  };
+
+  static MPKC_DEVICE void attend(const Task& task, Compute& self, const Queries& block) {
+    const int first = block.first + self.warp * kWarpQueries, mine = first + self.lane / 4;
+    const Queries own = {block.segment, first, least(first + kWarpQueries, block.end)};
+    const auto row_of = [&](int query) { return block.segment.row + query / Op::kGroup; };
+    const auto head_of = [&](int query) { return task.tile / Op::kShares * Op::kGroup + query % Op::kGroup; };
+
+    Words4 queries[kSteps];
+    MPKC_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const auto pair = [&](int half, int offset) {
+        const int query = least(mine + 8 * half, block.end - 1);
+        const int column = head_of(query) * kPaddedDim + step * 16 + offset + self.lane % 4 * 2;
+        return ptx::load(reinterpret_cast<const uint32_t*>(operand(task, 1) +
+                                                           wide_offset(row_of(query), column, kHeads * kPaddedDim)));
+      };
+      Words4& query = step < kParkedSteps ? parked(self, step) : queries[step];
+      query = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
+    }
+
+    Softmax softmax = {{Cache::slope_of(task, 3, head_of(mine)), Cache::slope_of(task, 3, head_of(mine + 8))}};
+    const int positions[2] = {own.position_of(mine), own.position_of(mine + 8)};
+    const int own_first = own.first_seen(), own_end = first < block.end ? own.end_seen() : 0, end = block.end_seen();
+    // Between these, every query of the warp sees every key.
+    const int plain_first = Cache::first_seen_from(own_end - 1), plain_end = own.position_of(first) + 1;
+    MPKC_NO_UNROLL
+    for (int start = block.first_seen() / kSpan * kSpan; start < end; start += kSpan) {
+      const Page page = self.take_page();
+      const auto attend_from = [&](int at, const uint8_t* tiles) {
+        if (at + kStretch > own_first && at < own_end) {
+          const bool masked = at < plain_first || at + kStretch > plain_end;
+          const int newest[2] = {positions[0] - at, positions[1] - at};
+          ptx::sync_warp();
+          attend_tiles(self, tiles, own_end - 1 - at, masked, newest, queries, softmax);
+        }
+      };
+      if constexpr (kStretch == kSpan) {
+        attend_from(start, page.data);
+      } else {
+        MPKC_NO_UNROLL
+        for (int tile = 0; tile < Cache::kSpanTiles; ++tile)
+          attend_from(start + 16 * tile, page.data + tile * Cache::kTileBytes);
+      }
+      self.release_pages(page);
+    }
+
+    self.spare_registers();
+    MPKC_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float scale = ptx::reciprocal(warp_sum<4>(softmax.sum[half]));
+      const int query = mine + 8 * half;
+      if (query >= block.end) continue;
+      const auto output = [&](int dim) {
+        return operand(task, 2) + wide_offset(row_of(query), head_of(query) * kDim + dim, kHeads * kDim);
+      };
+      MPKC_UNROLL
+      for (int n = 0; n < 2 * kSteps; ++n) {
+        const int dim = n * 8 + self.lane % 4 * 2;
+        const uint32_t pair =
+            ptx::narrow_pair(T{}, softmax.output[n][2 * half] * scale, softmax.output[n][2 * half + 1] * scale);
+        if constexpr (kDim % 2 == 0) {
+          if (dim < kDim) *reinterpret_cast<uint32_t*>(output(dim)) = pair;
+        } else {
+          if (dim < kDim) *output(dim) = pair;
+          if (dim + 1 < kDim) *output(dim + 1) = pair >> 16;
+        }
+      }
+    }
+  }
+
+  // `last` is the warp's last position and `newest` are the lane's own, all counted from the first tile's first.
+  static MPKC_DEVICE void attend_tiles(Compute& self, const uint8_t* tiles, int last, bool masked,
+                                       const int (&newest)[2], const Words4 (&queries)[kSteps], Softmax& softmax) {
+    // Past the last position there may be NaN, which a weight of zero wouldn't hide. Those lanes read the last again.
+    const uint8_t* keys[kTiles];
+    MPKC_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const uint32_t at = least(tile * 16 + self.lane % 16, last);
+      keys[tile] = tiles + at / 16 * Cache::kTileBytes + (self.lane / 16 * 16 + at % 16) * 16;
+    }
+    float scores[2 * kTiles][4] = {};
+    MPKC_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const Words4 query = step < kParkedSteps ? parked(self, step) : queries[step];
+      MPKC_UNROLL
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const Words4 key = ptx::load_matrices(keys[tile] + step * 512);
+        ptx::mma(T{}, scores[2 * tile], query, key.x, key.z);
+        ptx::mma(T{}, scores[2 * tile + 1], query, key.y, key.w);
+      }
+    }
+    const auto for_each_score = [&](auto visit) {
+      MPKC_UNROLL
+      for (int i = 0; i < 8 * kTiles; ++i)
+        visit(scores[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + self.lane % 4 * 2 + i % 2);
+    };
+    for_each_score([&](float& score, int half, int at) {
+      score = Cache::score_of(score, softmax.slope[half], newest[half] - at);
+    });
+    if (masked) {
+      for_each_score([&](float& score, int half, int at) {
+        if (at > newest[half] || (Op::kWindow && at <= newest[half] - Op::kWindow)) score = -INFINITY;
+      });
+    }
+    float top[2] = {softmax.top[0], softmax.top[1]}, keep[2];
+    for_each_score([&](float score, int half, int) { top[half] = fmaxf(top[half], score); });
+    MPKC_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float before = softmax.top[half];
+      softmax.top[half] = top[half] = warp_max<4>(top[half]);
+      if (Op::kWindow && top[half] == -INFINITY) top[half] = 0;  // its window starts in a later span
+      keep[half] = ptx::exp2(before - top[half]);
+      softmax.sum[half] *= keep[half];
+    }
+    for_each_score([&](float& score, int half, int) { softmax.sum[half] += score = ptx::exp2(score - top[half]); });
+    MPKC_UNROLL
+    for (int i = 0; i < 8 * kSteps; ++i) softmax.output[i / 4][i % 4] *= keep[i % 4 / 2];
+
+    MPKC_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const Words4 weights = narrow_piece<T>([&](int i) { return scores[2 * tile + i / 4][i % 4]; });
+      MPKC_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        const Words4 value = ptx::load_matrices_transposed(keys[tile] + Cache::kKeyBytes + step * 512);
+        ptx::mma(T{}, softmax.output[2 * step], weights, value.x, value.y);
+        ptx::mma(T{}, softmax.output[2 * step + 1], weights, value.z, value.w);
+      }
+    }
+  }
+};
+
+}  // namespace mpkc

@@ -1,0 +1,53 @@
+// The operands of a generated elementwise formula, for one element.
+#pragma once
+
+#include <type_traits>
+
+#include "device/tasks/common/polling.cuh"
+
+namespace mpkc {
+
+// From operand kFirst on, a task has Op::kTensors activations of Op::kWidth columns, then Op::kVectors
+// constants of one value a column. Bit i of Op::kFloatOperands is set if the i-th of those is float32.
+// Loading and using are separate so that the latency can be hidden.
+template <class Op, int kFirst>
+struct FormulaOperands {
+  static constexpr int kCount = Op::kTensors + Op::kVectors;
+  std::conditional_t<Op::kFloatOperands != 0, uint32_t, uint16_t> bits[kCount + 1];
+
+  template <bool kPolls = false>
+  MPKC_DEVICE void load(const Task& task, int row, int column) {
+    MPKC_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int row_start = i < Op::kTensors ? row * row_stride(Op::kWidth) : 0;
+      if (Op::kFloatOperands >> i & 1) {
+        bits[i] = ptx::load(operand<uint32_t>(task, kFirst + i) + row_start + column);
+      } else {
+        const uint16_t* from = operand(task, kFirst + i) + row_start + column;
+        bits[i] = kPolls ? ptx::load_polled(from) : ptx::load(from);
+      }
+    }
+  }
+
+  // After a load that polls. They come from earlier operators than the input does, so they are rarely late.
+  MPKC_DEVICE void await(const Task& task, const Compute& self, int row, int column) {
+    wait_until(self.shared, [&] {
+      bool is_there = true;
+      MPKC_UNROLL
+      for (int i = 0; i < Op::kTensors; ++i) is_there &= bits[i] != kUnwritten;
+      if (!is_there) load<true>(task, row, column);
+      return is_there;
+    });
+  }
+
+  MPKC_DEVICE float apply(const float* products) const {
+    float values[kCount + 1];
+    MPKC_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = Op::kFloatOperands >> i & 1 ? ptx::float_of(bits[i]) : ptx::widen(typename Op::Type{}, bits[i]);
+    }
+    return Op::formula(products, values, values + Op::kTensors);
+  }
+};
+
+}  // namespace mpkc

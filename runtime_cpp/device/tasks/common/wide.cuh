@@ -1,0 +1,74 @@
+// What the tasks of wide steps share. They move activations in pieces of 8 columns, and columns past an activation's
+// width may hold anything.
+#pragma once
+
+#include "abi/layout.h"
+#include "device/worker/compute.cuh"
+
+namespace mpkc {
+
+// Waits for the task's inputs, then gives each warp its rows in turn.
+template <class Visit>
+MPKC_DEVICE void for_each_row(const Task& task, Compute& self, int used_rows, Visit visit) {
+  self.await_inputs();
+  MPKC_NO_UNROLL
+  for (int row = task.row + self.warp; row < least<int>(task.row + task.rows, used_rows); row += kComputeWarps)
+    visit(row);
+}
+
+// Over a row, by one warp. Several loads are under way before the first is used.
+template <int kWidth, class Load, class Use>
+MPKC_DEVICE void for_each_piece(const Compute& self, Load load, Use use) {
+  constexpr int kTurns = ceil_div(kWidth, 256), kBatch = kTurns < 8 ? kTurns : 8;
+  MPKC_NO_UNROLL
+  for (int first = self.lane * 8; first < kWidth; first += kBatch * 256) {
+    decltype(load(0)) loaded[kBatch];
+    MPKC_UNROLL
+    for (int i = 0; i < kBatch; ++i) loaded[i] = load(least(first + i * 256, row_stride(kWidth) - 8));
+    MPKC_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * 256 < kWidth) use(first + i * 256, loaded[i]);
+    }
+  }
+}
+
+// FormulaOperands for a piece. Float32 activations always lie by rows, and a piece of one takes two loads.
+template <class Op, int kFirst, bool kWide = true>
+struct FormulaPieces {
+  static constexpr int kCount = Op::kTensors + Op::kVectors;
+  Words4 pieces[kCount + 1][Op::kFloatOperands ? 2 : 1];
+
+  static MPKC_DEVICE FormulaPieces of(const Task& task, int row, int column) {
+    FormulaPieces own = {};
+    MPKC_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (Op::kFloatOperands != 0) {
+        if (Op::kFloatOperands >> i & 1) {
+          const float* from = operand<float>(task, kFirst + i) + (i < Op::kTensors ? row * row_stride(Op::kWidth) : 0);
+          own.pieces[i][0] = ptx::load(reinterpret_cast<const Words4*>(from + column));
+          own.pieces[i][1] = ptx::load(reinterpret_cast<const Words4*>(from + column + 4));
+          continue;
+        }
+      }
+      own.pieces[i][0] = load_piece(operand(task, kFirst + i) +
+                                    (i < Op::kTensors ? activation_offset<kWide>(row, column, Op::kWidth) : column));
+    }
+    return own;
+  }
+
+  MPKC_DEVICE float apply(int index, const float* products) const {
+    float values[kCount + 1];
+    MPKC_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (Op::kFloatOperands >> i & 1) {
+        const Words4 half = pieces[i][Op::kFloatOperands ? index / 4 : 0];
+        values[i] = ptx::float_of(index % 4 == 0 ? half.x : index % 4 == 1 ? half.y : index % 4 == 2 ? half.z : half.w);
+      } else {
+        values[i] = value_at<typename Op::Type>(pieces[i][0], index);
+      }
+    }
+    return Op::formula(products, values, values + Op::kTensors);
+  }
+};
+
+}  // namespace mpkc

@@ -1,0 +1,130 @@
+// output = formula(norm(input) W^T, ...) for 1 to 16 rows.
+#pragma once
+
+#include "device/tasks/gemm/narrow_pass.cuh"
+#include "device/tasks/sampling/draw.cuh"
+
+namespace mpkc {
+
+// Op and operands: as for NarrowPass, with kFixed (the rows are the task's own, not the step's), kFloat (the output is
+// float32), kArgmax and kTiles.
+// With kArgmax the output is Candidates [row][best, drawn][tile], and logits are stored only where a row asks.
+template <class Op>
+struct Linear {
+  using Pass = NarrowPass<Op>;
+  static constexpr int kPassOutputs = Pass::kPassOutputs, kItems = Pass::kItems;
+
+  static MPKC_DEVICE int groups_of(const Task& task) {
+    if (Op::kBorrowed) return ceil_div(task.columns, kGroupRows) * Op::kProducts;
+    return ceil_div(task.columns * Op::kProducts, kGroupRows);
+  }
+  static MPKC_DEVICE int first_row(const Task& task) { return Op::kFixed ? task.row : 0; }
+
+  static MPKC_DEVICE void load(const Task& task, Loader& loader) {
+    if constexpr (Op::kBorrowed) return load_borrowed(task, loader);
+    const uint8_t* pass = operand<uint8_t>(task, 0) + task.column * Op::kProducts / kGroupRows * Pass::kGroupBytes;
+    MPKC_NO_UNROLL
+    for (int left = groups_of(task); left > 0; left -= Pass::kGroups, pass += Pass::kGroups * Pass::kGroupBytes) {
+      if (!Pass::load(loader, pass, left)) return;
+    }
+  }
+
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    const int rows = Op::kRows == 1 ? 1 : Op::kFixed ? task.rows : self.rows(), groups = groups_of(task);
+    const float gain_bound = Pass::bound_gains(task, self);
+    // A step's buffers have all kRows. Loading them spares registers; see NarrowPass::load_columns.
+    const auto is_live = [&](int row) { return (kBeforeHopper && !Op::kFixed) || row < rows; };
+    Candidate best[kItems];
+    float squares[Op::kRows] = {};
+
+    MPKC_NO_UNROLL
+    for (int group = 0; group < groups; group += Pass::kGroups) {
+      const int column = task.column + group * kGroupRows / Op::kProducts;
+      const int outputs = least<int>(task.column + task.columns - column, +kPassOutputs);
+      typename Pass::Operands operands[kItems] = {};
+      Pass::run(task, self, first_row(task), rows, is_live, groups - group, group == 0, gain_bound, squares, [&] {
+        group == 0 ? self.await_inputs() : self.sync();
+        Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+          operands[i].template load<Op::kPolls>(task, first_row(task) + row, column + at);
+        });
+      });
+      Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+        if constexpr (Op::kPolls) operands[i].await(task, self, row, column + at);
+        const float value = Pass::finish(self, row, at, operands[i]);
+        const int place = (first_row(task) + row) * row_stride(Op::kWidth) + column + at;
+        if constexpr (Op::kArgmax) {
+          best[i].keep_best(Candidate::of(value, column + at));
+          if (float* logits = self.shared.plan.segments[row].logits) logits[column + at] = value;
+        } else if constexpr (Op::kFloat) {
+          operand<float>(task, 2)[place] = value;
+        } else {
+          ptx::store_polled(operand(task, 2) + place, ptx::narrow(typename Op::Type{}, value));
+        }
+      });
+    }
+    if constexpr (Op::kArgmax) store_candidates(task, self, rows, best);
+  }
+
+ private:
+  static MPKC_DEVICE void load_borrowed(const Task& task, Loader& loader) {
+    const uint16_t *first = operand(task, 0), *second = operand(task, Op::kProducts > 1 ? Pass::kExtraOperand : 0);
+    const int end = task.column + task.columns;
+    MPKC_NO_UNROLL
+    for (int pass = task.column; pass < end; pass += kPassOutputs) {
+      MPKC_NO_UNROLL
+      for (int column = 0; column < Op::kDepth; column += Pass::kChunkColumns) {
+        MPKC_NO_UNROLL
+        for (int group = 0; group < Pass::kGroups; ++group) {
+          const int row = pass + group / Op::kProducts * kGroupRows;
+          if (row >= end) break;
+          const uint16_t* from = (group % Op::kProducts ? second : first) + int64_t(row) * Op::kDepth + column;
+          const bool loaded = Pass::kChunks == 1
+                                  ? loader.load_page(from, least(end - row, +kGroupRows) * Pass::kRowBytes)
+                                  : loader.load_rows<kGroupRows, Op::kDepth * 2, Pass::kRowBytes>(
+                                        from, least(Op::kDepth - column, +Pass::kChunkColumns) * 2, end - row);
+          if (!loaded) return;
+        }
+      }
+    }
+  }
+
+  static MPKC_DEVICE void store_candidates(const Task& task, Compute& self, int rows, const Candidate (&best)[kItems]) {
+    Candidate* all = self.scratch<Candidate>(0);
+    self.sync();
+    Pass::for_each_item(self, rows, kPassOutputs,
+                        [&](int i, int row, int at) { all[row * kPassOutputs + at] = best[i]; });
+    self.sync();
+    for (int row = self.warp; row < rows; row += kComputeWarps) {
+      Candidate winner;
+      for (int at = self.lane; at < kPassOutputs; at += 32) winner.keep_best(all[row * kPassOutputs + at]);
+      winner.keep_best_of_warp();
+      Candidate* const to = operand<Candidate>(task, 2) + row * row_stride(2 * Op::kTiles) + task.tile;
+      if (self.lane == 0) *to = winner;
+      if (const Segment& segment = self.shared.plan.segments[row]; Draw::is_by_tiles(self.launch, segment)) {
+        const Candidate drawn = draw_in_tile(task, self, segment);
+        if (self.lane == 0) to[Op::kTiles] = drawn;
+      }
+    }
+  }
+
+  // By a warp, from the logits that this task has stored.
+  static MPKC_DEVICE Candidate draw_in_tile(const Task& task, Compute& self, const Segment& segment) {
+    constexpr int kBatch = 8;
+    const Draw draw(self.launch.serving->sampling[segment.slot], segment.position);
+    const int last = task.column + task.columns - 1;
+    Candidate best;
+    MPKC_NO_UNROLL
+    for (int first = task.column + self.lane; first <= last; first += 32 * kBatch) {
+      float logits[kBatch];
+      MPKC_UNROLL
+      for (int i = 0; i < kBatch; ++i) logits[i] = load_float(segment.logits + least(first + 32 * i, last));
+      MPKC_UNROLL
+      for (int i = 0; i < kBatch; ++i) best.keep_best(draw.candidate(logits[i], least(first + 32 * i, last)));
+    }
+    ptx::sync_warp();
+    best.keep_best_of_warp();
+    return best;
+  }
+};
+
+}  // namespace mpkc

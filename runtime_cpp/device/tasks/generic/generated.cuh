@@ -1,0 +1,97 @@
+// Runs a generated expression: elementwise work, reductions, gathers and scatters, in any mix.
+#pragma once
+
+#include "device/tasks/generic/frame.cuh"
+
+namespace mpkc {
+
+// Over every kStep-th term from `first` on. Several are loaded before the first is used.
+template <class Reduction, int kTerms, int kStep, class Term>
+MPKC_DEVICE Reduction reduce_some(int first, Term term) {
+  Reduction reduction;
+  if constexpr (kTerms > 0) {
+    constexpr int kTurns = ceil_div(kTerms, kStep), kBatch = ceil_div(kTurns, ceil_div(kTurns, 16));
+    MPKC_NO_UNROLL
+    for (int turn = 0; turn < kTurns; turn += kBatch) {
+      MPKC_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int at = first + (turn + i) * kStep;
+        const bool inside = kTerms % (kBatch * kStep) == 0 || at < kTerms;
+        const auto value = term(inside ? at : kTerms - 1);
+        if (inside) reduction.add(value, at);
+      }
+    }
+  }
+  return reduction;
+}
+
+template <class Reduction, int kTerms, class Term>
+MPKC_DEVICE auto reduce_alone(Term term) {
+  return reduce_some<Reduction, kTerms, 1>(0, term).result();
+}
+
+// The threads that share an item: a part of a warp, or the whole task.
+template <int kLanes>
+struct Lanes {
+  Compute& self;
+  bool stores;  // one that has no item repeats the last, because shuffles take whole warps
+
+  MPKC_DEVICE int lane() const { return self.thread % kLanes; }
+
+  template <class Reduction, int kTerms, class Term>
+  MPKC_DEVICE auto reduce(Term term) const {
+    Reduction own = reduce_some<Reduction, kTerms, kLanes>(lane(), term);
+    MPKC_UNROLL
+    for (int mask = least(kLanes, 32) / 2; mask; mask /= 2) own.merge(exchanged(own, mask));
+    if constexpr (kLanes > 32) {
+      self.sync();
+      if (self.lane == 0) *self.scratch<Reduction>(self.warp) = own;
+      self.sync();
+      own = *self.scratch<Reduction>(0);
+      MPKC_UNROLL
+      for (int warp = 1; warp < kComputeWarps; ++warp) own.merge(*self.scratch<Reduction>(warp));
+    }
+    return own.result();
+  }
+
+  template <int kCount, class Target, class Place, class Value>
+  MPKC_DEVICE void store(Target target, Place place, Value value) const {
+    const auto inside = [&](int turn) { return kCount % kLanes == 0 || turn * kLanes + lane() < kCount; };
+    store_in_batches<ceil_div(kCount, kLanes)>(
+        [&](int turn) {
+          const int inner = inside(turn) ? turn * kLanes + lane() : kCount - 1;
+          return Pending{target, place(inner), value(inner)};
+        },
+        [&](int turn) { return stores && inside(turn); });
+  }
+
+ private:
+  template <class T>
+  static MPKC_DEVICE T exchanged(T value, int mask) {
+    uint32_t words[ceil_div(sizeof(T), 4)] = {};
+    memcpy(words, &value, sizeof(T));
+    MPKC_UNROLL
+    for (uint32_t& word : words) word = ptx::shuffle_xor(word, mask);
+    memcpy(static_cast<void*>(&value), words, sizeof(T));
+    return value;
+  }
+};
+
+// Op: kLanes, kItems, kSteps, compute(frame, lanes, item). Operands: output, then the expression's sources.
+// With kSteps a task takes all items of some rows of the step. Otherwise its columns are its items.
+template <class Op>
+struct Generated : LoadsNothing {
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    const int items = Op::kSteps ? (self.row_end(task) - int(task.row)) * Op::kItems : task.columns;
+    self.await_inputs();
+    MPKC_NO_UNROLL
+    for (int first = Op::kLanes > 32 ? 0 : self.warp * (32 / Op::kLanes); first < items;
+         first += kComputeThreads / Op::kLanes) {
+      const int own = first + self.lane / Op::kLanes, item = least(own, items - 1);
+      const Frame frame = {task, self, Op::kSteps ? int(task.row) + item / Op::kItems : 0};
+      Op::compute(frame, Lanes<Op::kLanes>{self, own == item}, Op::kSteps ? item % Op::kItems : task.column + item);
+    }
+  }
+};
+
+}  // namespace mpkc

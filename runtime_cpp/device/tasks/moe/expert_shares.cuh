@@ -1,0 +1,47 @@
+// How expert tasks learn a step's work, and divide it.
+//
+// Every worker has one of a layer's gate/up tasks. It lists the step's batches in its worker's shared memory, where the
+// loader and the layer's down task find them. All workers make the same list, so none has to be told its share.
+#pragma once
+
+#include "device/tasks/moe/routing.cuh"
+
+namespace mpkc {
+
+// The last three operands of every expert task are its own. The first of those is the router's result.
+constexpr int kRouterOperand = kMaxOperands - 3;
+
+// By the warp that has listed them, once the loader has left the last layer's list.
+MPKC_DEVICE void publish_batches(const Task& task, Compute& self, uint32_t count) {
+  ptx::sync_warp();
+  if (self.lane == 0) {
+    self.shared.routing.count = count;
+    ptx::flag_release(&self.shared.routing.wanted, 0);
+    if (task.tile == 0) ptx::count_relaxed(&self.launch.signals->expert_reads, count);
+  }
+  ptx::sync_warp();
+}
+
+MPKC_DEVICE void await_loader(Compute& self) {
+  wait_until(self.shared, [&] { return ptx::flag_acquire(&self.shared.routing.wanted) != 0; });
+}
+
+// A batch is kUnits units of equal bytes. The units of all batches are laid end to end, and cut into equal shares. With
+// Op::kStatic, those of all experts are, chosen or not. It calls `visit(batch, first, end)` for a task's units of each
+// batch, until that returns false.
+template <class Op, int kUnits, class Visit>
+MPKC_DEVICE void for_each_share(const Routing& routing, uint32_t tile, Visit visit) {
+  const uint32_t count = routing.count;
+  const uint64_t total = (Op::kStatic ? Op::kExperts : count) * kUnits;
+  const int first = total * tile / Op::kTasks, end = total * (tile + 1) / Op::kTasks;
+  MPKC_NO_UNROLL
+  for (uint32_t index = Op::kStatic ? 0 : first / kUnits; index < count; ++index) {
+    const Routing::Batch batch = routing.batches[index];
+    const int start = (Op::kStatic ? batch.expert : index) * kUnits;
+    if (start >= end) return;
+    const int from = most(first - start, 0), to = least(end - start, +kUnits);
+    if (from < to && !visit(batch, from, to)) return;
+  }
+}
+
+}  // namespace mpkc

@@ -1,0 +1,253 @@
+// A mixture of experts for 1 to 16 rows. Each chosen expert is one batch, so its weights are read once.
+//
+// The experts' matrices lie one after another, each padded to whole groups. Between the two operators, a row has a slot
+// of Op::kSlotWidth columns for each of its experts, which is already multiplied by that expert's weight.
+#pragma once
+
+#include "device/tasks/gemm/narrow_pass.cuh"
+#include "device/tasks/moe/expert_shares.cuh"
+
+namespace mpkc {
+
+// Routes the rows, and multiplies its share of the chosen experts' gate and up matrices.
+// Op: as for NarrowPass and RowChoice, with kSlotWidth, kTasks, kStatic, kAheadBytes.
+// Operands: as for NarrowPass, and at the end the logits, their bias, and a matrix that is needed soon.
+template <class Op>
+struct ExpertUp {
+  using Pass = NarrowPass<Op>;
+  using ExpertChoice = RowChoice<Op>;
+  static constexpr int kExpertGroups = Op::kSlotWidth * Op::kProducts / kGroupRows;
+
+  static MPKC_DEVICE void load(const Task& task, Loader& loader) {
+    const uint8_t* ahead = static_cast<uint8_t*>(loader.descriptor().operands[kRouterOperand + 2]);
+    const Routing* routing = loader.await_routing(ahead + task.tile * Op::kAheadBytes, Op::kAheadBytes);
+    if (!routing) return;
+    for_each_pass(*routing, task.tile, [&](Routing::Batch batch, int group, int groups) {
+      const uint64_t offset = (batch.expert * kExpertGroups + group) * Pass::kGroupBytes;
+      return Pass::load(loader, operand<uint8_t>(task, 0) + offset, groups);
+    });
+  }
+
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    const int rows = Op::kRows == 1 ? 1 : self.rows();
+    const float gain_bound = Pass::bound_gains(task, self);
+    const Routing& routing = self.shared.routing;
+    route(task, self, rows);
+    float squares[Op::kRows] = {};
+    bool is_first = true;
+    for_each_pass(routing, task.tile, [&](Routing::Batch batch, int group, int groups) {
+      const int column = group * kGroupRows / Op::kProducts, outputs = groups * kGroupRows / Op::kProducts;
+      const auto chose = [&](int row) { return Op::kRows == 1 || batch.rows >> row & 1; };
+      // Where the input stays in scratch, other experts will need the other rows.
+      const auto is_live = [&](int row) { return kBeforeHopper || (Pass::kStagedOnce ? row < rows : chose(row)); };
+      typename Pass::Operands operands[Pass::kItems] = {};
+      int slot = 0;  // with more rows there is no register to find it early
+      Pass::run(task, self, 0, rows, is_live, groups, is_first, gain_bound, squares, [&] {
+        if (!is_first) self.sync();
+        Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+          operands[i].load(task, 0, batch.expert * Op::kSlotWidth + column + at);
+          if (Op::kRows == 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
+        });
+      });
+      Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+        if (!chose(row)) return;
+        if (Op::kRows > 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
+        const float value = Pass::finish(self, row, at, operands[i]) * routing.weights[row][slot];
+        operand(task, 2)[row * Op::kWidth + slot * Op::kSlotWidth + column + at] =
+            ptx::narrow(typename Op::Type{}, value);
+      });
+      is_first = false;
+      return true;
+    });
+  }
+
+ private:
+  template <class Visit>
+  static MPKC_DEVICE void for_each_pass(const Routing& routing, uint32_t tile, Visit visit) {
+    for_each_share<Op, kExpertGroups>(routing, tile, [&](Routing::Batch batch, int first, int end) {
+      MPKC_NO_UNROLL
+      for (int group = first; group < end; group += Pass::kGroups) {
+        if (!visit(batch, group, least(end - group, +Pass::kGroups))) return false;
+      }
+      return true;
+    });
+  }
+
+  // Every task does this for itself, which is quicker than another hand-over. The loader waits for the choice alone, so
+  // the weights come after it.
+  static MPKC_DEVICE void route(const Task& task, Compute& self, int rows) {
+    Routing& routing = self.shared.routing;
+    ExpertChoice choices[ceil_div(Op::kRows, kComputeWarps)] = {};
+    const auto for_own_rows = [&](auto visit) {
+      MPKC_UNROLL
+      for (int i = 0; i < ceil_div(Op::kRows, kComputeWarps); ++i) {
+        if (const int row = i * kComputeWarps + self.warp; row < rows) visit(choices[i], row);
+      }
+    };
+    await_loader(self);
+    self.await_inputs();
+    for_own_rows(
+        [&](ExpertChoice& choice, int row) { choice.load(task.operands[kRouterOperand], false, row, self.lane); });
+    for_own_rows([&](ExpertChoice& choice, int row) {
+      choice.choose(operand<float>(task, kRouterOperand + 1), self.lane);
+      MPKC_UNROLL
+      for (int i = 0; i < ExpertChoice::kWords; ++i) routing.chosen[row][i] = choice.chosen[i];
+    });
+    Op::kRows > 1 ? self.sync() : ptx::sync_warp();
+    if (self.warp == 0) list_batches(task, self, rows);
+    for_own_rows([&](ExpertChoice& choice, int row) {
+      choice.weigh(self.lane, [&](int slot, int, float weight) { routing.weights[row][slot] = weight; });
+    });
+    self.sync();
+  }
+
+  static MPKC_DEVICE void list_batches(const Task& task, Compute& self, int rows) {
+    Routing& routing = self.shared.routing;
+    uint32_t masks[ExpertChoice::kWords] = {}, count = 0;
+    MPKC_UNROLL
+    for (int row = 0; row < Op::kRows; ++row) {
+      MPKC_UNROLL
+      for (int i = 0; i < ExpertChoice::kWords; ++i)
+        masks[i] |= (routing.chosen[row][i] >> self.lane & (row < rows)) << row;
+    }
+    MPKC_UNROLL
+    for (int i = 0; i < ExpertChoice::kWords; ++i) {
+      const uint32_t used = ptx::ballot(masks[i]), place = count + ptx::count_bits(used & ((1u << self.lane) - 1));
+      if (masks[i]) routing.batches[place] = {uint16_t(i * 32 + self.lane), uint16_t(masks[i])};
+      count += ptx::count_bits(used);
+    }
+    publish_batches(task, self, count);
+  }
+};
+
+// Takes its columns of every chosen expert, so all tasks stream the same bytes, and the sum over a row's experts stays
+// in registers. They are added in rising order, and other rows' experts add zeros.
+// Op: as for NarrowPass, where kDepth is an expert's; with kChosen, kSlotWidth, kHasBias.
+// Operands: weights, input, output, the experts' biases, then those of the formula.
+template <class Op>
+struct ExpertDown {
+  using T = typename Op::Type;
+  using Pass = NarrowPass<Op>;
+  static constexpr int kPaddedWidth = round_up(Op::kWidth, kGroupRows);
+
+  static MPKC_DEVICE void load(const Task& task, Loader& loader) {
+    const Routing& routing = loader.routing();
+    const int groups = ceil_div(task.columns, kGroupRows), count = routing.count;
+    MPKC_NO_UNROLL
+    for (int group = 0; group < groups; group += Pass::kGroups) {
+      MPKC_NO_UNROLL
+      for (int index = 0; index < count; ++index) {
+        const uint32_t first = (routing.batches[index].expert * kPaddedWidth + task.column) / kGroupRows + group;
+        if (!Pass::load(loader, operand<uint8_t>(task, 0) + first * Pass::kGroupBytes, groups - group)) return;
+      }
+    }
+  }
+
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    const int rows = Op::kRows == 1 ? 1 : self.rows(), end = task.column + task.columns;
+    self.await_inputs();
+    MPKC_NO_UNROLL
+    for (int column = task.column; column < end; column += Pass::kPassOutputs) {
+      const int outputs = least(end - column, +Pass::kPassOutputs);
+      typename Pass::Operands operands[Pass::kItems] = {};
+      float biases[Pass::kItems] = {}, sums[Pass::kGroups][Pass::kChains][4] = {};
+      Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+        operands[i].load(task, row, column + at);
+        if (Op::kHasBias) biases[i] = bias_of(task, self.shared.routing, row, column + at);
+      });
+      accumulate(task, self, ceil_div(outputs, kGroupRows), sums);
+      self.spare_registers();
+      if (column != int(task.column)) self.sync();  // the last pass's sums have been read
+      Pass::share_partials(self, rows, sums, 1, false, {});
+      self.sync();
+      Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
+        const float product = Pass::total(self, row, at) + biases[i];
+        ptx::store_polled(operand(task, 2) + row * row_stride(Op::kWidth) + column + at,
+                          ptx::narrow(T{}, operands[i].apply(&product)));
+      });
+    }
+  }
+
+ private:
+  static constexpr int kOwnBlocks =
+      Op::kPacked || Pass::kChunks > 1 ? kUnitBlocks : ceil_div(Pass::kBlocks, kComputeWarps);
+  static constexpr int kHalves = Op::kRows > 8 ? 2 : 1;  // a lane has a row in each half of an mma's 16
+  // A unit is a chunk of one expert. The inputs of several are loaded at once, so that they wait for L2 together.
+  static constexpr int kRoundUnits = kBeforeHopper ? 2 / kHalves : Pass::kGroups * kHalves > 4 ? 2 : 4;
+
+  static MPKC_DEVICE float bias_of(const Task& task, const Routing& routing, int row, int column) {
+    float sum = 0;
+    for (uint32_t index = 0, slot = 0; index < routing.count; ++index) {
+      const Routing::Batch batch = routing.batches[index];
+      if (!(batch.rows >> row & 1)) continue;
+      sum += routing.weights[row][slot++] * ptx::widen(T{}, operand(task, 3)[batch.expert * kPaddedWidth + column]);
+    }
+    return sum;
+  }
+
+  // A lane's A fragments of a block. The loads are ordinary ones, so that L1 serves the halves of a sector from one.
+  static MPKC_DEVICE Words4 gather(const uint16_t* slot, int column, bool chose) {
+    const auto pair = [&](int at) -> uint32_t {
+      if (!chose || (Op::kDepth % (kComputeWarps * kOwnBlocks * kBlockColumns) && at >= Op::kDepth)) return 0;
+      const uint32_t bits = *ptx::in_global(reinterpret_cast<const uint32_t*>(slot + at));
+      return Op::kDepth % 2 && at + 1 == Op::kDepth ? bits & 0xFFFF : bits;
+    };
+    return {pair(column), pair(column + 8), pair(column + 16), pair(column + 24)};
+  }
+
+  static MPKC_DEVICE void accumulate(const Task& task, Compute& self, int groups,
+                                     float (&sums)[Pass::kGroups][Pass::kChains][4]) {
+    const Routing& routing = self.shared.routing;
+    const int units = routing.count * Pass::kChunks;
+    int slots[kHalves] = {};
+    MPKC_NO_UNROLL
+    for (int round = 0; round < units; round += kRoundUnits) {
+      self.spare_registers();
+      Words4 inputs[kRoundUnits][kOwnBlocks][2] = {};
+      MPKC_UNROLL
+      for (int i = 0; i < kRoundUnits * kHalves; ++i) {
+        const int unit = round + i / kHalves, half = i % kHalves, row = half * 8 + self.lane / 4,
+                  chunk = unit % Pass::kChunks;
+        const bool chose = unit < units && routing.batches[unit / Pass::kChunks].rows >> row & 1;
+        const uint16_t* slot = operand(task, 1) + (row * Op::kChosen + slots[half]) * Op::kSlotWidth;
+        MPKC_UNROLL
+        for (int b = 0; b < kOwnBlocks; ++b)
+          inputs[i / kHalves][b][half] =
+              gather(slot, block_of(self, chunk, b) * kBlockColumns + self.lane % 4 * 2, chose);
+        slots[half] += chose && chunk == Pass::kChunks - 1;
+      }
+      MPKC_UNROLL
+      for (int i = 0; i < kRoundUnits * Pass::kGroups; ++i) {
+        const int unit = round + i / Pass::kGroups, group = i % Pass::kGroups;
+        if (unit < units && group < groups)
+          multiply(self, unit % Pass::kChunks, inputs[i / Pass::kGroups], sums[group]);
+      }
+    }
+  }
+
+  static MPKC_DEVICE int block_of(const Compute& self, int chunk, int own) {
+    return chunk * Pass::kChunkBlocks + self.warp * kOwnBlocks + own;
+  }
+
+  static MPKC_DEVICE void multiply(Compute& self, int chunk, const Words4 (&inputs)[kOwnBlocks][2],
+                                   float (&sums)[Pass::kChains][4]) {
+    const Page page = self.take_page();
+    Words4 weights[kOwnBlocks] = {};
+    if constexpr (Op::kPacked) {
+      if (block_of(self, chunk, 0) < Pass::kBlocks)
+        Pass::Weights::read(page.data + self.warp * sizeof(PackedUnit), self.lane, self.launch, weights);
+    } else {
+      MPKC_UNROLL
+      for (int b = 0; b < kOwnBlocks; ++b)
+        weights[b] = reinterpret_cast<const Words4*>(page.data)[block_of(self, 0, b) * 32 + self.lane];
+    }
+    self.release_pages(page);
+    MPKC_UNROLL
+    for (int b = 0; b < kOwnBlocks; ++b) {
+      if (Pass::kBlocks % (kComputeWarps * kOwnBlocks) == 0 || block_of(self, chunk, b) < Pass::kBlocks)
+        multiply_pieces<T>(sums[b % Pass::kChains], inputs[b][0], inputs[b][1], weights[b]);
+    }
+  }
+};
+
+}  // namespace mpkc

@@ -1,0 +1,64 @@
+// Tasks that treat each element alone: a generated formula, and the copies from and to the caller's tensors.
+#pragma once
+
+#include "device/tasks/common/formula.cuh"
+#include "device/tasks/generic/frame.cuh"
+
+namespace mpkc {
+
+template <class Visit>
+MPKC_DEVICE void for_each_element(const Task& task, Compute& self, Visit visit) {
+  self.await_inputs();
+  const int elements = (self.row_end(task) - int(task.row)) * int(task.columns);
+  for (int i = self.thread; i < elements; i += kComputeThreads) {
+    visit(task.row + i / task.columns, task.column + i % task.columns);
+  }
+}
+
+// Op: Type, kWidth, kTensors, kVectors, formula(). Operands: output, then those of the formula.
+template <class Op>
+struct Elementwise : LoadsNothing {
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    for_each_element(task, self, [&](int row, int column) {
+      FormulaOperands<Op, 1> operands;
+      operands.load(task, row, column);
+      operand(task, 0)[row * row_stride(Op::kWidth) + column] =
+          ptx::narrow(typename Op::Type{}, operands.apply(nullptr));
+    });
+  }
+};
+
+MPKC_DEVICE uint64_t port_index(const Compute& self, int row, int column, int width) {
+  return (uint64_t(self.step) * self.launch.graphs[self.launch.graph].rows + row) * width + column;
+}
+
+// Op: Type, kWidth, kPort, kFloat. Operands: output.
+template <class Op>
+struct Input : LoadsNothing {
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    const Port port = self.launch.ports[Op::kPort];
+    for_each_element(task, self, [&](int row, int column) {
+      const float value = read_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth));
+      Frame{task, self, row}.row_of<BufferType<Op>, Op::kWidth>(0).store(column, value);
+    });
+  }
+};
+
+// Op: Type, kWidth, kPort, kFloat. Operands: input.
+template <class Op>
+struct Output : LoadsNothing {
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    const Port port = self.launch.ports[Op::kPort];
+    for_each_element(task, self, [&](int row, int column) {
+      const float value = Frame{task, self, row}.row_of<BufferType<Op>, Op::kWidth>(0)[column];
+      write_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth), value);
+    });
+  }
+};
+
+// Passes an event on; normalization inserts these.
+struct Empty : LoadsNothing {
+  static MPKC_DEVICE void run(const Task&, Compute& self) { self.await_inputs(); }
+};
+
+}  // namespace mpkc

@@ -1,0 +1,48 @@
+// LayerNorm or RMSNorm of one row, where no linear task can absorb it.
+#pragma once
+
+#include "device/tasks/common/formula.cuh"
+#include "device/worker/loader.cuh"
+
+namespace mpkc {
+
+// Op: Type, kWidth, kCentered, kEpsilon, kTensors, kVectors, formula() of the normalised value.
+// Operands: input, output, then those of the formula.
+template <class Op>
+struct Norm : LoadsNothing {
+  using T = typename Op::Type;
+
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    self.await_inputs();
+    if (int(task.row) >= self.rows()) return;
+    const int offset = task.row * row_stride(Op::kWidth);
+    const auto input = [&](int column) { return ptx::widen(T{}, operand(task, 0)[offset + column]); };
+
+    // Two passes: the mean of squares minus the squared mean would cancel when the mean is large.
+    const float mean = Op::kCentered ? mean_of(self, 0, input) : 0;
+    const float variance =
+        mean_of(self, 1, [&](int column) { return (input(column) - mean) * (input(column) - mean); });
+    const float scale = ptx::rsqrt(variance + Op::kEpsilon);
+    for (int column = self.thread; column < Op::kWidth; column += kComputeThreads) {
+      FormulaOperands<Op, 2> operands;
+      operands.load(task, task.row, column);
+      const float normalised = (input(column) - mean) * scale;
+      operand(task, 1)[offset + column] = ptx::narrow(T{}, operands.apply(&normalised));
+    }
+  }
+
+ private:
+  template <class Value>
+  static MPKC_DEVICE float mean_of(Compute& self, int slot, Value value) {
+    float sum = 0;
+    for (int column = self.thread; column < Op::kWidth; column += kComputeThreads) sum += value(column);
+    sum = warp_sum(sum);
+    if (self.lane == 0) self.scratch<float>(self.warp)[slot] = sum;
+    self.sync();
+    float total = 0;
+    for (int warp = 0; warp < kComputeWarps; ++warp) total += self.scratch<float>(warp)[slot];
+    return total / Op::kWidth;
+  }
+};
+
+}  // namespace mpkc

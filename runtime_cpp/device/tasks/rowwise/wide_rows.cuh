@@ -1,0 +1,81 @@
+// The tasks of a wide step that take a row at a time: norms, formulas, and the choice of the head's rows.
+#pragma once
+
+#include "device/tasks/common/segments.cuh"
+#include "device/tasks/common/wide.cuh"
+#include "device/worker/loader.cuh"
+
+namespace mpkc {
+
+// Op and operands: as for Norm.
+template <class Op>
+struct WideNorm : LoadsNothing {
+  using T = typename Op::Type;
+
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    for_each_row(task, self, self.rows(), [&](int row) {
+      const auto input = [&](int column) {
+        return load_piece(operand(task, 0) + wide_offset(row, column, Op::kWidth));
+      };
+      const auto mean_of = [&](auto term) {
+        float sum = 0;
+        for_each_piece<Op::kWidth>(self, input, [&](int column, Words4 piece) {
+          MPKC_UNROLL
+          for (int i = 0; i < 8; ++i)
+            sum += Op::kWidth % 8 == 0 || column + i < Op::kWidth ? term(value_at<T>(piece, i)) : 0;
+        });
+        return warp_sum(sum) / Op::kWidth;
+      };
+      const float mean = Op::kCentered ? mean_of([](float x) { return x; }) : 0;
+      const float scale = ptx::rsqrt(mean_of([&](float x) { return (x - mean) * (x - mean); }) + Op::kEpsilon);
+
+      const auto load = [&](int column) { return Loaded{input(column), FormulaPieces<Op, 2>::of(task, row, column)}; };
+      for_each_piece<Op::kWidth>(self, load, [&](int column, const Loaded& loaded) {
+        store_piece(operand(task, 1) + wide_offset(row, column, Op::kWidth), narrow_piece<T>([&](int i) {
+                      const float normalised = (value_at<T>(loaded.input, i) - mean) * scale;
+                      return loaded.operands.apply(i, &normalised);
+                    }));
+      });
+    });
+  }
+
+ private:
+  struct Loaded {
+    Words4 input;
+    FormulaPieces<Op, 2> operands;
+  };
+};
+
+// Op and operands: as for Elementwise.
+template <class Op>
+struct WideElementwise : LoadsNothing {
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    for_each_row(task, self, self.rows(), [&](int row) {
+      MPKC_NO_UNROLL
+      for (int column = self.lane * 8; column < Op::kWidth; column += 256) {
+        const auto operands = FormulaPieces<Op, 1>::of(task, row, column);
+        store_piece(operand(task, 0) + wide_offset(row, column, Op::kWidth),
+                    narrow_piece<typename Op::Type>([&](int i) { return operands.apply(i, nullptr); }));
+      }
+    });
+  }
+};
+
+// Copies the rows that need logits to the front. Op: kWidth. Operands: input, output.
+template <class Op>
+struct Gather : LoadsNothing {
+  static MPKC_DEVICE void run(const Task& task, Compute& self) {
+    const StepPlan& plan = self.shared.plan;
+    for_each_row(task, self, plan.outputs, [&](int output) {
+      const Segment& segment = *segment_of_output(plan, output);
+      const int row = segment.row + segment.rows - segment.outputs + output - segment.output;
+      for_each_piece<Op::kWidth>(
+          self, [&](int column) { return load_piece(operand(task, 0) + wide_offset(row, column, Op::kWidth)); },
+          [&](int column, Words4 piece) {
+            store_piece(operand(task, 1) + wide_offset(output, column, Op::kWidth), piece);
+          });
+    });
+  }
+};
+
+}  // namespace mpkc

@@ -1,0 +1,228 @@
+// The controller: one warp that reads each step's plan, prefetches descriptors, polls events and signals
+// them. The compute warps meanwhile fetch what the next task needs besides its inputs.
+//
+// Ordering. Producer: stores, done barrier, release add. Consumer: acquire load, gate barrier, loads.
+#pragma once
+
+#include "device/arch/copier.cuh"
+#include "device/jit/queues.cuh"
+
+namespace mpkc {
+
+template <bool kHasJit>
+class Controller {
+ public:
+  MPKC_DEVICE Controller(const Launch& launch, Shared& shared)
+      : launch_(launch), shared_(shared), lane_(ptx::thread_index() % 32) {}
+
+  MPKC_DEVICE void run() {
+    for (; begin_step(); ++step_) {
+      if (kHasJit && shared_.jit_pages) {
+        run_with_jit();
+      } else {
+        run_queue();
+      }
+    }
+  }
+
+ private:
+  MPKC_DEVICE bool halted() const { return ptx::flag_peek(&shared_.halted); }
+
+  MPKC_DEVICE uint32_t fetch_word(uint32_t task) const {
+    return ptx::load(reinterpret_cast<const uint32_t*>(launch_.tasks + task) + lane_);
+  }
+  MPKC_DEVICE void publish(uint32_t slot, uint32_t word) {
+    reinterpret_cast<uint32_t*>(&shared_.tasks[slot])[lane_] = word;
+  }
+  // Shares the descriptor in hand and fetches the next. The queue wraps around, as the next step is most likely alike.
+  MPKC_DEVICE void prefetch(uint32_t slot) {
+    publish(slot, word_);
+    word_ = fetch_word(first_ + ahead_);
+    if (++ahead_ == length_) ahead_ = 0;
+  }
+
+  MPKC_DEVICE bool is_ready(const Task& task) const {
+    return task.wait_event == kNone || has_fired(launch_, task.wait_event, task.wait_count, epoch_);
+  }
+
+  MPKC_DEVICE void note(uint64_t TaskTimes::* moment) const {
+    if (!is_traced(launch_, step_) || lane_) return;
+    stamp(launch_, shared_.task_index, moment);
+    launch_.trace[shared_.task_index].worker = ptx::block_index();
+  }
+
+  MPKC_DEVICE void await_task() const {
+    note(&TaskTimes::ready);
+    ptx::sync_warp();
+    ptx::barrier_sync<kDoneBarrier, kControlledThreads>();
+    note(&TaskTimes::ended);
+  }
+
+  MPKC_DEVICE void run_queue() {
+    if (length_ == 0) ptx::barrier_sync<kDoneBarrier, kControlledThreads>();
+    for (uint32_t i = 0; i < length_; ++i, slot_ ^= 1) {
+      const Task& task = shared_.tasks[slot_];
+      prefetch(slot_ ^ 1);
+      const bool triggers = task.trigger_event != kNone;
+      uint32_t* const trigger = launch_.counters + (triggers ? task.trigger_event : 0) * kCounterStride;
+      if (lane_ == 0) {
+        ptx::flag_set(&shared_.task_index, task.index);
+        note(&TaskTimes::begun);
+        if (const uint32_t event = task.wait_event, count = task.wait_count; event != kNone) {
+          wait_until(shared_, [&] { return has_fired(launch_, event, count, epoch_); });
+        }
+      }
+      ptx::sync_warp();
+      ptx::barrier_arrive<kGateBarrier, kControlledThreads>();
+      await_task();
+      jitter(launch_, i);
+      if (lane_ == 0 && triggers && !halted()) ptx::increment_release(trigger);
+      ptx::sync_warp();
+    }
+  }
+
+  // The compute warps get a task only once it is ready, because while they waited they couldn't take a just-in-time
+  // task that it depends on.
+  MPKC_DEVICE void run_with_jit() {
+    WorkerQueue& queue = launch_.jit->workers[ptx::block_index()];
+    if (ptx::block_index() == 0) announce(launch_, launch_.jit_events[launch_.graphs[graph_].end_event], lane_);
+    for (uint32_t left = length_;;) {
+      const uint32_t slot = choose_task(queue, left);
+      if (lane_ == 0) shared_.next_slot = slot;
+      ptx::sync_warp();
+      ptx::barrier_meet<kGateBarrier, kControlledThreads>();
+      if (slot == kNone) return;
+      ptx::barrier_arrive<kGateBarrier, kControlledThreads>();
+      if (slot != kJitSlot) prefetch(slot_ ^= 1), --left;
+
+      const uint32_t event = shared_.tasks[slot].trigger_event;
+      const JitEvent released = launch_.jit_events[event];
+      note(&TaskTimes::begun);
+      await_task();
+      jitter(launch_, left);
+      bool fires = false;
+      if (lane_ == 0 && !halted()) {
+        uint32_t* const counter = launch_.counters + event * kCounterStride;
+        if (released.tasks == 0 || event == launch_.graphs[graph_].end_event) {
+          ptx::increment_release(counter);
+        } else {
+          fires = ptx::increment_acquire_release(counter) == epoch_ * released.trigger_count;
+        }
+      }
+      ptx::sync_warp();
+      if (ptx::ballot(fires)) announce(launch_, released, lane_);
+      if (lane_ == 0 && slot == kJitSlot) {
+        ptx::store_relaxed(&queue.done, jit_taken_);
+        wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.jit_loaded) == jit_taken_; });
+      }
+      ptx::sync_warp();
+    }
+  }
+
+  // The slot of a task that is ready, a just-in-time one first; or kNone once the step has ended.
+  MPKC_DEVICE uint32_t choose_task(const WorkerQueue& queue, uint32_t left) {
+    uint32_t handed = kNone;
+    bool ready = false;
+    if (lane_ == 0) {
+      const Task& task = shared_.tasks[slot_];
+      ptx::flag_set(&shared_.task_index, left ? task.index : kNone);
+      wait_until(shared_, [&] {
+        return (handed = task_in(queue, jit_taken_)) != kNone || (left ? (ready = is_ready(task)) : has_ended(step_));
+      });
+    }
+    ptx::sync_warp();
+    if (ptx::ballot(halted())) return kNone;
+    if ((handed = ptx::shuffle(handed, 0)) == kNone) return ptx::ballot(ready) ? slot_ : kNone;
+    const uint32_t word = fetch_word(handed);
+    // A task of this step would keep it from ending, so after its end this is one of the next.
+    if (ptx::ballot(lane_ == 0 && !left && has_ended(step_))) return kNone;
+    publish(kJitSlot, word);
+    ptx::sync_warp();
+    ++jit_taken_;
+    if (lane_ == 0) {
+      ptx::flag_set(&shared_.task_index, shared_.tasks[kJitSlot].index);
+      ptx::flag_release(&shared_.jit_issued, jit_taken_);
+    }
+    return kJitSlot;
+  }
+
+  // For a decoder, also whether the next plan has been written.
+  MPKC_DEVICE bool has_ended(uint32_t step) const {
+    if (!launch_.total_rows) return ptx::load_acquire(&launch_.signals->plans_written) > step + 1;
+    const GraphView& graph = launch_.graphs[launch_.graph];
+    return step == kNone || has_fired(launch_, graph.end_event, graph.end_count, launch_.epoch + step + 1);
+  }
+
+  // Waits for the previous step to end everywhere, and shares the new plan. False if it has no rows.
+  MPKC_DEVICE bool begin_step() {
+    if (lane_ == 0) {
+      ptx::flag_set(&shared_.task_index, kNone);
+      // A loader with nothing left to load for that step may still be reading its plan.
+      wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.steps_loaded) >= step_; });
+      wait_until(shared_, [&] { return has_ended(step_ - 1); });
+    }
+    ptx::sync_warp();
+    StepPlan& plan = shared_.plan;
+    if (ptx::ballot(halted()) || step_ == launch_.max_steps) {
+      if (lane_ == 0) plan.rows = 0;
+    } else if (!launch_.total_rows) {
+      copy_plan();
+    } else if (lane_ == 0) {
+      const uint32_t rows = launch_.graphs[launch_.graph].rows;
+      plan.rows = least(rows, launch_.total_rows - step_ * rows);
+      plan.graph = launch_.graph, plan.epoch = launch_.epoch + step_ + 1;
+    }
+    ptx::sync_warp();
+    const bool running = plan.rows > 0;
+    if (running && plan.graph != graph_) begin_era();
+    epoch_ = plan.epoch;
+    if (lane_ == 0 && running) ptx::flag_release(&shared_.steps_planned, step_ + 1);
+    if (lane_ == 0 && !running) ptx::flag_set(&shared_.halted, 1), ptx::flag_release(&shared_.era, kNone);
+    ptx::sync_warp();
+    ptx::barrier_meet<kGateBarrier, kControlledThreads>();
+    return running;
+  }
+
+  MPKC_DEVICE void copy_plan() {
+    constexpr int kPieces = sizeof(StepPlan) / sizeof(Words4);
+    static_assert(kPieces > 32 && kPieces <= 64);
+    const Words4* from = reinterpret_cast<const Words4*>(&launch_.signals->plan);
+    Words4* to = reinterpret_cast<Words4*>(&shared_.plan);
+    const Words4 front = ptx::load(from + lane_), back = ptx::load(from + least(32 + lane_, kPieces - 1));
+    to[lane_] = front;
+    if (32 + lane_ < kPieces) to[32 + lane_] = back;
+  }
+
+  // The loader has run ahead into a step of the old graph. What it loaded is dropped, by starting the ring anew.
+  MPKC_DEVICE void begin_era() {
+    graph_ = shared_.plan.graph;
+    const uint32_t* const start = launch_.queue_start + graph_ * launch_.workers + ptx::block_index();
+    first_ = start[0], length_ = start[1] - first_, ahead_ = 0;
+    if (lane_ == 0) {
+      const uint32_t era = shared_.era;
+      ptx::flag_set(&shared_.era, era + 1);
+      const auto stopped = [&](int loader) { return ptx::flag_acquire(&shared_.loaders_stopped[loader]) == era; };
+      const bool idle = wait_until(shared_, [&] { return stopped(0) && (!kHasJit || stopped(1)); });
+      for (int page = 0; idle && page < kRingPages; ++page) {
+        if (era) ptx::mbarrier_invalidate(&shared_.full[page]), ptx::mbarrier_invalidate(&shared_.empty[page]);
+        ptx::mbarrier_init(&shared_.full[page], Copies::kArrivals);
+        ptx::mbarrier_init(&shared_.empty[page], kComputeWarps);
+      }
+      ptx::fence_proxy_async();
+      shared_.era_step = step_, shared_.queue_first = first_, shared_.queue_length = length_;
+      shared_.jit_pages = launch_.graphs[graph_].jit_pages;
+      if (idle) ptx::flag_release(&shared_.era, era + 2);
+    }
+    ptx::sync_warp();
+    if (length_) prefetch(slot_), prefetch(slot_);
+  }
+
+  const Launch& launch_;
+  Shared& shared_;
+  const int lane_;
+  uint32_t step_ = 0, graph_ = kNone, epoch_ = 0;
+  uint32_t first_ = 0, length_ = 0, ahead_ = 0, slot_ = 0, word_ = 0;
+  uint32_t jit_taken_ = 0;
+};
+
+}  // namespace mpkc

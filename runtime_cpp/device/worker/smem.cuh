@@ -1,0 +1,125 @@
+// A worker's shared memory, and the waits on it.
+#pragma once
+
+#include "abi/launch.h"
+#include "device/math.cuh"
+#include "device/worker/trace.cuh"
+
+namespace mpkc {
+
+constexpr int kComputeWarps = 8;
+constexpr int kComputeThreads = 32 * kComputeWarps;
+constexpr int kPageBytes = 16384;
+constexpr int kWarpScratchBytes = 4352;  // 16 rows of 128 activations, padded against bank conflicts
+constexpr int kBlockScratchBytes = 4096;
+
+// The generated source defines the macros. Before Hopper there are no bulk copies, and a thread has 168 registers.
+constexpr bool kBeforeHopper = MPKC_BEFORE_HOPPER;
+constexpr bool kSparesRegisters = MPKC_SPARES_REGISTERS;
+constexpr int kRingPages = (MPKC_SHARED_KB - 51) * 1024 / kPageBytes;
+constexpr int kUsedPages = MPKC_RING_PAGES < kRingPages ? MPKC_RING_PAGES : kRingPages;  // just-in-time tasks use all
+static_assert(kRingPages >= 3 && kRingPages <= kMaxRingPages);
+
+// Named barriers. The controller warp joins the compute warps on the last two.
+constexpr int kStartBarrier = 0, kComputeBarrier = 1, kGateBarrier = 2, kDoneBarrier = 3;
+constexpr int kControlledThreads = kComputeThreads + 32;
+
+constexpr uint32_t kJitSlot = 2;
+
+// Which experts a layer's rows have chosen; see tasks/expert_shares.cuh.
+struct Routing {
+  struct alignas(4) Batch {
+    uint16_t expert;
+    uint16_t rows;  // in a narrow step a bit for each; in a wide one, how many the expert's earlier batches have
+  };
+  uint32_t wanted;  // the loader sets it, and the task that then writes the rest clears it
+  uint32_t count;
+  Batch batches[kMaxExperts + kMaxWideRows * kMaxChosen / kPanelRows];  // by rising expert
+  // In a narrow step.
+  uint32_t chosen[kMaxRows][kMaxExperts / 32];
+  float weights[kMaxRows][kMaxChosen];
+};
+
+// From the loader to the copier; see copier.cuh.
+struct CopyOrder {
+  const uint8_t* from;
+  uint32_t page;  // kNone ends the copier
+  uint32_t bytes;
+  int32_t pieces;
+  uint32_t from_stride, to_stride;
+};
+constexpr uint32_t kCopyOrders = 16;
+static_assert(kCopyOrders > kRingPages);
+
+struct Shared {
+  alignas(128) uint8_t ring[kRingPages][kPageBytes];
+  alignas(128) uint8_t warp_scratch[kComputeWarps][kWarpScratchBytes];
+  alignas(128) uint8_t block_scratch[kBlockScratchBytes];
+  Task tasks[3];  // the queue's running task and its next, alternating; then kJitSlot
+  StepPlan plan;
+  uint64_t full[kRingPages], empty[kRingPages];
+  uint32_t steps_planned, steps_loaded;
+
+  // An era is a run of steps with one graph. Its number is even, and is raised by one to stop the loaders.
+  uint32_t era, era_step;
+  uint32_t queue_first, queue_length, jit_pages;
+  uint32_t loaders_stopped[2];  // the last era that each has left
+
+  uint32_t jit_issued, jit_loaded;
+  uint32_t next_slot;   // in a graph with just-in-time tasks, which of `tasks` runs; kNone ends the step
+  uint32_t task_index;  // what the controller waits for or on
+  uint32_t halted;      // the launch is over, or its deadline has passed
+  Routing routing;
+
+  uint32_t orders_given;
+  CopyOrder orders[kBeforeHopper ? kCopyOrders : 1];
+};
+static_assert(sizeof(Shared) <= MPKC_SHARED_KB * 1024, "the ring and scratch areas exceed what one block may have");
+
+// Every wait in a worker is this loop, and the watchdog (watchdog.cuh) is its deadline. A halted worker
+// falls through its remaining waits rather than leaving, so no warp is stranded at a barrier; it signals
+// nothing, and the host discards what it wrote.
+template <class Ready>
+MPKC_DEVICE bool wait_until(const Shared& shared, Ready ready) {
+  while (__builtin_expect(!ready(), 0)) {
+    if (ptx::flag_peek(&shared.halted)) return false;
+    ptx::spin();
+  }
+  return true;
+}
+
+// The signed difference stays right when the counter wraps around.
+MPKC_DEVICE bool has_fired(const Launch& launch, uint32_t event, uint32_t count, uint32_t epoch) {
+  return int32_t(ptx::load_acquire(launch.counters + event * kCounterStride) - epoch * count) >= 0;
+}
+
+// A place in the ring. Pages are filled and consumed in queue order, so a page is never held for a task behind one
+// that needs it. Just-in-time tasks jump the queue, so they have the ring's last pages to themselves.
+struct RingCursor {
+  uint32_t first = 0, end = kRingPages, page = 0, parity = 0;
+
+  static MPKC_DEVICE RingCursor of(bool jit, uint32_t jit_pages) {
+    const uint32_t border = jit_pages ? kRingPages - jit_pages : kUsedPages;
+    return jit ? RingCursor{border, kRingPages, border} : RingCursor{0, border};
+  }
+  // At most a whole turn.
+  MPKC_DEVICE RingCursor back(uint32_t count) const {
+    count = least(count, end - first);
+    return page >= first + count ? RingCursor{first, end, page - count, parity}
+                                 : RingCursor{first, end, page + end - first - count, parity ^ 1};
+  }
+  MPKC_DEVICE void advance() {
+    if (++page == end) page = first, parity ^= 1;
+  }
+};
+
+// Sleeps at random when the launch has a jitter seed, to shake out missing ordering.
+MPKC_DEVICE void jitter(const Launch& launch, uint32_t salt) {
+  if (__builtin_expect(launch.jitter_seed == 0, 1)) return;
+  uint32_t hash = launch.jitter_seed ^ salt * 0x9E3779B9u ^ uint32_t(ptx::now_ns() >> 5);
+  hash = (hash + ptx::block_index() * 16 + ptx::thread_index() / 32) * 0x85EBCA6Bu;
+  hash = (hash ^ hash >> 15) * 0xC2B2AE35u;
+  if (hash >> 29 == 0) ptx::sleep_ns(hash >> 8 & 0x3FFF);
+}
+
+}  // namespace mpkc

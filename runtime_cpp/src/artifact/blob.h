@@ -1,0 +1,39 @@
+// graph.bin, read and validated.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "abi/blob_format.h"
+
+namespace mpkc {
+
+struct Blob {
+  // Throws unless the file is whole and each index in it is within its table.
+  explicit Blob(const std::string& path);
+
+  const char* text_at(uint32_t offset) const { return &text[offset]; }
+  std::string build_id() const { return {header.build_id, sizeof header.build_id}; }
+  bool is_general() const { return !shapes.empty(); }
+  format::Slice slice_of(size_t piece) const;
+  // Of all that the kernel's compiled sizes must agree with: tiles, operands, buffers and shapes.
+  uint64_t layout_checksum() const;
+  uint32_t max_batch() const;  // the rows of the largest narrow graph
+
+  format::Header header;
+  format::Model model;
+  std::vector<char> text;
+  std::vector<format::Port> ports;
+  std::vector<format::Weight> weights;
+  std::vector<format::Buffer> buffers;
+  std::vector<format::Piece> pieces;
+  std::vector<format::Operator> operators;
+  std::vector<format::Graph> graphs;  // by rising row count, unless it is a general program
+  std::vector<format::Task> tasks;
+  std::vector<format::Event> events;
+  std::vector<format::Shape> shapes;  // [graph][port]
+  format::Split split = {1, 0};
+  std::vector<format::Slice> slices;
+};
+
+}  // namespace mpkc

@@ -1,0 +1,64 @@
+// This rank's place among those of a split model: their symmetric memory, and the launches that they make together.
+#pragma once
+
+#include "src/artifact/blob.h"
+#include "src/distributed/links.h"
+#include "src/distributed/transport.h"
+#include "src/platform/platform.h"
+
+namespace mpkc {
+
+// Where things lie in a rank's symmetric memory, after the Exchange.
+struct SymmetricLayout {
+  explicit SymmetricLayout(const Blob& blob);
+
+  uint64_t page_table, logits, bytes = 0;
+  std::vector<uint64_t> buffers;  // for those of the blob that are symmetric
+};
+
+class Group {
+ public:
+  // Meets the other ranks.
+  Group(const Blob& blob, const mpkc_options& options, uint32_t deadline_ms);
+  ~Group();
+
+  // While they load. The first returns once all have given their number.
+  uint32_t least(uint32_t number, const char* purpose);
+  void map_memory();
+  void keep_alive();
+
+  char* at(uint64_t offset) const { return blocks_[rank] + offset; }
+  // Counts a launch, and gives its arguments.
+  void describe(Launch& launch);
+
+  // For rank 0, which ends a launch only when all others have. Both throw once a rank has failed.
+  void announce(uint32_t max_steps);
+  bool have_finished(bool has_own_finished);
+
+  // Tells the other ranks, and returns the group's first failure. No launch follows it.
+  Error report(const Error& error) { return links_ ? links_->report(error) : error; }
+  Links& links() { return *links_; }
+  // With the others, once rank 0 has closed the links.
+  void finish();
+
+  const uint32_t rank;
+  const SymmetricLayout layout;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  template <class Work>
+  auto bounded(const char* purpose, Work work);
+
+  const format::Split split_;
+  const int device_;
+  const std::chrono::milliseconds deadline_;
+  std::optional<Links> links_;  // unless it runs alone
+  std::shared_ptr<Transport> transport_;
+  platform::Memory stand_ins_;
+  std::vector<char*> blocks_;
+  uint64_t launches_ = 0;
+  std::optional<Clock::time_point> finished_at_;
+};
+
+}  // namespace mpkc

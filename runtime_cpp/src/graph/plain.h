@@ -1,0 +1,32 @@
+// Runs a model that is not a decoder. One launch takes all rows, a step at a time, or a general program's one step.
+#pragma once
+
+#include <mutex>
+
+#include "src/artifact/session.h"
+#include "src/graph/ports.h"
+
+namespace mpkc {
+
+class Plain {
+ public:
+  explicit Plain(Session& session);
+  ~Plain();
+
+  void run(const std::vector<Tensor>& tensors, platform::Stream stream);
+  void enqueue(const std::vector<Tensor>& tensors, platform::Stream stream);
+
+ private:
+  void launch(const Binding& binding, platform::Stream stream, bool wait);
+  void report_failure();
+  volatile uint32_t& failed() const { return *reinterpret_cast<uint32_t*>(failed_.get()); }
+
+  Session& session_;
+  const platform::MappedMemory failed_;
+  std::mutex mutex_;
+  std::vector<uint32_t> epochs_;          // of each graph; empty before the first launch and after a failed one
+  std::optional<platform::Stream> busy_;  // on which a launch may still be running
+  bool recorded_ = false;                 // a CUDA graph may now run the kernel at any time
+};
+
+}  // namespace mpkc

@@ -1,0 +1,86 @@
+// All that the runtime asks of a GPU. src/platform/cuda_platform.cu and emulator/platform.cpp implement it.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "abi/launch.h"
+#include "device/formats/pack.cuh"
+
+namespace mpkc::platform {
+
+using Stream = void*;
+
+struct Properties {
+  std::string name;
+  uint32_t compute_capability;  // 0 for the emulator
+  uint32_t resident_blocks;     // of the megakernel, at one an SM
+  uint64_t free_bytes;
+};
+
+// Makes a device current for the calling thread, until the end of the scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  DeviceScope(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  void* previous_context_ = nullptr;
+  bool restores_ = false;
+};
+
+Properties properties(const Kernel& kernel);
+// Whether tasks can address memory on this DLPack device.
+bool is_local(int device_type, int device_id);
+
+struct Release {
+  void operator()(char* data) const;
+};
+using Memory = std::unique_ptr<char, Release>;
+// The contents are undefined; on the emulator they are NaN.
+Memory allocate(uint64_t bytes);
+
+struct ReleaseMapped {
+  void operator()(char* data) const;
+};
+using MappedMemory = std::unique_ptr<char, ReleaseMapped>;
+// Host memory that a running kernel reads and writes at the same addresses.
+MappedMemory allocate_mapped(uint64_t bytes);
+
+void fill(void* data, uint8_t byte, uint64_t bytes, Stream stream);
+// Both return once the host's memory is free to use.
+void upload(void* to, const void* from, uint64_t bytes, Stream stream);
+void download(void* to, const void* from, uint64_t bytes, Stream stream);
+void synchronize(Stream stream);
+void synchronize_device();
+// Whether work on the stream is being recorded into a CUDA graph, rather than run.
+bool is_capturing(Stream stream);
+
+// Each item of a job of pack.cuh.
+template <class Job>
+void run(const Job& job);
+void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream stream);
+
+// A stream that waits for no other, on which a launch runs while the host goes on. Destroying it waits for that.
+class Background {
+ public:
+  Background();
+  ~Background();
+
+  Stream stream() const;
+  void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments);
+  // Of the last launch, until it has said so once. Throws if the device failed.
+  bool finished();
+  // In place of that, for a launch whose result no longer matters.
+  void await_end();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Between two looks at what the kernel has written. An eager pause keeps the core.
+void pause(bool eager);
+
+}  // namespace mpkc::platform

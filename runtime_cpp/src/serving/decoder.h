@@ -1,0 +1,74 @@
+// A decoder's requests and kept sequences, by the ids that callers know. Any thread may make any call.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+
+#include "src/serving/engine.h"
+
+namespace mpkc {
+
+class Decoder {
+ public:
+  Decoder(Session& session, const mpkc_options& options);
+
+  // With `logits`, device memory, the request writes those of its own tokens there, and generates none.
+  uint64_t submit(const mpkc_request& request, float* logits = nullptr, Purpose purpose = Purpose::kTokens);
+  mpkc_finish poll(uint64_t id, int32_t* tokens, size_t capacity, size_t& count);
+  // `ready` may be null. False if the time ran out.
+  bool wait(const uint64_t* ids, size_t count, uint8_t* ready, uint32_t timeout_ms, uint32_t max_steps);
+  void advance(uint32_t max_steps);
+  // Once it returns, the kernel writes no more of the request's logits.
+  void cancel(uint64_t id);
+
+  uint64_t open_sequence();
+  std::vector<int32_t> sequence_tokens(uint64_t id);
+  void truncate_sequence(uint64_t id, size_t length);
+  void close_sequence(uint64_t id);
+
+  // Throws unless the token is in the vocabulary, or the length within the context.
+  void check_token(int64_t token, const char* role) const;
+  void check_length(size_t length) const;
+  // Throws if the caller's `interrupted` says so.
+  void check_interruption() const { interruption_.check(); }
+
+  int32_t step_rows() const { return engine_.step_rows(); }
+  mpkc_statistics statistics();
+
+ private:
+  using Lock = std::lock_guard<std::mutex>;
+
+  struct Request {
+    std::shared_ptr<Job> job;  // null if there is nothing to compute
+    int32_t delivered;
+    uint64_t sequence;
+    size_t length_before;  // of the sequence
+  };
+  struct Sequence {
+    std::vector<int32_t> tokens;
+    size_t reusable = 0;  // leading tokens that whatever KV the kernel holds of it agrees with
+    uint64_t request = 0;
+  };
+
+  Sampling sampling_of(const mpkc_request& request, Purpose purpose) const;
+  Request& find(uint64_t id);
+  Sequence& find_sequence(uint64_t id, bool idle);
+  bool has_news(uint64_t id) const;
+  std::optional<Error> failure_of(const Job& job) const;
+  void end(uint64_t id, bool failed);
+  // Calls `done` under the lock until it is true.
+  bool repeat_until(const std::function<bool()>& done, uint32_t timeout_ms);
+
+  const Session& session_;
+  const format::Model& model_;
+  const Interruption interruption_;
+  std::mutex mutex_;
+  std::atomic<int> waiters_ = 0;
+  Engine engine_;
+  std::map<uint64_t, Request> requests_;
+  std::map<uint64_t, Sequence> sequences_;
+  uint64_t next_id_ = 1;
+};
+
+}  // namespace mpkc

@@ -1,0 +1,158 @@
+#include "src/serving/engine.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace mpkc {
+namespace {
+
+constexpr uint32_t kDefaultStepsALaunch = 64;
+constexpr size_t kInboxRoom = 1024;  // for arrivals during a launch; any more wait for the next
+
+}  // namespace
+
+Engine::Engine(Session& session, const mpkc_options& options)
+    : session_(session),
+      step_rows_(std::min(options.step_rows ? options.step_rows : kNone, session.blob.graphs.back().rows)),
+      steps_a_launch_(options.steps_a_launch ? options.steps_a_launch : kDefaultStepsALaunch),
+      mailbox_(platform::allocate_mapped(sizeof(Mailbox))),
+      serving_(platform::allocate(sizeof(Serving))),
+      free_pages_(platform::allocate(uint64_t(session.kv_pages()) * 4)) {
+  if (!session.group) {  // which has them in its symmetric memory
+    page_table_ = session.allocate(uint64_t(kSlots) * session.pages_per_slot() * 4);
+    sampled_logits_ = session.allocate(uint64_t(session.blob.max_batch()) * session.blob.model.vocabulary * 4);
+  }
+  new (mailbox_.get()) Mailbox{};
+  mailbox().statistics.free_pages = session.kv_pages();
+}
+
+Engine::~Engine() { publish(mailbox().stop, 1u), publish(mailbox().abort, 1u), ring(); }
+
+std::shared_ptr<Job> Engine::add(const Record& contents, const int32_t* tokens) {
+  const auto job = std::make_shared<Job>(pool_, contents);
+  std::copy_n(tokens, contents.length, tokens_of(job->record));
+  // A launch that has run out of work might or might not see it. So it waits for the next, and requests that are
+  // submitted together to an idle model are always scheduled alike.
+  const auto open = [](const auto& other) { return other->open(); };
+  inbox_open_ = inbox_open_ && mailbox().arrivals < inbox_capacity_ && std::any_of(jobs_.begin(), jobs_.end(), open);
+  jobs_.push_back(job);
+  if (inbox_open_) {
+    inbox()[mailbox().arrivals] = &job->record;
+    publish(mailbox().arrivals, mailbox().arrivals + 1), ring();
+  }
+  return job;
+}
+
+void Engine::raise_order(Job& job, Order order) {
+  if (job.record.order < order) publish(job.record.order, order), ring();
+}
+
+void Engine::cancel(Job& job) {
+  if (job.open()) raise_order(job, Order::kCancel);
+}
+
+void Engine::drop(uint64_t sequence) {
+  for (const auto& job : jobs_) {
+    if (job->record.sequence == sequence) raise_order(*job, Order::kDrop);
+  }
+}
+
+void Engine::collect() {
+  if (!running_) return;
+  try {
+    has_kernel_ended_ = has_kernel_ended_ || background_.finished();
+    const bool failed = has_kernel_ended_ && !acquire(mailbox().ended_well);
+    // Even after a failure of its own, it listens first: another rank's is the likelier cause.
+    const bool ended = session_.group ? session_.group->have_finished(has_kernel_ended_ && !failed) : has_kernel_ended_;
+    if (!ended && !failed) return;
+    if (failed) fail_jobs(session_.read_failure(background_.stream()), false);
+  } catch (const Error& error) {
+    publish(mailbox().abort, 1u), background_.await_end();
+    fail_jobs(error, true);
+  }
+  running_ = inbox_open_ = false;
+}
+
+// The kernel's state is lost, the KV of kept sequences with it. Waiting jobs go on, unless the fault may repeat
+// forever. The ranks of a split model can't start afresh.
+void Engine::fail_jobs(const Error& cause, bool waiting_too) {
+  const Error error = session_.group ? session_.group->report(cause) : cause;
+  const auto started = [](const auto& job) { return job->open() && job->record.stage != Stage::kWaiting; };
+  waiting_too |= session_.group || std::none_of(jobs_.begin(), jobs_.end(), started);
+  for (const auto& job : jobs_) {
+    if (!waiting_too && job->record.stage == Stage::kWaiting) continue;
+    if (job->open()) job->failure.emplace(error);
+    job->record.stage = Stage::kReleased;
+  }
+  last_failure_.emplace(error);
+  afresh_ = true;
+}
+
+void Engine::keep_running(uint32_t max_steps) {
+  collect();
+  if (running_) return;
+  forget_ended_jobs();
+  if (std::none_of(jobs_.begin(), jobs_.end(), [](const auto& job) { return job->open(); })) return;
+  last_failure_.reset();
+  try {
+    launch(max_steps ? max_steps : steps_a_launch_);
+  } catch (const Error& error) {
+    fail_jobs(error, true);
+  }
+}
+
+void Engine::forget_ended_jobs() {
+  const auto ended = [](const auto& job) {
+    return job->record.stage == Stage::kReleased || (job->record.stage == Stage::kWaiting && !job->open());
+  };
+  jobs_.erase(std::remove_if(jobs_.begin(), jobs_.end(), ended), jobs_.end());
+}
+
+void Engine::fill_inbox() {
+  if (inbox_capacity_ < jobs_.size() + kInboxRoom) {
+    inbox_ = platform::allocate_mapped(2 * (jobs_.size() + kInboxRoom) * sizeof(Record*));
+    inbox_capacity_ = 2 * (jobs_.size() + kInboxRoom);
+  }
+  mailbox().arrivals = 0;
+  for (const auto& job : jobs_) {
+    if (job->record.stage == Stage::kWaiting) inbox()[mailbox().arrivals++] = &job->record;
+  }
+}
+
+void Engine::start_afresh() {
+  const auto serving = std::make_unique<Serving>();
+  serving->statistics = mailbox().statistics;
+  serving->statistics.free_pages = session_.kv_pages();
+  std::fill(std::begin(serving->epochs), std::end(serving->epochs), session_.steps_before);
+  std::vector<int32_t> pages(session_.kv_pages());
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  platform::upload(serving_.get(), serving.get(), sizeof(Serving), background_.stream());
+  platform::upload(free_pages_.get(), pages.data(), pages.size() * 4, background_.stream());
+}
+
+void Engine::launch(uint32_t max_steps) {
+  if (session_.group) session_.group->announce(max_steps);
+  fill_inbox();
+  if (afresh_) start_afresh();
+  Launch arguments = session_.prepare_launch(afresh_, background_.stream());
+  arguments.max_steps = max_steps;
+  arguments.serving = reinterpret_cast<Serving*>(serving_.get());
+  arguments.mailbox = &mailbox(), arguments.inbox = inbox();
+  if (!session_.group) {
+    arguments.page_table = reinterpret_cast<int32_t*>(page_table_.get());
+    arguments.sampled_logits = reinterpret_cast<float*>(sampled_logits_.get());
+  }
+  arguments.free_pages = reinterpret_cast<int32_t*>(free_pages_.get());
+  arguments.max_batch = session_.blob.max_batch(), arguments.step_rows = step_rows_;
+  mailbox().ended_well = mailbox().abort = 0;
+  background_.launch(session_.kernel, session_.blocks(), arguments);
+  running_ = inbox_open_ = true, has_kernel_ended_ = afresh_ = false, ++launches_;
+}
+
+Statistics Engine::statistics() const {
+  const Statistics& own = mailbox().statistics;
+  return {acquire(own.steps),     acquire(own.wide_steps), acquire(own.rows),        acquire(own.preemptions),
+          acquire(own.evictions), acquire(own.free_pages), acquire(own.expert_reads)};
+}
+
+}  // namespace mpkc

@@ -1,0 +1,69 @@
+// Keeps a decoder's kernel supplied: passes it requests and orders, and launches it again while there is work.
+//
+// It has no thread of its own, and no call waits for the kernel. The caller serialises them.
+#pragma once
+
+#include "src/artifact/session.h"
+#include "src/serving/records.h"
+
+namespace mpkc {
+
+struct Job {
+  Job(RecordPool& pool, const Record& contents) : pool(pool), record(*pool.take(contents)) {}
+  Job(const Job&) = delete;
+  ~Job() { pool.give_back(&record); }
+
+  bool open() const { return !failure && record.order == Order::kRun && acquire(record.finish) == Finish::kRunning; }
+
+  RecordPool& pool;
+  Record& record;
+  std::optional<Error> failure;  // of the launch that held it
+};
+
+class Engine {
+ public:
+  Engine(Session& session, const mpkc_options& options);
+  ~Engine();
+
+  std::shared_ptr<Job> add(const Record& contents, const int32_t* tokens);
+  void cancel(Job& job);
+  // Frees the KV of a kept sequence.
+  void drop(uint64_t sequence);
+
+  // Notices the end of a launch. A failed one fails its jobs.
+  void collect();
+  // Collects, and launches if there is work and no launch runs. 0 steps mean the default.
+  void keep_running(uint32_t max_steps);
+
+  bool running() const { return running_; }
+  uint64_t launches() const { return launches_; }
+  const std::optional<Error>& last_failure() const { return last_failure_; }
+  int32_t step_rows() const { return step_rows_; }
+  Statistics statistics() const;
+
+ private:
+  void raise_order(Job& job, Order order);
+  void ring() { publish(mailbox().bell, mailbox().bell + 1); }
+  Mailbox& mailbox() const { return *reinterpret_cast<Mailbox*>(mailbox_.get()); }
+  Record** inbox() const { return reinterpret_cast<Record**>(inbox_.get()); }
+  void forget_ended_jobs();
+  void fill_inbox();
+  void start_afresh();
+  void launch(uint32_t max_steps);
+  void fail_jobs(const Error& cause, bool waiting_too);
+
+  Session& session_;
+  const int32_t step_rows_;
+  const uint32_t steps_a_launch_;
+  RecordPool pool_;
+  std::vector<std::shared_ptr<Job>> jobs_;  // that the kernel holds or is still to see, in order of arrival
+  platform::MappedMemory mailbox_, inbox_;
+  platform::Memory serving_, page_table_, free_pages_, sampled_logits_;
+  size_t inbox_capacity_ = 0;
+  bool running_ = false, has_kernel_ended_ = false, inbox_open_ = false, afresh_ = true;
+  uint64_t launches_ = 0;
+  std::optional<Error> last_failure_;
+  platform::Background background_;  // last, so that the kernel has ended before its memory goes
+};
+
+}  // namespace mpkc

@@ -1,0 +1,114 @@
+"""The kernels of other GPUs: they compile, and give the right results where the tests run."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from commands import fail, output_of
+from models import TOLERANCE, Decoder, is_greedy, random_tokens, save_pt2, worst_error
+from sparse_models import SparseDecoder
+
+import mpkc
+from mpkc.codegen import toolchain
+from mpkc.target import choose_target
+
+# Its linears take several chunks and passes, and its heads several pages.
+LARGE = {"vocabulary": 1024, "width": 2048, "hidden": 1200, "layers": 1, "kv_heads": 1, "head_dim": 128}
+
+
+@pytest.fixture(scope="module")
+def large():
+    return Decoder(**LARGE, head_norm=True)
+
+
+@pytest.fixture(scope="module")
+def large_file(large, tmp_path_factory):
+    return save_pt2(large, tmp_path_factory.mktemp("exported"))
+
+
+def stack_and_spills(model, target, folder, **options):
+    mpkc.compile(model, folder, arch=target, random_weights=True, build=False, **options)
+    flags = [toolchain.code_flag(target), "-Isrc/runtime", "-Xptxas=-v", "-cubin"]
+    report = output_of(*toolchain.find_compiler(target), *flags, "src/model.cu", cwd=folder)
+    assert "setmaxnreg" not in report
+    assert "wgmma" not in report  # it would say that they are serialized
+    return tuple(map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill st", report).groups()))
+
+
+@pytest.mark.parametrize(
+    ("target", "weights", "max_batch"),
+    [
+        # sm_86 and sm_89 have the same source.
+        *((target, "plain", 1) for target in ("sm_80", "sm_86", "sm_100a", "sm_120a")),
+        *(pytest.param(target, "packed", 16, marks=pytest.mark.thorough) for target in ("sm_89", "sm_90a", "sm_120a")),
+    ],
+)
+def test_the_kernel_compiles_within_its_registers(target, weights, max_batch, large_file, tmp_path):
+    options = {"max_context": 8, "workers": 32, "max_batch": max_batch, "weights": weights}
+    assert stack_and_spills(large_file, target, tmp_path, **options) == (0, 0)
+
+
+@pytest.mark.parametrize(("target", "max_batch"), [("sm_80", 1), ("sm_86", 16), ("sm_100a", 16), ("sm_120a", 16)])
+@pytest.mark.thorough(every=4)
+def test_experts_of_a_real_size_spill_nothing(target, max_batch, tmp_path):
+    config = json.loads((Path(__file__).parents[2] / "benchmarks/shapes/qwen3-30b-a3b/config.json").read_text())
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    options = {"max_context": 8448, "max_batch": max_batch, "weights": "packed", "tuning": "none"}
+    _, spills = stack_and_spills(model, target, tmp_path / "out", **options)
+    assert spills == 0
+
+
+@pytest.mark.parametrize(("design", "weights"), [("sm_86", "packed"), ("sm_80", "plain"), ("sm_120a", "plain")])
+@pytest.mark.thorough(every=3)
+def test_a_decoder_is_right_with_the_kernel_of(design, weights, arch, large, large_file, tmp_path):
+    folder = mpkc.compile(large_file, tmp_path, arch=f"{design}:{arch}", weights=weights, max_context=600)
+    narrow, wide = [(1, 3), (2, 2), (11, 2)], [(2, 37)]
+    if arch != "host":
+        narrow, wide = [(1, 600), (3, 100), (7, 50), (16, 300)], [(1, 600), (5, 333)]
+    for step_rows, shapes in ((1, narrow), (None, wide)):
+        calm, shaken = (mpkc.load(folder, step_rows=step_rows, fill="nan", jitter_seed=seed) for seed in (0, 1))
+        for shape in shapes:
+            tokens = random_tokens(*shape)
+            logits = calm.run({"input_ids": tokens})["logits"]
+            assert worst_error(logits, large.logits(tokens)) < TOLERANCE["bf16"]
+            assert arch == "host" or (shaken.run({"input_ids": tokens})["logits"] == logits).all()
+
+
+@pytest.mark.parametrize(("design", "launch"), [("sm_86", "aot"), ("sm_100a", "hybrid")])
+@pytest.mark.thorough
+def test_experts_and_long_contexts_are_right_with_the_kernel_of(design, launch, arch, tmp_path):
+    model = SparseDecoder()
+    options = {"max_context": 400, "max_batch": 2, "dtype": "fp16", "workers": 5, "launch": launch}
+    folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", arch=f"{design}:{arch}", **options)
+    ours, (tokens,) = mpkc.load(folder, fill="nan", jitter_seed=1), model.tokens_without_ties(1, 300)
+    with ours.sequence() as sequence:
+        logits = [*sequence.logits(tokens[:-2]), *sequence.logits(tokens[-2:-1]), *sequence.logits(tokens[-1:])]
+    assert worst_error(logits, model.logits([tokens])[0]) < TOLERANCE["fp16"]
+    assert all(map(is_greedy, [model] * 2, [[1], [2]], ours.generate([[1], [2]], 2)))
+
+
+def test_each_gpu_gets_workers_that_it_has(monkeypatch):
+    monkeypatch.setattr("mpkc.target.find_gpu", lambda _: None)
+    chosen = [choose_target(name, None) for name in ("sm_80", "sm_89", "sm_120", "sm_86:sm_90", "sm_86:host")]
+    assert [(own.arch, own.workers, own.compute_capability) for own in chosen] == [
+        ("sm_80", 107, 80),
+        ("sm_89", 57, 89),
+        ("sm_120a", 83, 120),
+        ("sm_86:sm_90a", 128, 90),
+        ("sm_86:host", 4, 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--arch=sm_90a:sm_86"], "sm_86 can't run the kernel of sm_90a"),
+        (["--arch=sm_80:sm_120a"], "sm_120a can't run the kernel of sm_80"),
+        (["--arch=sm_86:"], "choose --arch from"),
+        (["--arch=sm_80", "--launch=hybrid"], "needs sm_90a or sm_100a"),
+    ],
+)
+def test_what_a_gpu_cannot_do_is_refused(options, message, tmp_path):
+    assert message in fail("compile", "absent.pt2", "-o", tmp_path, *options)

@@ -1,0 +1,99 @@
+"""Steps of one row, whose tasks poll their data in place of counters."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from models import Decoder, imported, is_greedy, random_tokens, save_pt2
+from sparse_models import SparseDecoder
+
+import mpkc
+from mpkc import Request, pipeline
+from mpkc.artifact.summary import summarise
+from mpkc.errors import InternalError, NotFiniteError
+from mpkc.ir.tgraph import Event
+from mpkc.passes.tasks.verify import verify_lowered
+from mpkc.target import Target
+
+
+def one_row(graph, workers=5, **options):
+    return pipeline.make_plan(graph, Target("host", workers), "bf16", 1, **options).buckets[0]
+
+
+@pytest.fixture(scope="module")
+def graph(decoder_file):
+    return imported(decoder_file, 8)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5, 40])
+def test_a_dense_decoder_keeps_only_the_events_around_sampling(workers, graph):
+    assert len(one_row(graph, workers).tgraph.events) == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "pollers"),
+    [
+        (lambda: Decoder(layer_norm=True), 1, "-a---" * 2 + "l"),
+        (Decoder, 2, "-al-l" * 2 + "-"),
+        (SparseDecoder, 1, "lal--l" + "lal-" + "l"),
+    ],
+    ids=["LayerNorm", "ranks", "experts"],
+)
+def test_counters_stay_where_a_task_cannot_poll(model, ranks, pollers, tmp_path):
+    bucket = one_row(imported(save_pt2(model(), tmp_path), 8), ranks=ranks)
+    able = [own for own in bucket.graph.operators if own.kind in ("linear", "attention")]
+    assert "".join(own.kind[0] if own.polls else "-" for own in able) == pollers
+
+
+def test_the_verifier_knows_that_a_poll_orders_only_its_data(graph):
+    tgraph = one_row(graph, 40).tgraph
+    tasks, (last, end) = tgraph.tasks, tgraph.events
+    head = {task for task in last.producers if tasks[task].operator == tasks[max(last.producers)].operator}
+    with pytest.raises(InternalError, match="may run before"):
+        verify_lowered(replace(tgraph, events=(Event.between(head, last.consumers), end)))
+    with pytest.raises(InternalError, match="may run before"):
+        verify_lowered(
+            replace(tgraph, tasks=tuple(replace(own, polls=frozenset()) if own.operator == 2 else own for own in tasks))
+        )
+
+    def sharing(task):
+        return replace(
+            task, accesses=tuple(own._replace(buffer=0) if own.buffer == 3 else own for own in task.accesses)
+        )
+
+    with pytest.raises(InternalError, match="not written once"):
+        verify_lowered(replace(tgraph, tasks=tuple(map(sharing, tasks))))
+
+
+def test_a_plan_that_is_not_proved_keeps_its_counters(graph, monkeypatch):
+    monkeypatch.setattr(pipeline, "lower_events", lambda tgraph: replace(tgraph, events=tgraph.events[-1:]))
+    bucket = one_row(graph)
+    assert len(bucket.tgraph.events) > 10
+    assert not bucket.memory.polled
+
+
+def test_polls_and_counters_give_the_same_bits(decoder_file, decoder_folder, compile_model, tmp_path):
+    counted = compile_model(decoder_file, tmp_path, max_context=80, max_batch=1, dtype="fp16", hand_over="operator")
+    assert [bool(summarise(own / "graph.bin")["polled_buffers"]) for own in (decoder_folder, counted)] == [True, False]
+    inputs = {"input_ids": random_tokens(1, 30)}
+    want = mpkc.load(counted, step_rows=1, run_ahead=False).run(inputs)["logits"]
+    for seed in range(3):
+        got = mpkc.load(decoder_folder, step_rows=1, jitter_seed=seed, fill="zero").run(inputs)["logits"]
+        assert np.array_equal(got, want)
+
+
+def test_steps_of_one_row_alternate_with_others_in_one_launch(decoder, decoder_folder):
+    ours, prompts = mpkc.load(decoder_folder, jitter_seed=1), [random_tokens(n) for n in (1, 9, 1)]
+    first, *others = (
+        ours.submit(Request(own, count, ignore_eos=True)) for own, count in zip(prompts, (20, 2, 6), strict=True)
+    )
+    assert all(map(is_greedy, [decoder] * 3, prompts, [own.result() for own in (first, *others)]))
+
+
+@pytest.mark.parametrize("name", ["embedding.weight", "layers.0.k.weight", "layers.0.v.weight", "layers.1.down.weight"])
+def test_the_reserved_nan_in_a_weight_ends_in_an_error(name, decoder, decoder_folder):
+    values = decoder.state_dict()[name].numpy().astype(np.float16)
+    values.view(np.uint16)[5, 3] = 0xFFFF
+    ours = mpkc.load(decoder_folder, weights={name: values}, deadline=1)
+    with pytest.raises(NotFiniteError):
+        ours.generate([[5]], 2)

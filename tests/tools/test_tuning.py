@@ -1,0 +1,123 @@
+"""The search, on whatever times the machine gives or on made-up ones, and the choices that it can make."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import fail, succeed
+from models import TOLERANCE, Decoder, imported, random_tokens, save_pt2, worst_error
+from sparse_models import SparseDecoder
+
+import mpkc
+from mpkc.artifact.folder import read_manifest
+from mpkc.artifact.summary import summarise
+from mpkc.codegen.graph_file import read_graph
+from mpkc.codegen.tuning_file import read_choices, save_choices
+from mpkc.ir.choices import Choices
+from mpkc.pipeline import make_plan
+from mpkc.target import Target
+from mpkc.tools.tune.changes import changes
+from mpkc.tools.tune.trials import Trials
+
+
+@pytest.fixture(scope="module")
+def tunable(compile_model, tmp_path_factory):
+    """No other test has its shapes, so none meets what is saved for it."""
+    folder, model = tmp_path_factory.mktemp("tunable"), Decoder(layers=1, hidden=88)
+    path = save_pt2(model, folder)
+    return path, compile_model(path, folder / "out", max_context=16, max_batch=1, workers=3, tuning="none")
+
+
+def test_changes_that_gain_are_combined_saved_and_reused(tunable, compile_model, tmp_path, monkeypatch):
+    path, folder = tunable
+    # As it is; with counters; with 1, 3 and 4 loads in flight; with the gains together.
+    times = iter([10, 9, 11, 8, 8.5, 7])
+    monkeypatch.setattr(Trials, "_time", lambda self, model: next(times))
+    result = json.loads(succeed("tune", folder, "--vary", "hand_over", "--vary", "loads_in_flight", "--json"))
+    assert [own["error"] for own in result["trials"]] == [0] * 6
+    assert result["best"]["change"] == "all that gained"
+
+    def compiled(**options):
+        own = compile_model(path, tmp_path, build=False, max_context=9, max_batch=1, **options)
+        choices = read_manifest(own)["choices"]
+        return choices["workers"], choices["loads_in_flight"], bool(summarise(own / "graph.bin")["polled_buffers"])
+
+    assert compiled() == compiled(tuning=result["path"]) == (3, 3, False)
+    assert compiled(workers=2, hand_over="data") == (2, 3, True)
+    assert compiled(tuning="none")[1:] == compiled(dtype="fp16")[1:] == (2, True)
+    Path(result["path"]).unlink()
+
+
+def test_a_candidate_with_other_logits_never_wins(tunable, monkeypatch):
+    logits, calls = Trials._logits, iter([1, 1, 1, -1, 1])
+    monkeypatch.setattr(Trials, "_logits", lambda self, model: logits(self, model) * next(calls))
+    report = succeed("tune", tunable[1], "--vary", "loads_in_flight")
+    assert [line.split()[1] for line in report.splitlines() if "differ from the reference" in line] == ["3"]
+    saved = Path(report.split()[-1])
+    assert read_choices(saved).loads_in_flight != 3
+    saved.unlink()
+
+
+@pytest.mark.thorough
+def test_all_choices_at_once_compute_the_same(decoder, decoder_file, compile_model, tmp_path):
+    graph, choices = make_plan(imported(decoder_file, 8), Target("host", 8), "bf16", 1).source, Choices(workers=8)
+    found = list(changes(graph, choices, "bf16", 1, 9))
+    assert {name for name, _ in found} == set(vars(choices))
+    for name, value in found:
+        choices = choices.changed(**{name: value})
+    save_choices(choices.changed(ring_pages=5, attention_spans=1), tmp_path / "choices.json")
+    folder = compile_model(
+        decoder_file, tmp_path / "out", tuning=tmp_path / "choices.json", max_context=600, max_batch=1
+    )
+    assert "#define MPKC_RING_PAGES 5" in (folder / "src/model.cu").read_text()
+    tokens, sequence = random_tokens(600), mpkc.load(folder).sequence()
+    sequence.append(tokens[:-1])
+    assert worst_error(sequence.logits(tokens[-1:]), decoder.logits([tokens])[0, -1:]) < TOLERANCE["bf16"]
+
+
+class Unusual(Decoder):
+    def mlp(self, layer, x):
+        return super().mlp(layer, x.flip(-1).cumsum(-1) / 7)
+
+
+@pytest.mark.parametrize("model", [SparseDecoder, Unusual])
+def test_a_folder_holds_its_graph(model, tmp_path):
+    path = save_pt2(model := model(), tmp_path)
+    folder = mpkc.compile(path, tmp_path / "out", arch="host", dtype="fp16", max_context=8, max_batch=1, build=False)
+    graph = read_graph(folder)
+    assert graph == make_plan(imported(path, 8, dtype="fp16"), Target("host", 4), "fp16", 1).source
+    tokens = model.tokens_without_ties(1, 5) if hasattr(model, "routed") else random_tokens(1, 5)
+    assert (
+        worst_error(graph.evaluate({"input_ids": np.array(tokens[0])})["logits"], model.logits(tokens)[0])
+        < TOLERANCE["fp16"]
+    )
+
+
+def test_a_stored_graph_opens(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "data/format4.json", tmp_path / "operators.json")
+    (tmp_path / "weights.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+    assert [own.kind for own in read_graph(tmp_path).operators] == [
+        "embed",
+        "linear",
+        "attention",
+        *["linear"] * 4,
+        "sample",
+    ]
+
+
+def test_what_cannot_be_tuned_says_why(tunable, tmp_path):
+    path, folder = tunable
+    assert "--vary takes workers, " in fail("tune", folder, "--vary", "speed")
+    assert "--batch must be from 1 to 1" in fail("tune", folder, "--batch", 2)
+    assert "without --tp" in fail(
+        "tune", mpkc.compile(path, tmp_path / "split", tp=2, build=False, max_context=8, max_batch=1, workers=2)
+    )
+    (shutil.copytree(folder, tmp_path / "copy") / "operators.json").write_text('[["Graph", {"ports": 1}]]')
+    assert "operators.json is missing or damaged" in fail("tune", tmp_path / "copy")
+    for text, cause in (('{"choices": {"ring_pages": 2}}', "ring_pages"), ('{"choices": {"x": 1}}', "'x'"), ("{", "")):
+        (tmp_path / "bad.json").write_text(text)
+        message = fail("compile", path, "-o", tmp_path / "out", "--tuning", tmp_path / "bad.json")
+        assert "bad.json is not a result of `mpkc tune`" in message
+        assert cause in message
