@@ -112,6 +112,9 @@ class Graph:
                 "it reads a value that no earlier operator writes": not defined.issuperset(operator.inputs()),
                 "its output is written twice": operator.output in defined,
                 "nothing reads its output": is_inner and not users[operator.output],
+                "its float32 output has a buffer of 16-bit elements": (
+                    self.dtype == "fp32" and is_inner and operator.output.element == "model"
+                ),
                 "it has too many operands": len(operator.operands()) > _runtime.MAX_OPERANDS,
             }
             for fault, found in faults.items():

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <future>
 #include <thread>
@@ -22,15 +24,32 @@ Properties properties(const Kernel&) {
 
 bool is_local(int device_type, int) { return device_type == 1; }
 
-void Release::operator()(char* data) const { std::free(data); }
+// An allocation lies between a header that holds its size and a guard that no task may write.
+constexpr int64_t kHeaderBytes = 256, kGuardBytes = 256;
+constexpr char kUnwritten = char(0xFF);
 
-Memory allocate(uint64_t bytes) {
-  void* data;
-  if (posix_memalign(&data, 256, bytes)) fail(MPKC_OUT_OF_MEMORY, "the emulator can't allocate ", bytes, " bytes");
-  return Memory(static_cast<char*>(std::memset(data, 0xFF, bytes)));
+void Release::operator()(char* data) const {
+  uint64_t bytes;
+  std::memcpy(&bytes, data - kHeaderBytes, sizeof bytes);
+  if (std::count(data + bytes, data + bytes + kGuardBytes, kUnwritten) != kGuardBytes) {
+    std::fputs("mpkc: the kernel wrote past the end of a buffer\n", stderr);
+    std::abort();
+  }
+  std::free(data - kHeaderBytes);
 }
 
-void ReleaseMapped::operator()(char* data) const { std::free(data); }
+Memory allocate(uint64_t bytes) {
+  void* header;
+  if (bytes > UINT64_MAX / 2 || posix_memalign(&header, kHeaderBytes, kHeaderBytes + bytes + kGuardBytes)) {
+    fail(MPKC_OUT_OF_MEMORY, "the emulator can't allocate ", bytes, " bytes");
+  }
+  std::memcpy(header, &bytes, sizeof bytes);
+  char* data = static_cast<char*>(header) + kHeaderBytes;
+  std::memset(data, kUnwritten, bytes + kGuardBytes);
+  return Memory(data);
+}
+
+void ReleaseMapped::operator()(char* data) const { Release()(data); }
 MappedMemory allocate_mapped(uint64_t bytes) { return MappedMemory(allocate(bytes).release()); }
 
 void fill(void* data, uint8_t byte, uint64_t bytes, Stream) { std::memset(data, byte, bytes); }

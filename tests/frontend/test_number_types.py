@@ -16,10 +16,12 @@ import mpkc
 from mpkc.artifact.summary import summarise
 from mpkc.errors import UnsupportedError
 from mpkc.frontend import import_model
+from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.onnx.importer import import_onnx
 from mpkc.frontend.reference import program_outputs
 from mpkc.frontend.torch.pt2 import import_pt2
-from mpkc.pipeline import passes_for, rewrite
+from mpkc.pipeline import make_general_plan, passes_for, rewrite
+from mpkc.target import Target
 
 LEAST = torch.finfo(torch.float32).min
 
@@ -258,3 +260,12 @@ def test_a_float32_head_of_a_bf16_decoder_keeps_its_digits(compile_model, tmp_pa
     for step_rows in (1, None):
         got = mpkc.load(folder, step_rows=step_rows, fill="nan").run({"input_ids": tokens})["logits"]
         assert worst_error(got, model.logits(tokens)) < 0.1
+
+
+def test_a_float32_program_has_buffers_of_four_bytes_an_element(tmp_path):
+    # The cumulative sum has a buffer, which two operators only copy into float32 outputs.
+    model = fixed(lambda self, x: ((y := x.cumsum(0)).flip(0), y.flip(1)), torch.randn(40, 64))
+    graph = lower_general(import_pt2(save_pt2(model, tmp_path)), {}, "fp32", ["fp32"] * 3)
+    memory = make_general_plan([graph], Target("host", 4), "fp32").buckets[0].memory
+    inner = {value: buffer for value, buffer in memory.buffers.items() if not value.port}
+    assert inner and all(memory.row_bytes[buffer] >= 4 * value.size for value, buffer in inner.items())

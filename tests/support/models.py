@@ -186,8 +186,8 @@ def traced(program, *arrays, precise=False):
     return [t.dense(node) for node in program.trace(t, [t.literal(array) for array in arrays])]
 
 
-def imported(path, max_context=None, dims=None):
-    return import_model(str(path), max_context, dims or {}, {}, random_weights=False).graph
+def imported(path, max_context=None, dims=None, dtype=None):
+    return import_model(str(path), max_context, dims or {}, {}, random_weights=False, dtype=dtype).graph
 
 
 def run_plain(ours, x):

@@ -29,7 +29,8 @@ class Precision:
 
     def element(self, node: Node) -> str:
         """The element of the smallest buffer that loses none of the digits that the graph keeps of this value."""
-        return "model" if float_type_of(self.t, node) in (self._graph_type, "bool") else "fp32"
+        is_16_bit = not self.is_fp32 and float_type_of(self.t, node) in (self._graph_type, "bool")
+        return "model" if is_16_bit else "fp32"
 
     def holds(self, weight: Weight) -> bool:
         return not self.is_fp32 and weight.element == self.dtype

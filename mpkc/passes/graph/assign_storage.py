@@ -24,7 +24,7 @@ from mpkc.ops.tokens import Embed
 
 
 def assign_storage(graph: Graph) -> Graph:
-    rounded = _rounded_activations(graph)
+    rounded = set() if graph.dtype == "fp32" else _rounded_activations(graph)
 
     def stored(value: Activation | Constant) -> Activation | Constant:
         return replace(value, element="model") if isinstance(value, Activation) and value in rounded else value
