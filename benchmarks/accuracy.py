@@ -85,11 +85,11 @@ def check(name: str, folder: Any, batch: int, length: int, step_rows: int) -> bo
                 runs.append(ours.run({"input_ids": ids}, outputs={"logits": logits})["logits"])
     in_bf16 = model(ids, use_cache=False).logits
     reference = model.float()(ids, use_cache=False).logits
-    own, theirs = errors(runs[0], reference), errors(in_bf16, reference)
+    our_errors, theirs = errors(runs[0], reference), errors(in_bf16, reference)
     repeats_exactly = all(torch.equal(runs[0], other) for other in runs[1:])
-    shown = (f"{mean:.4f}, {worst:.4f}" for mean, worst in (own, theirs))
+    shown = (f"{mean:.4f}, {worst:.4f}" for mean, worst in (our_errors, theirs))
     print_row(name, batch, length, "wide" if step_rows > 1 else "narrow", *shown, repeats_exactly)
-    return repeats_exactly and all(a <= 2 * b for a, b in zip(own, theirs, strict=True))
+    return repeats_exactly and all(a <= 2 * b for a, b in zip(our_errors, theirs, strict=True))
 
 
 def main() -> int:

@@ -39,7 +39,7 @@ def config_of(name: str, layers: int | None = None) -> dict[str, Any]:
 
 def artifact(name: str, compiled: Path | None, layers: int | None = None, **options: Any) -> Path:
     """Its folder is named after the shape, and the options that aren't the defaults."""
-    given = [str(own) for own in (layers, *options.values()) if own]
+    given = [str(value) for value in (layers, *options.values()) if value]
     folder = (compiled or Path("build")) / "-".join([name, *given])
     if compiled:
         return folder

@@ -93,16 +93,17 @@ def main() -> None:
                 "reduce-overhead": bind(lambda model: torch.compile(model, mode="reduce-overhead")),
             }
             errors = {
-                own: max(float((call() - want).norm() / want.norm()) for _ in range(5)) for own, call in calls.items()
+                method: max(float((call() - want).norm() / want.norm()) for _ in range(5))
+                for method, call in calls.items()
             }
             # They take turns, so that a change in the machine's speed reaches both.
             rounds = [
                 [microseconds(call, waits) for call in calls.values() for waits in (True, False)] for _ in range(ROUNDS)
             ]
         times = [statistics.median(column) for column in zip(*rounds, strict=True)]
-        for own, waiting, queued in zip(calls, times[::2], times[1::2], strict=True):
+        for method, waiting, queued in zip(calls, times[::2], times[1::2], strict=True):
             print(
-                f"{name:8} {options.dtype} {own:16} {waiting:8.1f} {queued:8.1f}   {errors[own]:.1e} from eager",
+                f"{name:8} {options.dtype} {method:16} {waiting:8.1f} {queued:8.1f}   {errors[method]:.1e} from eager",
                 flush=True,
             )
 

@@ -14,7 +14,9 @@ def main() -> None:
     table = next(part for part in section.split("\n\n") if part.startswith("|"))
     titles, _, *cells = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
     rows = [
-        row for own in cells if ((row := dict(zip(titles, own, strict=True)))["Batch"], row["Context"]) == ("1", "128")
+        row
+        for line in cells
+        if ((row := dict(zip(titles, line, strict=True)))["Batch"], row["Context"]) == ("1", "128")
     ]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mpkc", "font.family": "sans-serif"})
     figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")

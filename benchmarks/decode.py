@@ -34,7 +34,8 @@ def main() -> None:
     options = parse_for_gpu(parser)
     sizes = {(options.batch or 1, options.context or 128): NAMES} if options.batch or options.context else SIZES
     folders = {
-        name: [artifact(name, options.compiled, weights=own) for own in (None, "plain")] for name in options.models
+        name: [artifact(name, options.compiled, weights=weights) for weights in (None, "plain")]
+        for name in options.models
     }
     print_heading(
         "Model", "Batch", "Context", "mpkc, ms", "Its range", "TB/s", "Plain", "TB/s", "Tuned PyTorch", "Speed-up"

@@ -17,16 +17,16 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     folder = Path(snapshot_download(parser.parse_args().model, allow_patterns=["*.safetensors"]))
     exact, sizes, escapes = [], [], []
-    for weight in (own for path in folder.glob("*.safetensors") for own in read_weights(path).values()):
+    for weight in (tensor for path in folder.glob("*.safetensors") for tensor in read_weights(path).values()):
         bits = weight.read().astype(DTYPES["BF16"]).reshape(weight.matrix_shape).view(np.uint16)
-        widened, own = _runtime.pack_and_widen(bits)
+        widened, counts = _runtime.pack_and_widen(bits)
         exact.append(np.array_equal(widened, bits))
         if len(weight.shape) > 1:
             sizes.append(bits.size)
-            escapes.append(own)
-    spills = [own > _runtime.MOST_ESCAPES for own in escapes]
+            escapes.append(counts)
+    spills = [counts > _runtime.MOST_ESCAPES for counts in escapes]
     print(f"{sum(exact)} of {len(exact)} tensors come back exactly")
-    print(f"escapes: {sum(own.sum() for own in escapes) / sum(sizes):.4%} of the matrices' weights")
+    print(f"escapes: {sum(counts.sum() for counts in escapes) / sum(sizes):.4%} of the matrices' weights")
     print(f"spills: {sum(map(np.sum, spills)) / sum(map(np.size, spills)):.4%} of their units")
     print(f"in the worst matrix: {max(map(np.mean, spills)):.2%}")
     return 0 if exact and all(exact) else 1

@@ -23,7 +23,7 @@ def main() -> None:
     print_heading("Model", "Tokens", "mpkc, ms", "Its range", "Plain", "Tuned PyTorch, ms", "Times PyTorch's")
     for name in options.models:
         ours, plain = (
-            measure(artifact(name, options.compiled, weights=own), options.context) for own in (None, "plain")
+            measure(artifact(name, options.compiled, weights=weights), options.context) for weights in (None, "plain")
         )
         theirs = milliseconds_a_step(SHAPES / name, 1, options.context, new=options.context)
         torch.cuda.empty_cache()

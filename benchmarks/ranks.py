@@ -60,9 +60,9 @@ def compare(name: str, compiled: Path | None) -> bool:
     distances = [
         np.linalg.norm(two - one, axis=-1) / np.linalg.norm(one, axis=-1) for one, two in zip(*results, strict=True)
     ]
-    for steps, own in zip(batches, distances, strict=True):
-        print_row(name, steps, f"{own.mean():.4f}, {own.max():.4f}")
-    return all(own.max() < MOST_DISTANCE for own in distances)
+    for steps, distance in zip(batches, distances, strict=True):
+        print_row(name, steps, f"{distance.mean():.4f}, {distance.max():.4f}")
+    return all(distance.max() < MOST_DISTANCE for distance in distances)
 
 
 def main() -> int:

@@ -13,7 +13,9 @@ REQUESTS, STEPS = 100, 1000
 def tokens_of(folder: Path) -> list[int]:
     """Random weights give flat distributions, so a logit that changes soon changes a draw."""
     with mpkc.load(folder) as model:
-        runs = (model.stream([own], STEPS, temperature=1.0, seed=own, ignore_eos=True) for own in range(REQUESTS))
+        runs = (
+            model.stream([number], STEPS, temperature=1.0, seed=number, ignore_eos=True) for number in range(REQUESTS)
+        )
         return [token for run in runs for token in run]
 
 

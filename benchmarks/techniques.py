@@ -27,8 +27,8 @@ def milliseconds(folder: Path, run_ahead: bool) -> str:
 def main() -> None:
     options = parse_for_gpu(make_parser(__doc__, MODELS))
     print_heading("Switched off", *options.models)
-    for title, (own, run_ahead) in CASES.items():
-        folders = [artifact(name, options.compiled, **own) for name in options.models]
+    for title, (compile_options, run_ahead) in CASES.items():
+        folders = [artifact(name, options.compiled, **compile_options) for name in options.models]
         print_row(title, *(milliseconds(folder, run_ahead) for folder in folders))
 
 

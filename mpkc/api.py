@@ -66,6 +66,7 @@ def compile(
 ) -> Path:
     """Compiles an .onnx or .pt2 file, or a Hugging Face folder or hub name, and returns the output folder."""
     # Loading and running a compiled model needs none of these.
+    from mpkc.codegen.early_build import EarlyBuild
     from mpkc.codegen.emit import emit
     from mpkc.frontend import import_model
     from mpkc.pipeline import make_general_plan, make_plan
@@ -122,42 +123,45 @@ def compile(
     if not dtype:
         _note_rounding(imported.graph)
     dtype = imported.graph.dtype
-    launch = launch or "aot"  # it measures fastest for every bucket; see docs/performance.md
+    launch = launch or "aot"  # This measures fastest for every bucket; see docs/performance.md.
     key = tuning_key(imported.graph, target.arch, dtype, launch) if imported.graph.is_decoder and tp == 1 else None
     if key and tuning is None:
         choices = saved_choices(key).changed(**asked)
         target = choose_target(arch, choices.workers)
-    if imported.graph.is_general:
-        plan = make_general_plan(
-            imported.graphs, target, dtype, dump, launch=launch, choices=choices, random_weights=random_weights
-        )
-    else:
-        rows = prefill_rows or target.prefill_rows
-        plan = make_plan(
-            imported.graph,
-            target,
-            dtype,
-            max_batch,
-            dump,
-            prefill_rows=rows,
-            launch=launch,
-            balance=balance or "hybrid",
-            ranks=tp,
-            choices=choices,
+    with EarlyBuild(library) as early_build:
+        if imported.graph.is_general:
+            plan = make_general_plan(
+                imported.graphs, target, dtype, dump, launch=launch, choices=choices, random_weights=random_weights
+            )
+        else:
+            rows = prefill_rows or target.prefill_rows
+            plan = make_plan(
+                imported.graph,
+                target,
+                dtype,
+                max_batch,
+                dump,
+                prefill_rows=rows,
+                launch=launch,
+                balance=balance or "hybrid",
+                ranks=tp,
+                choices=choices,
+                random_weights=random_weights,
+                on_kernels=early_build.start if build else lambda _: None,
+            )
+        emit(
+            plan,
+            output,
+            library=library,
+            build=build,
             random_weights=random_weights,
+            dims={name: list(dict.fromkeys(sizes[name] for sizes in imported.sizes)) for name in imported.sizes[0]},
+            stop_tokens=imported.stop_tokens,
+            tokenizer_files=imported.tokenizer_files,
+            notes=imported.notes,
+            facts={"launch": launch, "tuning_key": key},
+            early_build=early_build,
         )
-    emit(
-        plan,
-        output,
-        library=library,
-        build=build,
-        random_weights=random_weights,
-        dims={name: list(dict.fromkeys(own[name] for own in imported.sizes)) for name in imported.sizes[0]},
-        stop_tokens=imported.stop_tokens,
-        tokenizer_files=imported.tokenizer_files,
-        notes=imported.notes,
-        facts={"launch": launch, "tuning_key": key},
-    )
     return output
 
 

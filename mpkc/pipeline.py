@@ -1,18 +1,18 @@
-"""The passes, in order."""
+"""The passes, as one table for each kind of program, and the loops that run them."""
 
 import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial, update_wrapper
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from mpkc import _runtime
 from mpkc.errors import InternalError
-from mpkc.ir.choices import Choices, HandOver
+from mpkc.ir.choices import Choices
 from mpkc.ir.graph import Graph
-from mpkc.ir.plan import Bucket, MemoryPlan, Plan, Stage
+from mpkc.ir.plan import Bucket, Kernels, Plan, Stage, Step, StepConfig
 from mpkc.ir.tgraph import TGraph
 from mpkc.passes.graph.add_sampling import add_sampling
 from mpkc.passes.graph.apply_choices import apply_choices
@@ -25,10 +25,9 @@ from mpkc.passes.graph.make_exact import make_exact
 from mpkc.passes.graph.pack_qkv import pack_qkv
 from mpkc.passes.graph.pack_weights import pack_weights
 from mpkc.passes.graph.place_experts import place_experts
-from mpkc.passes.graph.poll_inputs import poll_inputs
+from mpkc.passes.graph.select_kernels import select_kernels
 from mpkc.passes.graph.shard import shard
 from mpkc.passes.graph.tie_weights import tie_weights
-from mpkc.passes.graph.widen import widen
 from mpkc.passes.tasks.fuse_events import fuse_events
 from mpkc.passes.tasks.infer_dependencies import infer_dependencies
 from mpkc.passes.tasks.linearize import linearize
@@ -41,14 +40,73 @@ from mpkc.passes.tasks.schedule import schedule
 from mpkc.passes.tasks.tile import tile
 from mpkc.passes.tasks.verify import verify, verify_lowered
 from mpkc.support.arrays import ceil_div
-from mpkc.target import Balance, Launch, Target
+from mpkc.target import EMULATOR_WORKERS, Balance, Launch, Target
 
 log = logging.getLogger("mpkc")
 
-GRAPH_PASSES = (tie_weights, fuse_formulas, fuse_norms, pack_qkv, assign_storage, add_sampling, place_experts)
-EXACT_PASSES = (tie_weights, fuse_formulas, pack_qkv, make_exact)
-TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, linearize)
 UNTUNED = Choices()
+# If prefill attention overwrote the projection's input, it would wait for other heads' tiles, through empty tasks.
+PREFILL_REUSE_DELAY = 2
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target = Target("host", EMULATOR_WORKERS)  # noqa: RUF009 (it is frozen)
+    launch: Launch = "aot"
+    balance: Balance = "hybrid"
+    ranks: int = 1
+    choices: Choices = UNTUNED
+    random_weights: bool = False
+
+    @property
+    def whole_events(self) -> bool:
+        return self.choices.hand_over == "operator"
+
+
+class Pass(NamedTuple):
+    """A rewrite of the Graph, the arguments that it takes from the options, and the options under which it runs."""
+
+    rewrite: Callable[..., Graph]
+    arguments: Callable[[Options], tuple[object, ...]] = lambda _: ()
+    when: Callable[[Options], bool] = lambda _: True
+
+
+Table = tuple[Pass, ...]
+
+# This table serves decoders and graphs of rows in 16 bits.
+GRAPH_PASSES: Table = (
+    Pass(tie_weights),
+    Pass(fuse_formulas),
+    Pass(fuse_norms),
+    Pass(pack_qkv),
+    Pass(assign_storage),
+    Pass(add_sampling),
+    Pass(shard, lambda options: (options.ranks, options.whole_events), when=lambda options: options.ranks > 1),
+    Pass(place_experts),
+    Pass(balance_statically, when=lambda options: options.balance == "static"),
+)
+# In float32 they run on generic tasks.
+EXACT_PASSES: Table = (
+    Pass(tie_weights),
+    Pass(fuse_formulas),
+    Pass(pack_qkv),
+    Pass(make_exact),
+)
+# These follow either table. `mpkc tune` runs them again, on the stored result of the earlier passes.
+TUNED_PASSES: Table = (
+    Pass(apply_choices, lambda options: (options.choices,)),
+    Pass(pack_weights, lambda options: (options.choices.weights, options.target.design, options.random_weights)),
+)
+GENERAL_PASSES: Table = (
+    Pass(tie_weights),
+    Pass(fuse_formulas),
+    Pass(fuse_norms),
+    Pass(assign_storage),
+    *TUNED_PASSES,
+    Pass(form_waves, lambda options: (options.target.workers,)),
+)
+# These run on each bucket, after `select_kernels`, memory planning and `tile`, and before `schedule` and `verify`.
+TGRAPH_PASSES = (infer_dependencies, fuse_events, merge_triggers, normalize, linearize)
 
 Dump = Callable[[str, Graph | TGraph], None]
 
@@ -61,7 +119,7 @@ class _Dumps:
         self.operators: dict[str, int] = {}
 
     def __call__(self, name: str, ir: Graph | TGraph) -> None:
-        if isinstance(ir, Graph) and name != "widen":  # which is not on the way to the first bucket
+        if isinstance(ir, Graph) and not name.startswith("rows"):
             self.operators.setdefault(name, len(ir.operators))
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -71,13 +129,38 @@ class _Dumps:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """The passes make millions of objects that live on, and Python's default spends a third of their time on those."""
+    """The passes make many objects that live on, which Python's default collector would visit again and again."""
     thresholds = gc.get_threshold()
     gc.set_threshold(1_000_000, 2, 2)
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def passes_for(graph: Graph) -> Table:
+    """Gives the passes that don't depend on the tuning."""
+    if graph.is_general:
+        return GENERAL_PASSES[: GENERAL_PASSES.index(TUNED_PASSES[0])]
+    return EXACT_PASSES if graph.dtype == "fp32" else GRAPH_PASSES
+
+
+def rewrite(
+    graph: Graph, dump: Dump = lambda *_: None, passes: Table | None = None, options: Options | None = None
+) -> Graph:
+    """Runs a table on an imported Graph."""
+    graph.verify("import")
+    dump("import", graph)
+    return _run(passes_for(graph) if passes is None else passes, graph, options or Options(), dump)
+
+
+def _run(passes: Table, graph: Graph, options: Options, dump: Dump) -> Graph:
+    for function, arguments, when in passes:
+        if when(options):
+            graph = function(graph, *arguments(options))
+            graph.verify(function.__name__)
+            dump(function.__name__, graph)
+    return graph
 
 
 @_rare_collections()
@@ -94,18 +177,17 @@ def make_plan(
     ranks: int = 1,
     choices: Choices = UNTUNED,
     random_weights: bool = False,
+    on_kernels: Callable[[Kernels], None] = lambda _: None,
 ) -> Plan:
+    """Plans a decoder or a graph of rows. `on_kernels` learns which kernels it needs before most tasks are ordered."""
     dump = _Dumps(dump_folder)
-    graph = rewrite(graph, dump, passes_for(graph, dtype, ranks, choices.hand_over))
-    if balance == "static":
-        graph = balance_statically(graph)
-        graph.verify("balance_statically")
-    narrow = _powers_of_two(1, max_batch)
-    # A plain graph's steps are full but for the last, so only a single row needs a bucket of its own.
-    narrow = narrow if graph.is_decoder else sorted({1, narrow[-1]})
-    plan = plan_steps(
-        graph, target, dtype, narrow, prefill_rows, dump, launch=launch, choices=choices, random_weights=random_weights
-    )
+    options = Options(target, launch, balance, ranks, choices, random_weights)
+    graph = rewrite(graph, dump, EXACT_PASSES if dtype == "fp32" else GRAPH_PASSES, options)
+    decode_rows = _powers_of_two(1, max_batch)
+    if not graph.is_decoder:
+        # The steps of a graph of rows are full but for the last, so only a single row needs a bucket of its own.
+        decode_rows = sorted({1, decode_rows[-1]})
+    plan = plan_steps(graph, dtype, decode_rows, prefill_rows, options, dump, on_kernels)
     source = graph if graph.is_decoder and ranks == 1 else None
     return replace(plan, source=source, rewrites=tuple(dump.operators.items()))
 
@@ -113,71 +195,37 @@ def make_plan(
 @_rare_collections()
 def plan_steps(
     graph: Graph,
-    target: Target,
     dtype: str,
-    narrow: Sequence[int],
+    decode_rows: Sequence[int],
     prefill_rows: int,
+    options: Options,
     dump: Dump = lambda *_: None,
-    *,
-    launch: Launch,
-    choices: Choices,
-    random_weights: bool,
+    on_kernels: Callable[[Kernels], None] = lambda _: None,
 ) -> Plan:
-    """From a rewritten Graph, with a bucket for each of the `narrow` row counts."""
-    choices = _completed(choices, target, dtype)
-    graph = _implement(graph, choices, random_weights, dump)
-    polls = graph.is_decoder and narrow[0] == 1 and (choices.hand_over, launch) == ("data", "aot")
+    """Plans a rewritten Graph, with a bucket for each of `decode_rows`, and a decoder's prefill buckets."""
+    options = _completed(options, dtype)
+    graph = _run(TUNED_PASSES, graph, options, dump)
+    configs = [StepConfig(rows) for rows in decode_rows]
+    if graph.is_decoder:
+        configs += _prefill_configs(dtype, min(prefill_rows, decode_rows[-1] * graph.max_context))
+
     buckets, notes = [], []
-    if polls and (first := _polling(graph, target, dump)):
+    may_poll = (
+        graph.is_decoder and decode_rows[0] == 1 and (options.choices.hand_over, options.launch) == ("data", "aot")
+    )
+    if may_poll and (polling := _polling_bucket(graph, options, dump)):
         try:
-            verify_lowered(first.tgraph)
-            buckets.append(first)
+            verify_lowered(polling.tgraph)
+            buckets.append(polling)
         except InternalError as error:
             notes.append(f"steps of one row keep their counters, because without them {error}")
-    forms = [(graph, narrow[len(buckets) :], 0)]
-    if graph.is_decoder:
-        # The tasks for float32 take any number of rows. They compute logits for each, so their steps are kept small.
-        wide, prefill_rows = (graph, _runtime.PANEL_ROWS) if dtype == "fp32" else (widen(graph), prefill_rows)
-        wide.verify("widen")
-        dump("widen", wide)
-        row_counts = _powers_of_two(_runtime.PANEL_ROWS, min(prefill_rows, narrow[-1] * graph.max_context))
-        # If attention overwrote the projection's input, it would wait for other heads' tiles, through empty tasks.
-        forms.append((wide, row_counts, 2))
 
-    for form, own_counts, rest in forms:
-        memory = plan_memory(form, target.workers, rest)
-        for rows in own_counts:
-            tiled = tile(form, memory, rows, target.workers, whole_events=choices.hand_over == "operator")
-            buckets.append(_order(form, memory, tiled, target, launch, dump))
-    return Plan(tuple(buckets), target, dtype, choices, notes=tuple(notes))
-
-
-def _completed(choices: Choices, target: Target, dtype: str) -> Choices:
-    if choices.weights == "packed" and dtype != "bf16":
-        log.warning("only bf16 can be packed, so the %s weights stay plain", dtype)
-    return choices.changed(workers=target.workers, weights=None if dtype == "bf16" else "plain")
-
-
-def _implement(graph: Graph, choices: Choices, random_weights: bool, dump: Dump) -> Graph:
-    graph = apply_choices(graph, choices)
-    graph.verify("apply_choices")
-    graph = pack_weights(graph, choices.weights, random_weights)
-    graph.verify("pack_weights")
-    dump("pack_weights", graph)
-    return graph
-
-
-def _polling(graph: Graph, target: Target, dump: Dump) -> Bucket | None:
-    """The bucket of one row, if its tasks can poll. It is still to be proved safe."""
-    if (form := poll_inputs(graph)) is graph:
-        return None
-    form.verify("poll_inputs")
-    dump("poll_inputs", form)
-    memory = plan_memory(form, target.workers)
-    bucket = _order(form, memory, tile(form, memory, 1, target.workers), target, "aot", dump)
-    tgraph = lower_events(bucket.tgraph)
-    dump("rows1-lower_events", tgraph)
-    return replace(bucket, tgraph=tgraph, stages=(*bucket.stages, Stage.of("lower_events", tgraph)))
+    steps = _select(graph, configs[len(buckets) :], options, dump)
+    if options.launch == "aot":  # Otherwise the source depends on which tasks are left to the schedulers.
+        every_step = (*(bucket.step for bucket in buckets), *steps)
+        on_kernels(Kernels(every_step, options.target, dtype, options.choices, has_jit=False))
+    buckets += [_order(step, options, dump) for step in steps]
+    return Plan(tuple(buckets), options.target, dtype, options.choices, notes=tuple(notes))
 
 
 @_rare_collections()
@@ -193,50 +241,71 @@ def make_general_plan(
 ) -> Plan:
     """A general program has a Graph for each set of sizes, and runs one of them in one step."""
     dump = _Dumps(dump_folder)
-    buckets, choices = [], _completed(choices, target, dtype)
+    options = _completed(Options(target, launch, choices=choices, random_weights=random_weights), dtype)
+    buckets = []
     for graph in graphs:
-        graph = form_waves(_implement(rewrite(graph, dump), choices, random_weights, dump), target.workers)
-        graph.verify("form_waves")
-        dump("form_waves", graph)
-        memory, rows = plan_general_memory(graph), max(operator.output.rows for operator in graph.operators)
-        buckets.append(_order(graph, memory, tile(graph, memory, rows, target.workers), target, launch, dump))
-    return Plan(tuple(buckets), target, dtype, choices, rewrites=tuple(dump.operators.items()))
+        graph = rewrite(graph, dump, GENERAL_PASSES, options)
+        config = StepConfig(max(operator.output.rows for operator in graph.operators))
+        buckets.append(_order(Step(config, graph, plan_general_memory(graph)), options, dump))
+    return Plan(tuple(buckets), target, dtype, options.choices, rewrites=tuple(dump.operators.items()))
 
 
-def passes_for(
-    graph: Graph, dtype: str, ranks: int = 1, hand_over: HandOver = "data"
-) -> Sequence[Callable[[Graph], Graph]]:
-    if ranks > 1:
-        *earlier, last = GRAPH_PASSES
-        return *earlier, update_wrapper(partial(shard, ranks=ranks, whole_events=hand_over == "operator"), shard), last
-    return EXACT_PASSES if dtype == "fp32" and not graph.is_general else GRAPH_PASSES
+def _completed(options: Options, dtype: str) -> Options:
+    if options.choices.weights == "packed" and dtype != "bf16":
+        log.warning("only bf16 can be packed, so the %s weights stay plain", dtype)
+    weights = None if dtype == "bf16" else "plain"
+    return replace(options, choices=options.choices.changed(workers=options.target.workers, weights=weights))
 
 
-def rewrite(
-    graph: Graph, dump: Dump = lambda *_: None, passes: Sequence[Callable[[Graph], Graph]] = GRAPH_PASSES
-) -> Graph:
-    graph.verify("import")
-    dump("import", graph)
-    for step in passes:
-        graph = step(graph)
-        graph.verify(step.__name__)
-        dump(step.__name__, graph)
-    return graph
+def _prefill_configs(dtype: str, max_rows: int) -> list[StepConfig]:
+    if dtype == "fp32":
+        # Generic tasks take any number of tokens. They compute logits for each, so their steps are kept small.
+        return [StepConfig(_runtime.PANEL_ROWS, reuse_delay=PREFILL_REUSE_DELAY)]
+    row_counts = _powers_of_two(_runtime.PANEL_ROWS, max_rows)
+    return [StepConfig(rows, "prefill", reuse_delay=PREFILL_REUSE_DELAY) for rows in row_counts]
 
 
-def _order(graph: Graph, memory: MemoryPlan, tgraph: TGraph, target: Target, launch: Launch, dump: Dump) -> Bucket:
-    log.info("ordering the %d tasks for %d rows", len(tgraph.tasks), tgraph.rows)
+def _select(graph: Graph, configs: Sequence[StepConfig], options: Options, dump: Dump) -> list[Step]:
+    """Buckets that differ only in their size share a Graph and its buffers."""
+    by_kernels: dict[StepConfig, Step] = {}
+    steps = []
+    for config in configs:
+        if (key := replace(config, rows=0)) not in by_kernels:
+            selected = select_kernels(graph, config)
+            selected.verify("select_kernels")
+            dump(f"rows{config.rows}-select_kernels", selected)
+            memory = plan_memory(selected, options.target.workers, config.reuse_delay)
+            by_kernels[key] = Step(config, selected, memory)
+        steps.append(by_kernels[key]._replace(config=config))
+    return steps
+
+
+def _polling_bucket(graph: Graph, options: Options, dump: Dump) -> Bucket | None:
+    """Gives the bucket of one token, if its tasks can poll their inputs. It is still to be proved safe."""
+    (step,) = _select(graph, [StepConfig(1, sync="polling")], options, dump)
+    if not step.memory.polled:
+        return None
+    bucket = _order(step, options, dump)
+    tgraph = lower_events(bucket.tgraph)
+    dump("rows1-lower_events", tgraph)
+    return replace(bucket, tgraph=tgraph, stages=(*bucket.stages, Stage.of("lower_events", tgraph)))
+
+
+def _order(step: Step, options: Options, dump: Dump) -> Bucket:
+    rows, workers = step.config.rows, options.target.workers
+    tgraph = tile(step.graph, step.memory, rows, workers, options.whole_events)
+    log.info("ordering the %d tasks for %d rows", len(tgraph.tasks), rows)
     stages = [Stage.of("tile", tgraph)]
-    for step in TGRAPH_PASSES:
-        tgraph = step(tgraph)
-        stages.append(Stage.of(step.__name__, tgraph))
-        dump(f"rows{tgraph.rows}-{step.__name__}", tgraph)
-    tgraph = schedule(mark_jit(tgraph, launch), target.workers)
-    dump(f"rows{tgraph.rows}-schedule", tgraph)
+    for function in TGRAPH_PASSES:
+        tgraph = function(tgraph)
+        stages.append(Stage.of(function.__name__, tgraph))
+        dump(f"rows{rows}-{function.__name__}", tgraph)
+    tgraph = schedule(mark_jit(tgraph, options.launch), workers)
+    dump(f"rows{rows}-schedule", tgraph)
     verify(tgraph)
-    return Bucket(graph, memory, tgraph, tuple(stages))
+    return Bucket(step.config, step.graph, step.memory, tgraph, tuple(stages))
 
 
 def _powers_of_two(first: int, last: int) -> list[int]:
-    """From `first` to the one that holds `last`."""
+    """Gives the powers from `first` up to the one that holds `last`."""
     return [first << shift for shift in range((ceil_div(last, first) - 1).bit_length() + 1)]

@@ -27,6 +27,7 @@ class Architecture:
     card: str  # that is planned for when none is at hand
     multiprocessors: int
     terabytes_a_second: float  # of its memory, by its data sheet
+    l2_megabytes: int
 
     @property
     def is_before_hopper(self) -> bool:
@@ -46,13 +47,13 @@ class Architecture:
 ARCHITECTURES = {
     own.name: own
     for own in (
-        Architecture("sm_80", 80, 163, "A100", 108, 2.04),
-        Architecture("sm_86", 86, 99, "A10", 72, 0.6),
-        Architecture("sm_89", 89, 99, "L4", 58, 0.3),
-        Architecture("sm_90a", 90, 227, "H100", 132, 3.35),
-        Architecture("sm_100a", 100, 227, "B200", 148, 7.7),
-        Architecture("sm_120a", 120, 99, "RTX 5080", 84, 0.96),
-        Architecture("host", 0, 227, "H100", EMULATOR_WORKERS + 1, 3.35),
+        Architecture("sm_80", 80, 163, "A100", 108, 2.04, 40),
+        Architecture("sm_86", 86, 99, "A10", 72, 0.6, 6),
+        Architecture("sm_89", 89, 99, "L4", 58, 0.3, 48),
+        Architecture("sm_90a", 90, 227, "H100", 132, 3.35, 50),
+        Architecture("sm_100a", 100, 227, "B200", 148, 7.7, 126),
+        Architecture("sm_120a", 120, 99, "RTX 5080", 84, 0.96, 64),
+        Architecture("host", 0, 227, "H100", EMULATOR_WORKERS + 1, 3.35, 50),
     )
 }
 

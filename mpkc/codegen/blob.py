@@ -110,8 +110,8 @@ class _Encoder:
             )
         places = {task: place for place, task in enumerate(tgraph.order)}
         for event in tgraph.events:
-            own = [places[task] for task in event.consumers] or [NONE]
-            self._add("events", trigger_count=len(event.producers), first_task=min(own), last_task=max(own))
+            consumers = [places[task] for task in event.consumers] or [NONE]
+            self._add("events", trigger_count=len(event.producers), first_task=min(consumers), last_task=max(consumers))
         self._add(
             "graphs",
             rows=tgraph.rows,

@@ -11,6 +11,7 @@ from pathlib import Path
 from mpkc import _runtime
 from mpkc.artifact import folder
 from mpkc.codegen import blob, source, toolchain
+from mpkc.codegen.early_build import EarlyBuild
 from mpkc.codegen.graph_file import write_graph
 from mpkc.codegen.report import write_report
 from mpkc.codegen.weights import reuse_weights, write_weights
@@ -33,6 +34,7 @@ def emit(
     weights_from: Path | None = None,
     notes: Sequence[str] = (),
     facts: Mapping[str, object] | None = None,
+    early_build: EarlyBuild | None = None,
 ) -> None:
     """`notes` go into the report, and `facts` into the manifest."""
     arch, ranks = plan.target.arch, plan.graph.ranks
@@ -47,8 +49,8 @@ def emit(
         )
         if plan.source:
             write_graph(scratch, plan.source)
-        variants = source.Variants(plan)
-        source.write_source(scratch, plan, variants, toolchain.one_command(arch, library, ranks))
+        variants = source.Variants(plan.kernels)
+        source.write_source(scratch, plan.kernels, variants, toolchain.one_command(arch, library, ranks))
         sections = blob.encode_sections(plan, variants, placements, stop_tokens)
 
         # The sections hold each weight's checksum, so this covers the weights too.
@@ -67,6 +69,8 @@ def emit(
                 shutil.copyfile(path, scratch / path.name)
         if build:
             log.info("building %s for %s", library, arch)
+            if early_build:
+                early_build.wait()
             toolchain.build_library(scratch, arch, library, ranks)
         manifest = {
             "generator": "mpkc",
@@ -81,7 +85,7 @@ def emit(
             "choices": asdict(plan.choices),
             **(facts or {}),
             "dims": dims or {},
-            "experts": [own.router.experts for own in graphs[0].operators if isinstance(own, ExpertUp)],
+            "experts": [up.router.experts for up in graphs[0].operators if isinstance(up, ExpertUp)],
             "weights": {weight.name: weight.shape for weight in placements},
         }
         folder.publish(scratch, output, manifest)

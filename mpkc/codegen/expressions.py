@@ -56,17 +56,17 @@ class _Printer:
         self.top.lines += [self._view(slot) for slot in sorted(slots | ({0} if function.place else set()))]
         parameters = [
             "const Frame& at",
-            *(f"{_type(own)} {self._name(own, [self.top])}" for own in function.parameters),
+            *(f"{_type(parameter)} {self._name(parameter, [self.top])}" for parameter in function.parameters),
         ]
         if function.lane:
             result, last = "Words4", f"return {self._piece(function.value, function.lane)};"
         elif isinstance(self.operator, Generated) and function.place:
             parameters.insert(1, "const Lanes<kLanes>& lanes")
             inner, place = self.operator.inner, self._offset(0, function.place)
-            both = ", ".join(self._lambda(inner, own, [self.top]) for own in (place, function.value))
+            both = ", ".join(self._lambda(inner, root, [self.top]) for root in (place, function.value))
             result, last = "void", f"lanes.store<{inner.extent}>(x0, {both});"
         elif function.place:
-            both = ", ".join(self._name(own, [self.top]) for own in (self._offset(0, function.place), function.value))
+            both = ", ".join(self._name(root, [self.top]) for root in (self._offset(0, function.place), function.value))
             result, last = "auto", f"return Pending{{x0, {both}}};"
         else:
             result, last = _type(function.value), f"return {self._name(function.value, [self.top])};"
@@ -84,7 +84,7 @@ class _Printer:
         return f"const auto x{slot} = at.{access}<{element}>({slot});"
 
     def _offset(self, slot: int, at: Expr) -> Expr:
-        """Rows of a buffer are padded."""
+        """The offset differs from the index, because the rows of a buffer are padded."""
         tensor = self.tensors[slot]
         if isinstance(tensor, Constant) or tensor.rows <= 1 or tensor.port:
             return at
@@ -127,7 +127,7 @@ class _Printer:
             return f"{'lanes.reduce' if shared else 'reduce_alone'}<{kind}>({self._lambda(variable, body, scopes)})"
         if part.op == "load":
             return f"x{part.detail + 1}[{self._name(self._offset(part.detail + 1, part.args[0]), scopes)}]"
-        names = [self._name(own, scopes) for own in part.args]
+        names = [self._name(argument, scopes) for argument in part.args]
         match part.op:
             case "index":
                 terms = [
@@ -150,9 +150,9 @@ class _Printer:
             case "add" | "sub" | "mul" | "neg" if part.kind == "int":
                 # Unsigned arithmetic wraps around, where a signed overflow would be undefined.
                 return f"int64_t({FUNCTIONS[part.op].cuda.format(*(f'uint64_t({name})' for name in names))})"
-        if not all(own.bounds for own in part.args) or part.kind != "bool":
+        if not all(argument.bounds for argument in part.args) or part.kind != "bool":
             names = [
-                f"int64_t({name})" if own.kind == "int" and own.bounds else name
-                for name, own in zip(names, part.args, strict=True)
+                f"int64_t({name})" if argument.kind == "int" and argument.bounds else name
+                for name, argument in zip(names, part.args, strict=True)
             ]
         return FUNCTIONS[part.op].cuda.format(*names)

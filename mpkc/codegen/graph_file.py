@@ -44,10 +44,12 @@ def write_graph(folder: Path, graph: Graph) -> None:
             )
         if id(value) not in places:
             given = (
-                (own, getattr(value, own.name)) for own in fields(value) if (type(value), own.name) not in _DERIVED
+                (field, getattr(value, field.name))
+                for field in fields(value)
+                if (type(value), field.name) not in _DERIVED
             )
             objects.append(
-                [type(value).__name__, {own.name: encoded(part) for own, part in given if part != own.default}]
+                [type(value).__name__, {field.name: encoded(part) for field, part in given if part != field.default}]
             )
             places[id(value)] = len(objects) - 1
         return {"@": places[id(value)]}
@@ -57,13 +59,13 @@ def write_graph(folder: Path, graph: Graph) -> None:
 
 
 def read_graph(folder: Path) -> Graph:
-    """Its weights are those of the folder."""
+    """The Graph's weights are read from the folder's weights.safetensors."""
     stored = read_weights(folder / "weights.safetensors")
 
     def weight(name: str, **others: Any) -> Weight:
         return Weight(name, source=stored[name].source if name in stored else None, **others)
 
-    makers: dict[str, Any] = {own.__name__: own for own in (*_PARTS, *_subclasses(Operator))}
+    makers: dict[str, Any] = {kind.__name__: kind for kind in (*_PARTS, *_subclasses(Operator))}
     makers |= {"Expr": expression.make, "Weight": weight}
     objects: list[Any] = []
 
@@ -87,5 +89,5 @@ def read_graph(folder: Path) -> Graph:
 
 
 def _subclasses(base: type[object]) -> Iterator[type]:
-    for own in base.__subclasses__():
-        yield from (own, *_subclasses(own))
+    for subclass in base.__subclasses__():
+        yield from (subclass, *_subclasses(subclass))

@@ -17,17 +17,17 @@ from mpkc.ops.wide import Wide
 from mpkc.passes.graph import fuse_formulas, fuse_norms
 
 REPORT = "report.json"
-MOST_TEXT = 2000  # characters of an operator's IR
+MOST_TEXT = 2000  # An operator's IR is cut to this many characters.
 
 
 def write_report(folder: Path, plan: Plan, build_id: str, notes: Sequence[str]) -> None:
-    experts = [own for own in plan.graph.operators if isinstance(own, ExpertLinear)]
+    experts = [linear for linear in plan.graph.operators if isinstance(linear, ExpertLinear)]
     report = {
         "build_id": build_id,
         "notes": [*notes, *plan.notes],
         "rewrites": dict(plan.rewrites),
         "expert_bytes_a_row": sum(
-            own.streamed.size_in_bytes * own.router.chosen // own.router.experts for own in experts
+            linear.streamed.size_in_bytes * linear.router.chosen // linear.router.experts for linear in experts
         ),
         "graphs": [
             {"passes": [stage._asdict() for stage in bucket.stages], "operators": _operators(bucket)}
@@ -46,7 +46,8 @@ def _operators(bucket: Bucket) -> list[dict[str, Any]]:
         entries.append(
             {
                 "traits": ", ".join(operator.traits()),
-                "not_fused": _obstacle(operator, users, [operators[own] for own in inputs], bucket.graph) or "",
+                "not_fused": _obstacle(operator, users, [operators[producer] for producer in inputs], bucket.graph)
+                or "",
                 "ir": str(operator)[:MOST_TEXT],
                 "inputs": inputs,
             }
@@ -57,7 +58,7 @@ def _operators(bucket: Bucket) -> list[dict[str, Any]]:
 def _obstacle(
     operator: Operator, users: Mapping[Activation, list[Operator]], producers: list[Operator], graph: Graph
 ) -> str | None:
-    """Why light work has tasks of its own."""
+    """Says why a norm or elementwise operator has tasks of its own instead of being fused."""
     if isinstance(operator, Norm):
         if isinstance(operator, Wide):
             return "with many rows, each tile of a linear would compute it again"

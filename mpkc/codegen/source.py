@@ -14,7 +14,7 @@ from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import FormulaOperator, Operator
-from mpkc.ir.plan import Plan
+from mpkc.ir.plan import Kernels
 from mpkc.ops.generated import ExpressionOperator
 from mpkc.support.files import ASSETS
 
@@ -34,13 +34,13 @@ class Variant:
 class Variants:
     """Numbers the distinct instantiations, after the empty task."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.dtype = plan.dtype
+    def __init__(self, kernels: Kernels) -> None:
+        self.dtype = kernels.dtype
         self.numbers: dict[Variant, int] = {}
         self.of_operator = [
-            [self._number(op, *extent) for op, extent in zip(own.graph.operators, extents, strict=True)]
-            for own in plan.buckets
-            for extents in [own.graph.extents(own.tgraph.rows, plan.target.workers)]
+            [self._number(op, *extent) for op, extent in zip(step.graph.operators, extents, strict=True)]
+            for step in kernels.steps
+            for extents in [step.graph.extents(step.config.rows, kernels.target.workers)]
         ]
 
     def _number(self, operator: Operator, rows: int, workers: int) -> int:
@@ -83,7 +83,7 @@ def render(template: str, **context: object) -> str:
     return environment.get_template(f"{template}.j2").render(context)
 
 
-def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> None:
+def write_source(folder: Path, kernels: Kernels, variants: Variants, command: str) -> None:
     """Everything that the library is built from, but its build id."""
     runtime = ASSETS / "runtime_cpp"
     for part in ("abi", "device", "emulator", "src"):
@@ -94,17 +94,17 @@ def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> 
         "model.cu",
         variants=variants.numbers,
         headers=headers,
-        dtype=plan.dtype,
+        dtype=kernels.dtype,
         command=command,
-        design=plan.target.design,
-        ring_pages=plan.choices.ring_pages,
-        is_decoder=plan.graph.is_decoder,
-        is_split=plan.graph.ranks > 1,
-        has_jit=any(bucket.tgraph.jit for bucket in plan.buckets),
+        design=kernels.target.design,
+        ring_pages=kernels.choices.ring_pages,
+        is_decoder=kernels.graph.is_decoder,
+        is_split=kernels.graph.ranks > 1,
+        has_jit=kernels.has_jit,
     )
     (folder / "src/model.cu").write_text(model)
     (folder / "src/runtime.cu").write_text(
-        render("runtime.cu", has_nvshmem=needs_nvshmem(plan.target.arch, plan.graph.ranks))
+        render("runtime.cu", has_nvshmem=needs_nvshmem(kernels.target.arch, kernels.graph.ranks))
     )
 
 

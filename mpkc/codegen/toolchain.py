@@ -67,16 +67,16 @@ def one_command(arch: str, library: str, ranks: int) -> str:
     return " ".join([compiler, *flags, *SOURCES, "-o", library])
 
 
-def build_library(folder: Path, arch: str, library: str, ranks: int = 1) -> int:
-    """Returns how many sources were not in the cache."""
+def build_library(folder: Path, arch: str, library: str | None, ranks: int = 1) -> int:
+    """Returns how many sources were not in the cache. Without a library, it only fills the cache, ahead of a build."""
     compiler = find_compiler(arch)
     headers, libraries = _nvshmem_flags(find_nvshmem()) if needs_nvshmem(arch, ranks) else ([], [])
     return _runtime.build_library(
         folder=str(folder),
         compile=[*compiler, *_compile_flags(arch), *headers],
         link=[*compiler, *_link_flags(arch), *libraries],
-        sources=SOURCES,
+        sources=SOURCES if library else SOURCES[:-1],  # The build id is known last.
         include_folders=INCLUDE_FOLDERS,
-        output=library,
+        output=library or "",
         cache=str(cache_folder()),
     )

@@ -20,7 +20,7 @@ CHUNK_ELEMENTS = 1 << 23
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a weight is in the file, or how it is filled at random."""
+    """A weight has a place in the file, or a distribution from which it is filled at load."""
 
     dtype: str
     file_offset: int = 0
@@ -30,7 +30,7 @@ class Placement:
 
 
 def write_weights(path: Path, graphs: Sequence[Graph], dtype: str, random: bool) -> dict[Weight, Placement]:
-    gains = {gain for graph in graphs for operator in graph.operators for gain in operator.gains()}
+    norm_weights = {vector for graph in graphs for operator in graph.operators for vector in operator.gains()}
     constants = list(dict.fromkeys(constant for graph in graphs for constant in graph.constants()))
     tables = {piece.weight for constant in constants if constant.kind == "table" for piece in constant.pieces}
     placements = {}
@@ -38,16 +38,16 @@ def write_weights(path: Path, graphs: Sequence[Graph], dtype: str, random: bool)
         is_matrix = min(constant.rows, constant.columns) > 1 or constant.kind == "matrix"
         for piece in constant.pieces:
             deviation = (piece.slice or constant).columns ** -0.5 if is_matrix else 0.1
-            own = constant.element if constant.borrowed else "fp32" if piece.weight in tables else dtype
-            placements[piece.weight] = Placement(own, mean=float(constant in gains), deviation=deviation)
+            element = constant.element if constant.borrowed else "fp32" if piece.weight in tables else dtype
+            placements[piece.weight] = Placement(element, mean=float(constant in norm_weights), deviation=deviation)
     stored = [weight for weight in placements if (weight.derived or not random) and not weight.borrowed]
-    # The wider type first keeps every tensor aligned.
+    # Writing the wider type first keeps every tensor aligned.
     stored.sort(key=lambda weight: placements[weight].dtype != "fp32")
     with path.open("wb") as file:
         file.write(make_header({w.name: (STORED_TYPES[placements[w].dtype], w.shape) for w in stored}))
         for weight in stored:
-            own, offset = placements[weight].dtype, file.tell()
-            placements[weight] = Placement(own, offset, _copy(weight, STORED_TYPES[own], file))
+            element, offset = placements[weight].dtype, file.tell()
+            placements[weight] = Placement(element, offset, _copy(weight, STORED_TYPES[element], file))
     return placements
 
 
@@ -63,7 +63,7 @@ def reuse_weights(path: Path, graphs: Sequence[Graph], folder: Path) -> dict[Wei
 
 
 def _copy(weight: Weight, dtype: np.dtype[Any], file: BinaryIO) -> int:
-    """Returns the checksum."""
+    """Appends the weight to the file, and returns its checksum."""
     values = weight.read().reshape(-1)
     checksum = 0
     for first in range(0, len(values), CHUNK_ELEMENTS):

@@ -10,22 +10,24 @@ from mpkc.support.arguments import require_range
 
 HandOver: TypeAlias = Literal["data", "tile", "operator"]
 Weights: TypeAlias = Literal["auto", "plain", "packed"]
-LEAST_RING_PAGES = 5  # a wide linear holds four as a fifth loads
+LEAST_RING_PAGES = 5  # A prefill linear holds four stages of the ring while a fifth loads.
 MOST_PASS_GROUPS = 8
 
 
 @dataclass(frozen=True)
 class Choices:
-    """The last two are for the linears of each shape, such as "4096x12288"."""
+    """The keys of `pass_groups` and `tiles` are the shapes of linears, such as "4096x12288"."""
 
-    workers: int | None = None  # as many as suit the GPU
+    workers: int | None = None  # None takes as many as suit the GPU.
     weights: Weights = "auto"
     hand_over: HandOver = "data"
     loads_in_flight: int = 2
     ring_pages: int = _runtime.MAX_RING_PAGES
-    attention_spans: int = 4  # the fewest pages of KV that are worth a task of their own
-    pass_groups: Mapping[str, int] = field(default_factory=dict)  # the most groups of 8 weight rows in a pass
-    tiles: Mapping[str, int] = field(default_factory=dict)  # the most in a narrow step
+    attention_spans: int = 4  # Split-KV gives a task at least this many pages.
+    pass_groups: Mapping[str, int] = field(
+        default_factory=dict
+    )  # A pass takes at most this many groups of 8 weight rows.
+    tiles: Mapping[str, int] = field(default_factory=dict)  # A decode linear has at most this many tiles.
 
     def __post_init__(self) -> None:
         if self.hand_over not in get_args(HandOver):
@@ -44,6 +46,7 @@ class Choices:
     def changed(self, **changes: Any) -> "Choices":
         """None changes nothing, and a mapping adds its entries."""
         merged: dict[str, Any] = {
-            name: {**getattr(self, name), **own} if isinstance(own, Mapping) else own for name, own in changes.items()
+            name: {**getattr(self, name), **value} if isinstance(value, Mapping) else value
+            for name, value in changes.items()
         }
-        return replace(self, **{name: own for name, own in merged.items() if own is not None})
+        return replace(self, **{name: value for name, value in merged.items() if value is not None})

@@ -29,8 +29,8 @@ class Expr:
     args: tuple["Expr", ...] = field(repr=False)
     detail: Any
     kind: Kind
-    bounds: tuple[int, int] | None  # the least and the greatest value
-    free: frozenset["Expr"] = field(repr=False)  # the variables that it depends on
+    bounds: tuple[int, int] | None  # An integer lies between these, inclusive.
+    free: frozenset["Expr"] = field(repr=False)  # The value depends on these variables.
 
     @property
     def extent(self) -> int:
@@ -46,9 +46,9 @@ _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
 def make(op: str, args: Iterable[Expr], detail: Any, kind: Kind, bounds: tuple[int, int] | None = None) -> Expr:
     args = tuple(args)
-    key = op, args, repr(detail), kind  # the text tells -0.0 from 0.0, and makes NaN equal to itself
+    key = op, args, repr(detail), kind  # The text tells -0.0 from 0.0, and makes NaN equal to itself.
     if (found := _interned.get(key)) is None:
-        free = frozenset[Expr]().union(*(own.free for own in args)) - set(args[:1] if op == "reduce" else ())
+        free = frozenset[Expr]().union(*(argument.free for argument in args)) - set(args[:1] if op == "reduce" else ())
         found = _interned[key] = Expr(op, args, detail, kind, bounds, free)
         if op == "variable":
             object.__setattr__(found, "free", frozenset([found]))
@@ -76,11 +76,11 @@ def call(function: str, *args: Expr) -> Expr:
     if function == "where":
         condition, *args = cast(args[0], "bool"), *args[1:]  # type: ignore[assignment]
         if condition.op == "literal" or args[0] is args[1]:
-            kind = max((own.kind for own in args), key=list(_TYPES).index)
+            kind = max((argument.kind for argument in args), key=list(_TYPES).index)
             return cast(args[condition.op == "literal" and not condition.detail], kind)
     result = FUNCTIONS[function].kind
-    common = "float" if result == "float" else max((own.kind for own in args), key=list(_TYPES).index)
-    converted = [cast(own, common) for own in args]
+    common = "float" if result == "float" else max((argument.kind for argument in args), key=list(_TYPES).index)
+    converted = [cast(argument, common) for argument in args]
     divides = function in ("floor_div", "trunc_div", "mod", "fmod") and common != "float"
     if divides and not (converted[1].op == "literal" and converted[1].detail):
         converted[1] = make("nonzero", converted[1:], None, common)
@@ -88,7 +88,7 @@ def call(function: str, *args: Expr) -> Expr:
 
 
 def parts_of(roots: Iterable[Expr]) -> list[Expr]:
-    """Each once, after its own parts."""
+    """Gives each subexpression once, after its arguments."""
     found: dict[Expr, None] = {}
     pending = [(root, False) for root in roots][::-1]
     while pending:
@@ -96,24 +96,24 @@ def parts_of(roots: Iterable[Expr]) -> list[Expr]:
         if is_ready:
             found[part] = None
         elif part not in found:
-            pending += [(part, True), *((own, False) for own in reversed(part.args))]
+            pending += [(part, True), *((argument, False) for argument in reversed(part.args))]
     return list(found)
 
 
 def has_checks(roots: Iterable[Expr]) -> bool:
-    """Whether values can make it fail at run time."""
+    """Tells whether an index can be out of range at run time."""
     return any(part.op in ("checked", "nonzero") for part in parts_of(roots))
 
 
 def work_of(roots: Iterable[Expr], loops: Iterable[Expr]) -> int:
-    """About how many operations it takes in all. A part counts for every value of `loops` and of its own variables."""
+    """Estimates the operations. A part counts once for every value of `loops` and of its own variables."""
     outer = frozenset(loops)
-    sizes = ([own.extent for own in part.free | outer] for part in parts_of(roots) if part.bounds is None)
-    return sum(int(np.prod(own, dtype=float)) for own in sizes)
+    sizes = ([variable.extent for variable in part.free | outer] for part in parts_of(roots) if part.bounds is None)
+    return sum(int(np.prod(extents, dtype=float)) for extents in sizes)
 
 
 def evaluate(root: Expr, given: Mapping[Expr | str, Array], read: Callable[[int, Array], Array]) -> Array:
-    """In float64. The arrays of the variables broadcast against one another, and each reduction adds a first axis."""
+    """Computes in float64. The variables' arrays broadcast together, and each reduction adds a first axis."""
     rank = max((value.ndim for value in given.values()), default=0)
     known: dict[Expr, Array] = {}
 
@@ -127,7 +127,7 @@ def evaluate(root: Expr, given: Mapping[Expr | str, Array], read: Callable[[int,
         if part in given or part.op == "given":
             return given[part if part in given else part.detail]
         if part.op != "reduce":
-            values = [of(own) for own in part.args]
+            values = [of(argument) for argument in part.args]
             return read(part.detail, values[0]) if part.op == "load" else _apply(part, values)
         variable, body = part.args
         steps = np.arange(variable.extent).reshape(variable.extent, *[1] * rank)

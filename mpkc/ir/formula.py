@@ -13,7 +13,7 @@ from mpkc.support.arrays import Array
 
 @dataclass(frozen=True)
 class Product:
-    """What the operator itself computed for this element: a dot product, or a normalised value."""
+    """This stands for what the operator computed before its epilogue: a dot product, or a normalised value."""
 
     index: int = 0
 
@@ -35,7 +35,7 @@ PRODUCT = Product()
 
 
 def walk(formula: Formula) -> Iterator[Formula]:
-    """Every part, after its own parts."""
+    """Yields every part of the formula, after its arguments."""
     if isinstance(formula, Call):
         for argument in formula.arguments:
             yield from walk(argument)
@@ -57,7 +57,7 @@ def substitute(formula: Formula, replacements: Mapping[Formula, Formula]) -> For
 
 
 def without_vector(formula: Formula, function: str) -> tuple[Formula, Constant | None]:
-    """If the formula ends by adding a vector or multiplying by one, what comes before that, and the vector."""
+    """If the formula ends by adding or multiplying a vector, gives the rest of the formula and that vector."""
     if isinstance(formula, Call) and formula.function == function:
         rest, vector = sorted(formula.arguments, key=lambda argument: isinstance(argument, Constant))
         if isinstance(vector, Constant):

@@ -15,8 +15,8 @@ from mpkc.support.arrays import Array
 class Function:
     numpy: Callable[..., Any]
     cuda: str
-    kind: Literal["bool", "float"] | None = None  # of its result, unless that is its arguments'
-    rounds: bool = False  # so it leaves integers as they are
+    kind: Literal["bool", "float"] | None = None  # None gives the result its arguments' kind.
+    rounds: bool = False  # A rounding leaves integers as they are.
 
     @property
     def arity(self) -> int:
@@ -38,7 +38,7 @@ def _through(dtype: Any, wide: Any) -> Callable[[Array], Array]:
     return lambda x: np.asarray(x).astype(wide).astype(dtype).astype(np.asarray(x).dtype)
 
 
-# The functions that give a value the digits of a narrow type, by the name of that type.
+# These functions give a value the digits of a narrow type, by the name of that type.
 ROUNDINGS = {"bfloat16": "round_bf16", "float16": "round_fp16"}
 WRAPPINGS = {dtype: f"wrap_{dtype}" for dtype in ("int8", "uint8", "int16", "uint16", "int32", "uint32")}
 

@@ -17,13 +17,13 @@ from mpkc.support.arrays import Array
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output: any leading dimensions, then `row_shape`. In a general program there are none of those."""
+    """An input or output has any leading dimensions and then `row_shape`. In a general program it has only those."""
 
     name: str
     is_output: bool
     row_shape: tuple[int, ...]
-    element: str | None = None  # in a general program; as for an Activation
-    is_changed: bool = False  # an input that is written in place
+    element: str | None = None  # Only a general program's ports have one. It is as for an Activation.
+    is_changed: bool = False  # The program writes to this input in place.
 
 
 class Share(NamedTuple):
@@ -34,12 +34,12 @@ class Share(NamedTuple):
 @dataclass(frozen=True)
 class Graph:
     operators: tuple[Operator, ...]
-    ports: tuple[Port, ...]  # the inputs, then the outputs
-    max_context: int = 0  # of a decoder
-    shares: tuple[Share, ...] = ()  # of a general program's operators, once they are in waves
-    ranks: int = 1  # that each run it
-    dtype: str = "bf16"  # the element of the activations and weights that have the model's type
-    # In a graph of rows, the number of leading dimensions in the model's own inputs, and what their sizes must meet.
+    ports: tuple[Port, ...]  # The inputs come before the outputs.
+    max_context: int = 0  # Only a decoder has a context.
+    shares: tuple[Share, ...] = ()  # `form_waves` gives each operator of a general program one.
+    ranks: int = 1  # Every tensor-parallel rank runs this same Graph.
+    dtype: str = "bf16"  # Activations and weights whose element is "model" have this type.
+    # The inputs of a graph of rows have this many leading dimensions, whose sizes must meet the conditions.
     leading_rank: int = 0
     conditions: tuple[Term, ...] = ()
 
@@ -48,7 +48,7 @@ class Graph:
         return self.ports[0].element is not None
 
     def extents(self, rows: int, workers: int) -> list[tuple[int, int]]:
-        """The rows and the workers of each operator."""
+        """Gives the number of rows and of workers for each operator."""
         counts = [share.workers for share in self.shares] or [workers] * len(self.operators)
         return [(operator.output.rows or rows, count) for operator, count in zip(self.operators, counts, strict=True)]
 
@@ -78,7 +78,7 @@ class Graph:
         return list(dict.fromkeys(piece.weight for constant in self.constants() for piece in constant.pieces))
 
     def values(self, feeds: Mapping[str, Array]) -> dict[Activation, Array]:
-        """What each operator computes, in float64. Inputs that come in rows have one leading dimension."""
+        """Computes each operator's output in float64. Inputs that come in rows have one leading dimension."""
         values = {
             value: np.reshape(feeds[value.port.name], (1, -1))
             for value in self.users()
@@ -89,16 +89,20 @@ class Graph:
         return values
 
     def evaluate(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs, and the inputs that it changes."""
+        """Computes the outputs, and the inputs that the program changes in place."""
         values = self.values(feeds)
         ports = [port for port in self.ports if port.is_output or port.is_changed]
         if self.is_general:
-            written = {own.output.port.name: values[own.output] for own in self.operators if own.output.port}
+            written = {
+                operator.output.port.name: values[operator.output]
+                for operator in self.operators
+                if operator.output.port
+            }
             return {port.name: written.get(port.name, np.empty(0)).reshape(port.row_shape) for port in ports}
         results = [
-            values[own.output]
-            for own in self.operators
-            if own.output not in own.operands() and own.output.element != "none"
+            values[operator.output]
+            for operator in self.operators
+            if operator.output not in operator.operands() and operator.output.element != "none"
         ]
         return {port.name: rows.reshape(-1, *port.row_shape) for port, rows in zip(ports, results, strict=True)}
 

@@ -19,7 +19,7 @@ def bounds_of(index: Expr) -> tuple[int, int]:
 
 
 def split(index: Expr) -> tuple[list[tuple[Expr, int]], int]:
-    """Its atoms with their factors, and its offset."""
+    """Gives the atoms of a sum with their factors, and its constant offset."""
     return (
         (list(zip(index.args, index.detail[0], strict=True)), index.detail[1])
         if index.op == "index"
@@ -30,15 +30,15 @@ def split(index: Expr) -> tuple[list[tuple[Expr, int]], int]:
 def total(terms: Terms, offset: int = 0) -> Expr:
     factors: Counter[Expr] = Counter()
     for index, factor in terms:
-        atoms, own = split(index)
-        offset += own * factor
+        atoms, term_offset = split(index)
+        offset += term_offset * factor
         for atom, inner in atoms:
             factors[atom] += inner * factor if bounds_of(atom) != (0, 0) else 0
     for atom, factor in factors.items():
         if atom.op == "remainder" and factor:
             whole, size = atom.args[0], atom.detail
             if factors[upper := quotient(whole, size)] == factor * size:
-                others = [(own, times) for own, times in factors.items() if own not in (atom, upper)]
+                others = [(other, times) for other, times in factors.items() if other not in (atom, upper)]
                 return total([*others, (whole, factor)], offset)
     kept = sorted(((atom, factor) for atom, factor in factors.items() if factor), key=lambda term: -term[1])
     if len(kept) == 1 and (kept[0][1], offset) == (1, 0):
@@ -64,7 +64,7 @@ def loop_variable(name: str, extent: int) -> Expr:
 
 
 def _divided(index: Expr, size: int) -> tuple[Expr, Expr]:
-    """(q, r) with index = q * size + r, where r is never negative and has only the atoms that size doesn't divide."""
+    """Gives (q, r) with index = q * size + r, where r >= 0 has only the atoms that size doesn't divide."""
     atoms, offset = split(index)
     rest = [(atom, factor) for atom, factor in atoms if factor % size]
     carried = (bounds_of(total(rest))[0] + offset) // size
@@ -73,7 +73,7 @@ def _divided(index: Expr, size: int) -> tuple[Expr, Expr]:
 
 
 def _common_factor(index: Expr, size: int) -> tuple[int, Expr, Expr] | None:
-    """(g, q, r) with index = q * g + r and r below g, for a g that divides size."""
+    """Gives (g, q, r) with index = q * g + r and r below g, for a g that divides size."""
     for step in sorted({math.gcd(factor, size) for _, factor in split(index)[0]} - {1, size}, reverse=True):
         upper, lower = _divided(index, step)
         if bounds_of(lower)[1] < step:
@@ -116,13 +116,13 @@ def clamped(index: Expr, size: int) -> Expr:
 
 
 def within(value: Expr, size: int) -> Expr:
-    """A place that needs no check: where it is outside the axis, nothing uses the result."""
+    """Gives a place that needs no check: where it is outside the axis, nothing uses the result."""
     value = constant(value.detail) if value.op == "literal" else value
     return clamped(value, size) if value.bounds else make("clamp", [value], size, "int", (0, size - 1))
 
 
 def checked(value: Expr, size: int) -> Expr:
-    """A place along an axis. A negative one counts from the end, and one outside it is an error at run time."""
+    """Gives a place along an axis. A negative one counts from the end, and one outside is a run-time error."""
     value = constant(value.detail) if value.op == "literal" else value
     if value.bounds and -size <= value.bounds[0] and value.bounds[1] < size:
         return remainder(value, size)
@@ -130,7 +130,7 @@ def checked(value: Expr, size: int) -> Expr:
 
 
 def unless_refused(place: Expr, target: Expr) -> Expr:
-    """Where to store, or -1 if the check of a place fails, so that the caller's tensor loses nothing."""
+    """Gives where to store, or -1 if the check of a place fails, so that the caller's tensor loses nothing."""
     if place.op != "checked":
         return target
     value, size = place.args[0], place.detail
@@ -144,7 +144,7 @@ def below(index: Expr, limit: int) -> Expr:
 
 
 def flat(at: Sequence[Expr], shape: Sequence[int]) -> Expr:
-    return total((own, math.prod(shape[axis + 1 :])) for axis, own in enumerate(at))
+    return total((position, math.prod(shape[axis + 1 :])) for axis, position in enumerate(at))
 
 
 def unflat(index: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
@@ -156,6 +156,6 @@ def reshaped(at: Sequence[Expr], shape: Sequence[int], other: Sequence[int]) -> 
 
 
 def is_run(index: Expr, lane: Expr) -> bool:
-    """Whether the index starts at a multiple of the variable's extent, and rises with it by one."""
+    """Tells whether the index starts at a multiple of the variable's extent, and rises with it by one."""
     start = total([(index, 1), (lane, -1)])
     return lane not in start.free and remainder(start, lane.extent) is ZERO

@@ -1,7 +1,7 @@
-"""All that the passes decided."""
+"""The results of the passes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mpkc.ir.choices import Choices
 from mpkc.ir.graph import Graph
@@ -13,12 +13,12 @@ from mpkc.target import Target
 @dataclass(frozen=True, eq=False)
 class MemoryPlan:
     buffers: dict[Activation, int]
-    row_bytes: tuple[int, ...]  # of each buffer; in a general program, all its bytes
+    row_bytes: tuple[int, ...]  # These are each buffer's bytes for one token, or in a general program all its bytes.
     polled: frozenset[int] = frozenset()
 
 
 class Stage(NamedTuple):
-    """What a pass left of a tGraph."""
+    """The size of a tGraph after one pass."""
 
     name: str
     tasks: int
@@ -30,26 +30,72 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bucket:
-    """What runs a step of up to `tgraph.rows` rows."""
+class StepConfig:
+    """Selects the kernels of the bucket that runs steps of up to `rows` tokens.
 
+    Decode kernels fuse norms into their matmuls and keep activations row-major, and prefill kernels keep them in
+    panels. A task waits for an event's counter, or polls its input data. A buffer is not reused by the `reuse_delay`
+    operators that follow its last reader.
+    """
+
+    rows: int
+    kernels: Literal["decode", "prefill"] = "decode"
+    sync: Literal["counters", "polling"] = "counters"
+    reuse_delay: int = 0
+
+
+class Step(NamedTuple):
+    """A bucket before it is cut into tasks."""
+
+    config: StepConfig
+    graph: Graph
+    memory: MemoryPlan
+
+
+@dataclass(frozen=True)
+class Bucket:
+    config: StepConfig
     graph: Graph
     memory: MemoryPlan
     tgraph: TGraph
     stages: tuple[Stage, ...]
 
+    @property
+    def step(self) -> Step:
+        return Step(self.config, self.graph, self.memory)
+
 
 @dataclass(frozen=True)
-class Plan:
-    buckets: tuple[Bucket, ...]  # by rising row count, or one for each of a general program's sizes
+class Kernels:
+    """The part of a plan that the CUDA source depends on."""
+
+    steps: tuple[Step, ...]
     target: Target
     dtype: str
     choices: Choices
-    source: Graph | None = None  # before those were applied, if it can be tuned
-    rewrites: tuple[tuple[str, int], ...] = ()  # each pass over the Graph, and the operators that it left
-    notes: tuple[str, ...] = ()  # why a faster form wasn't taken
+    has_jit: bool
 
     @property
     def graph(self) -> Graph:
-        """That of narrow steps. Wide ones use the same weights and caches."""
+        return self.steps[0].graph
+
+
+@dataclass(frozen=True)
+class Plan:
+    buckets: tuple[Bucket, ...]  # They rise in size. A general program has one for each of its sets of sizes.
+    target: Target
+    dtype: str
+    choices: Choices
+    source: Graph | None = None  # A model that can be tuned keeps its Graph from before the choices were applied.
+    rewrites: tuple[tuple[str, int], ...] = ()  # Each pass over the Graph has its name and the operators that it left.
+    notes: tuple[str, ...] = ()  # These say why a faster form wasn't taken.
+
+    @property
+    def graph(self) -> Graph:
+        """The first bucket's Graph. The others use the same weights and KV caches."""
         return self.buckets[0].graph
+
+    @property
+    def kernels(self) -> Kernels:
+        has_jit = any(bucket.tgraph.jit for bucket in self.buckets)
+        return Kernels(tuple(bucket.step for bucket in self.buckets), self.target, self.dtype, self.choices, has_jit)

@@ -24,3 +24,19 @@ def _mapped(part: Any, convert: Callable[[Activation | Constant], Activation | C
     if is_dataclass(part) and not isinstance(part, Expr | type):
         return replace(part, **{field.name: _mapped(getattr(part, field.name), convert) for field in fields(part)})
     return part
+
+
+def without_names(operator: T) -> tuple[T, dict[Activation, Activation]]:
+    """Gives a stand-in that is equal for the operators of equal layers, and the activation behind each of its own."""
+    stand_ins: dict[Activation, Activation] = {}
+    constants: dict[Constant, int] = {}
+
+    def anonymous(value: Activation | Constant) -> Activation | Constant:
+        if isinstance(value, Activation):
+            return stand_ins.setdefault(value, replace(value, name=str(len(stand_ins))))
+        # The first piece tells how the constant is stored, and the others only say where its rows come from.
+        piece = value.pieces[0]
+        number = constants.setdefault(value, len(constants))
+        return replace(value, pieces=(replace(piece, weight=replace(piece.weight, name=str(number))),))
+
+    return map_values(operator, anonymous), {stand_in: value for value, stand_in in stand_ins.items()}

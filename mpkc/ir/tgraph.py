@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-import networkx as nx
-
 from mpkc.ir.regions import Access, Region, TaskSet, earlier_conflicts
 
 # A task that lists a layer's chosen experts keeps that list in its worker, for a task that follows it there.
@@ -21,23 +19,22 @@ class Exchange(NamedTuple):
     puts: bool
 
 
-@dataclass(frozen=True)
-class Task:
-    operator: int | None = None  # an empty task has none
+class Task(NamedTuple):
+    operator: int | None = None  # An empty task has none.
     tile: int = 0
-    region: Region = Region(0, 0, 0, 0)  # noqa: RUF009 (a tuple)
+    region: Region = Region(0, 0, 0, 0)
     cost: int = 0
     accesses: tuple[Access, ...] = ()
     data_dependent: bool = False
     pooled: bool = False
-    wave: int | None = None  # the tasks of one wave should run on different workers
+    wave: int | None = None  # The tasks of one wave should run on different workers.
     routing: Routing | None = None
     exchange: Exchange | None = None
-    polls: frozenset[int] = frozenset()  # the buffers that it reads until they have been written
+    polls: frozenset[int] = frozenset()  # The task reads these buffers until they have been written.
 
 
 class Event(NamedTuple):
-    """Fires when all its producers have run. It stands for every pair of a producer and a consumer."""
+    """An event fires when all its producers have run. It stands for every pair of a producer and a consumer."""
 
     producers: frozenset[int]
     consumers: frozenset[int]
@@ -47,32 +44,19 @@ class Event(NamedTuple):
         return Event(frozenset(producers), frozenset(consumers))
 
 
-# Tasks are nodes by their index.
-Node: TypeAlias = int | Event
-
-
 @dataclass(frozen=True)
 class TGraph:
     rows: int
-    tasks: tuple[Task, ...]  # in program order, then the empty ones
+    tasks: tuple[Task, ...]  # They are in program order, and the empty ones come last.
     events: tuple[Event, ...] = ()
-    pairs: int = 0  # of tasks that must be ordered
-    direct_pairs: int = 0  # those that no other path implies
-    order: tuple[int, ...] = ()  # of the tasks, once linearized; the last event then ends the step
-    jit: frozenset[int] = frozenset()  # the tasks that schedulers hand out at run time
-    workers: tuple[int | None, ...] = ()  # of each other task, once scheduled
-
-    def network(self) -> "nx.DiGraph[Node]":
-        """The bipartite graph."""
-        network: nx.DiGraph[Node] = nx.DiGraph()
-        network.add_nodes_from(range(len(self.tasks)))
-        for event in self.events:
-            network.add_edges_from((task, event) for task in sorted(event.producers))
-            network.add_edges_from((event, task) for task in sorted(event.consumers))
-        return network
+    pairs: int = 0  # This many pairs of tasks must be ordered.
+    direct_pairs: int = 0  # This many of those are implied by no other path.
+    order: tuple[int, ...] = ()  # `linearize` sets it, and adds a last event that ends the step.
+    jit: frozenset[int] = frozenset()  # Schedulers hand these tasks out at run time.
+    workers: tuple[int | None, ...] = ()  # `schedule` gives every other task a worker.
 
     def queues(self) -> list[list[int]]:
-        """The tasks of each worker that has any, in the order in which it runs them."""
+        """Gives the tasks of each worker that has any, in the order in which it runs them."""
         queues = defaultdict(list)
         for task in self.order:
             if task not in self.jit:
@@ -80,7 +64,7 @@ class TGraph:
         return list(queues.values())
 
     def conflicts(self) -> list[TaskSet]:
-        """For each task, those that must run before it."""
+        """Gives, for each task, the tasks that must run before it."""
         return earlier_conflicts([(task.operator, task.accesses) for task in self.tasks])
 
     def __str__(self) -> str:

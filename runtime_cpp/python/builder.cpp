@@ -119,7 +119,7 @@ int build(const BuildJob& job) {
     running.push_back(std::async(std::launch::async, [=] { produce(object, compile, folder, {"-c", source}); }));
   }
   for (std::future<void>& one : running) one.get();
-  produce(folder / job.output, job.link, folder, objects);
+  if (!job.output.empty()) produce(folder / job.output, job.link, folder, objects);
   return running.size();
 }
 

@@ -20,7 +20,7 @@ from mpkc.ir.values import Constant
 from mpkc.ops.all_reduce import Put, RankSum
 from mpkc.ops.generated import Generated
 from mpkc.passes.tasks.verify import verify
-from mpkc.pipeline import make_plan, passes_for, rewrite
+from mpkc.pipeline import Options, make_plan, rewrite
 from mpkc.target import Target
 
 TOKENS = torch.randint(8, 50, (1, 9), generator=torch.Generator().manual_seed(0))
@@ -71,7 +71,7 @@ def logits_of_all_ranks(graph):
 
 
 def split(graph, ranks):
-    return rewrite(graph, passes=passes_for(graph, "bf16", ranks))
+    return rewrite(graph, options=Options(ranks=ranks))
 
 
 def matrix_elements(graph):
@@ -142,7 +142,7 @@ def test_inboxes_are_reused_only_when_every_rank_has_read_them(name, inboxes, ex
         tasks = bucket.tgraph.tasks
         assert len({task.exchange.inbox for task in tasks if task.exchange}) == inboxes
         fewer = (
-            replace(own, exchange=(ex := own.exchange) and ex._replace(inbox=ex.inbox % (inboxes - 1))) for own in tasks
+            own._replace(exchange=(ex := own.exchange) and ex._replace(inbox=ex.inbox % (inboxes - 1))) for own in tasks
         )
         with pytest.raises(InternalError, match="may overwrite what another rank has not read"):
             verify(replace(bucket.tgraph, tasks=tuple(fewer)))

@@ -20,7 +20,7 @@ from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.onnx.importer import import_onnx
 from mpkc.frontend.reference import program_outputs
 from mpkc.frontend.torch.pt2 import import_pt2
-from mpkc.pipeline import make_general_plan, passes_for, rewrite
+from mpkc.pipeline import make_general_plan, rewrite
 from mpkc.target import Target
 
 LEAST = torch.finfo(torch.float32).min
@@ -46,7 +46,7 @@ def reference(program, path, x):
 
 def stored_results(path, feeds, dtype=None, dims=None):
     graph = import_model(str(path), None, dims or {}, {}, False, dtype).graph
-    graph = rewrite(graph, passes=passes_for(graph, graph.dtype))
+    graph = rewrite(graph)
     names = (port.name for port in graph.ports if not port.is_output)
     return list(evaluate_as_stored(graph, dict(zip(names, map(np.asarray, feeds), strict=True))).values())
 

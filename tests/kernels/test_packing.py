@@ -1,5 +1,7 @@
 """Weights in 12 bits lose nothing, so every result has the bits that plain weights give."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,9 +14,8 @@ import mpkc
 from mpkc import _runtime
 from mpkc.artifact.summary import summarise
 from mpkc.ir.choices import Choices
-from mpkc.passes.graph import pack_weights
 from mpkc.pipeline import make_plan
-from mpkc.target import Target
+from mpkc.target import ARCHITECTURES, Target
 
 EVERY = np.arange(1 << 16, dtype=np.uint16)
 
@@ -121,8 +122,8 @@ def test_what_would_not_gain_stays_plain(mixed, decoder_file, caplog, monkeypatc
     graph, narrow = imported(mixed[1], 8), imported(decoder_file, 8)
     # Half of the router's one group is padding, and so zeros.
     assert plain_matrices(graph, weights="packed")[0] == {"layers.0.out.weight", "layers.1.experts.router.weight"}
-    monkeypatch.setattr(pack_weights, "L2_BYTES", 1 << 20)
-    monkeypatch.setattr(pack_weights, "HAND_OVER_BYTES", 1 << 16)
+    # A card with a small L2 and a slow memory bus gains from packing even these matrices.
+    monkeypatch.setitem(ARCHITECTURES, "host", replace(ARCHITECTURES["host"], l2_megabytes=1, terabytes_a_second=0.02))
     assert "layers.1.experts.down" in (names := plain_matrices(graph)[0]) and len(names) == 3
     monkeypatch.undo()
     for names, count in (

@@ -53,12 +53,12 @@ def test_the_verifier_knows_that_a_poll_orders_only_its_data(graph):
         verify_lowered(replace(tgraph, events=(Event.between(head, last.consumers), end)))
     with pytest.raises(InternalError, match="may run before"):
         verify_lowered(
-            replace(tgraph, tasks=tuple(replace(own, polls=frozenset()) if own.operator == 2 else own for own in tasks))
+            replace(tgraph, tasks=tuple(own._replace(polls=frozenset()) if own.operator == 2 else own for own in tasks))
         )
 
     def sharing(task):
-        return replace(
-            task, accesses=tuple(own._replace(buffer=0) if own.buffer == 3 else own for own in task.accesses)
+        return task._replace(
+            accesses=tuple(own._replace(buffer=0) if own.buffer == 3 else own for own in task.accesses)
         )
 
     with pytest.raises(InternalError, match="not written once"):

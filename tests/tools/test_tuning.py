@@ -17,7 +17,7 @@ from mpkc.codegen.graph_file import read_graph
 from mpkc.codegen.tuning_file import read_choices, save_choices
 from mpkc.ir.choices import Choices
 from mpkc.pipeline import make_plan
-from mpkc.target import Target
+from mpkc.target import ARCHITECTURES, Target
 from mpkc.tools.tune.changes import changes
 from mpkc.tools.tune.trials import Trials
 
@@ -63,7 +63,7 @@ def test_a_candidate_with_other_logits_never_wins(tunable, monkeypatch):
 @pytest.mark.thorough
 def test_all_choices_at_once_compute_the_same(decoder, decoder_file, compile_model, tmp_path):
     graph, choices = make_plan(imported(decoder_file, 8), Target("host", 8), "bf16", 1).source, Choices(workers=8)
-    found = list(changes(graph, choices, "bf16", 1, 9))
+    found = list(changes(graph, ARCHITECTURES["host"], choices, "bf16", 1, 9))
     assert {name for name, _ in found} == set(vars(choices))
     for name, value in found:
         choices = choices.changed(**{name: value})

@@ -43,7 +43,7 @@ def test_a_wrong_pass_is_named(decoder_file, compile_model, monkeypatch, tmp_pat
         halved = (replace(own, scale=own.scale / 2) if isinstance(own, Attention) else own for own in graph.operators)
         return graph.with_operators(halved)
 
-    monkeypatch.setattr(pipeline, "GRAPH_PASSES", (*pipeline.GRAPH_PASSES, halve_scales))
+    monkeypatch.setattr(pipeline, "GRAPH_PASSES", (*pipeline.GRAPH_PASSES, pipeline.Pass(halve_scales)))
     other = compile_model(decoder_file, tmp_path, max_context=16, max_batch=1)
     assert "after its step 'halve_scales'" in mpkc.verify(other, decoder_file).parting
 

@@ -44,7 +44,9 @@ def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Cap
     tensors = [arguments[i] for i in places]
     if len(devices := {tensor.device for tensor in tensors}) != 1:
         raise UnsupportedError(f"its inputs must be on one device, and are on {sorted(map(str, devices))}")
-    if any(type(own) not in (torch.Tensor, torch.nn.Parameter) or own.layout != torch.strided for own in tensors):
+    if any(
+        type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided for tensor in tensors
+    ):
         raise UnsupportedError("one of its inputs is not a plain, dense tensor")
     if any(
         node.op == "call_module" or (node.op == "get_attr" and torch.is_tensor(getattr(module, node.target, None)))
@@ -160,7 +162,7 @@ def _traced(module: Any, arguments: Sequence[Any], places: Sequence[int]) -> Any
         calls = {node.target for node in traced.graph.nodes if node.op == "call_function"}
         if not (unknown := {target for target in calls if not is_known(operator_of(target))}):
             return traced
-        simpler = {own: _decomposition(own) for own in unknown - table.keys()}
+        simpler = {target: _decomposition(target) for target in unknown - table.keys()}
         if not simpler or not all(simpler.values()):
             break
         table |= simpler
@@ -243,12 +245,12 @@ def _dtype(nodes: Sequence[Any]) -> str:
     """A 16-bit type only if PyTorch multiplies all matrices in it."""
     found = set()
     for node in nodes:
-        values = [own for own in torch.utils._pytree.tree_leaves(node.meta.get("val")) if torch.is_tensor(own)]
+        values = [value for value in torch.utils._pytree.tree_leaves(node.meta.get("val")) if torch.is_tensor(value)]
         if node.op == "call_function" and values:
             name = operator_of(node.target).split(".")[1]
             is_deep = name in _PRODUCTS and node.args[_PRODUCTS[name]].meta["val"].shape[-1] >= LEAST_DEPTH
             if (is_deep or name.startswith(("conv", "einsum"))) and values[0].is_floating_point():
                 found.add(ELEMENTS[_supported_dtype(values[0])])
-            if any(own.dtype == torch.float64 for own in values):
+            if any(value.dtype == torch.float64 for value in values):
                 raise UnsupportedError(f"'{node.name}' is float64, and mpkc computes in float32")
     return found.pop() if len(found) == 1 else "fp32"

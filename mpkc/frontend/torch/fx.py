@@ -26,13 +26,13 @@ def import_exported(exported: Any, find_stored: Callable[[str], StoredTensor | N
     `prefix` is the path of the user's model within the module that was exported.
     """
     placeholders = {node.name: node for node in exported.graph.nodes if node.op == "placeholder"}
-    own = exported.state_dict | exported.constants
+    tensors = exported.state_dict | exported.constants
     stored, specs = {}, []
     for spec in exported.graph_signature.input_specs:
         name = spec.arg.name
         if spec.target:
             found = find_stored(spec.target)
-            stored[name] = stored_tensor(spec.target, own[spec.target]) if found is None else found
+            stored[name] = stored_tensor(spec.target, tensors[spec.target]) if found is None else found
         elif isinstance(example := placeholders[name].meta.get("val"), torch.Tensor):
             shape = tuple(size if isinstance(size, int) else str(size) for size in example.shape)
             specs.append(InputSpec(name, dtype_of(example).kind, shape))

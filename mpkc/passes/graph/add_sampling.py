@@ -13,7 +13,7 @@ def add_sampling(graph: Graph) -> Graph:
     if not graph.is_decoder:
         return graph
     *body, head, output = graph.operators
-    # A wide step gathers the head's inputs, which must be 16-bit for that.
+    # A prefill step gathers the head's inputs, which must be 16-bit for that.
     if type(head) is Linear and len(head.matrices) == 1 and all(value.element == "model" for value in head.inputs()):
         # The logits then stay in float32 registers, and the output holds only each tile's best.
         head = replace(head, output=replace(head.output, element="model"), argmax=True)
@@ -22,6 +22,6 @@ def add_sampling(graph: Graph) -> Graph:
 
 
 def sampled(logits: Activation, output: Activation) -> list[Operator]:
-    """For logits that lie in a buffer."""
+    """Samples from logits that lie in a buffer, where the head can't start the argmax."""
     candidates = Activation(f"{logits.name}.best", logits.width)
     return [Publish("logits", candidates, logits), Sample("argmax", output, candidates, is_published=True)]

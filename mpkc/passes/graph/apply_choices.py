@@ -10,12 +10,15 @@ from mpkc.ops.linear import Linear
 
 
 def apply_choices(graph: Graph, choices: Choices) -> Graph:
-    def chosen(own: Operator) -> Operator:
-        if type(own) is Attention:
-            return replace(own, least_spans=choices.attention_spans)
-        if type(own) is not Linear or graph.ranks > 1:  # there a put has a copy of its linear
-            return own
-        groups, tiles = choices.pass_groups.get(own.shape, 0), 0 if own.argmax else choices.tiles.get(own.shape, 0)
-        return replace(own, most_groups=groups, most_tiles=tiles)
+    def chosen(operator: Operator) -> Operator:
+        if type(operator) is Attention:
+            return replace(operator, least_spans=choices.attention_spans)
+        if type(operator) is not Linear or graph.ranks > 1:  # With ranks, a put has a copy of its linear.
+            return operator
+        groups, tiles = (
+            choices.pass_groups.get(operator.shape, 0),
+            0 if operator.argmax else choices.tiles.get(operator.shape, 0),
+        )
+        return replace(operator, most_groups=groups, most_tiles=tiles)
 
     return graph.with_operators(map(chosen, graph.operators))

@@ -8,5 +8,6 @@ from mpkc.ops.experts import ExpertLinear
 
 def balance_statically(graph: Graph) -> Graph:
     return graph.with_operators(
-        replace(own, static=True) if isinstance(own, ExpertLinear) else own for own in graph.operators
+        replace(operator, static=True) if isinstance(operator, ExpertLinear) else operator
+        for operator in graph.operators
     )

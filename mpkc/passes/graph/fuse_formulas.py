@@ -13,7 +13,7 @@ from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.linear import MOST_MATRICES, Linear
 from mpkc.ops.norm import Norm
 
-MOST_PARTS = 128  # counted with repeats, which double with each use of a part
+MOST_PARTS = 128  # Parts count with their repeats, which double with each use of a part.
 
 
 def fuse_formulas(graph: Graph) -> Graph:
@@ -22,12 +22,12 @@ def fuse_formulas(graph: Graph) -> Graph:
     users: defaultdict[Activation, set[int]] = defaultdict(set)
     for operator in reversed(graph.operators):
         places = list(users[operator.output])
-        # Two norms of one input are one node up to their gains. Each user computes that again.
+        # Two norms of one input are one node up to their weights. Each user computes that again.
         is_repeated = isinstance(operator, Norm) and all(isinstance(kept[place], Elementwise) for place in places)
         merged = [_merge(operator, kept[place]) for place in places] if len(places) == 1 or is_repeated else []
         if merged and all(merged):
-            for place, own in zip(places, filter(None, merged), strict=True):
-                kept[place] = own
+            for place, fused_producer in zip(places, filter(None, merged), strict=True):
+                kept[place] = fused_producer
         else:
             places = [len(kept)]
             kept.append(operator)
@@ -37,7 +37,7 @@ def fuse_formulas(graph: Graph) -> Graph:
 
 
 def obstacle(operator: Elementwise, graph_users: Mapping[Activation, list[Operator]], producers: list[Operator]) -> str:
-    """Why elementwise work that is left has joined none of the operators that compute its inputs."""
+    """Says why an elementwise operator has joined none of the operators that compute its inputs."""
     for producer in producers:
         if isinstance(producer, FormulaOperator) and len(graph_users[producer.output]) == 1:
             if not _merge(producer, operator):

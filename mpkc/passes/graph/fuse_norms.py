@@ -41,16 +41,16 @@ def _as_input_norm(norm: Norm, dtype: str) -> InputNorm | None:
 
 
 def obstacle(norm: Norm, users: list[Operator], graph: Graph) -> str | None:
-    """Why its users can't compute it themselves."""
+    """Says why the norm's users can't compute it themselves."""
     if norm.input.element == "fp32" and not graph.is_decoder:
         return "its input is float32, and a linear reads 16 bits"
-    if not (own := _as_input_norm(norm, graph.dtype)):
+    if not (input_norm := _as_input_norm(norm, graph.dtype)):
         return "it does more than an RMSNorm with a gain or a LayerNorm does"
     for user in users:
         if not isinstance(user, Linear):
             return f"'{user.kind}' reads it, and only linears compute a norm of their input"
         if user.norm or norm.output in tensors_of(user.formula):
             return "a linear needs its values for more than its product"
-        if len(replace(user, norm=own).operands()) > _runtime.MAX_OPERANDS:
+        if len(replace(user, norm=input_norm).operands()) > _runtime.MAX_OPERANDS:
             return f"a linear would have more than {_runtime.MAX_OPERANDS} operands"
     return None

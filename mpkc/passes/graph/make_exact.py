@@ -31,7 +31,7 @@ from mpkc.passes.graph.add_sampling import sampled
 
 
 def make_exact(graph: Graph) -> Graph:
-    operators = [own for operator in graph.operators for own in _converted(operator)]
+    operators = [generic for operator in graph.operators for generic in _converted(operator)]
     if graph.is_decoder and isinstance(last := operators.pop(), Output):
         operators += sampled(last.input, last.output)
     return graph.with_operators(operators)
@@ -75,14 +75,14 @@ def _linear(linear: Linear) -> Iterator[Operator]:
 
 
 def _of_slot(experts: ExpertLinear, slot: Expr, column: Expr) -> tuple[Expr, Expr]:
-    """The row of the experts' constants, and the slot's weight. The first source is the route."""
+    """Gives a chosen expert's row in the MoE weights, and its routing weight. The first source is the route."""
     router = experts.router
     expert = index.within(cast(load(0, slot), "int"), router.experts)
     return index.total([(expert, experts.expert_rows), (column, 1)]), load(0, index.total([(slot, 1)], router.chosen))
 
 
 def _dot(source: int, matrix: Constant, row: Expr, start: Expr) -> Expr:
-    """Of a matrix's row, and the second source from `start` on."""
+    """Gives the dot product of a matrix's row with the second source from `start` on."""
     k = index.loop_variable("k", matrix.columns)
     terms = load(1, index.total([(start, 1), (k, 1)])), load(source, index.total([(row, matrix.columns), (k, 1)]))
     return make("reduce", [k, call("mul", *terms)], "sum", "float")

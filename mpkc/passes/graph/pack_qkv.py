@@ -51,7 +51,7 @@ def _join(attention: Attention, projections: list[Operator]) -> Operator:
 
 
 def _gathered(attention: Attention) -> Operator:
-    """Where more than a linear layer leads to them, a generic task puts them side by side."""
+    """Where more than a linear layer leads to Q, K and V, a generic task puts them side by side."""
     queries, dim = attention.group * attention.head_dim, attention.head_dim
 
     def element(at: Expr) -> Expr:

@@ -14,15 +14,15 @@ from mpkc.ops.experts import ExpertDown, ExpertUp
 from mpkc.ops.linear import GROUP_ROWS, Linear
 from mpkc.ops.tokens import Embed
 from mpkc.support.safetensors_io import DTYPES
+from mpkc.target import Architecture
 
-L2_BYTES = 50 << 20  # of an H100 or H200
-HAND_OVER_BYTES = 10 << 20  # that their buses stream in the 3 microseconds from one linear to the next
+SYNC_SECONDS = 3.13e-6  # This much passes between the end of one linear and the start of the next.
 SAMPLED_GROUPS = 32
 # A unit that spills waits for a load of its own, which takes as long as streaming many others.
 MOST_SPILLS = 0.02
 
 
-def pack_weights(graph: Graph, weights: Weights, are_random: bool) -> Graph:
+def pack_weights(graph: Graph, weights: Weights, gpu: Architecture, are_random: bool) -> Graph:
     """A table is packed only if the head shares it, because a step reads little of it otherwise."""
 
     @cache
@@ -30,13 +30,13 @@ def pack_weights(graph: Graph, weights: Weights, are_random: bool) -> Graph:
         is_smaller = not matrix.borrowed and replace(matrix, packed=True).size_in_bytes < matrix.size_in_bytes
         return is_smaller and (are_random or _share_of_spills(matrix) <= MOST_SPILLS)
 
-    chosen = set(filter(gains, candidates(graph, weights)))
+    chosen = set(filter(gains, candidates(graph, weights, gpu)))
 
     def packed(operator: Operator) -> Operator:
         if isinstance(operator, ExpertUp) and operator.ahead and operator.ahead in chosen:
             operator = replace(operator, ahead=replace(operator.ahead, packed=True))
         if isinstance(operator, Linear) and operator.streamed in chosen:
-            return replace(operator, matrices=tuple(replace(own, packed=True) for own in operator.matrices))
+            return replace(operator, matrices=tuple(replace(matrix, packed=True) for matrix in operator.matrices))
         if isinstance(operator, Embed) and operator.table in chosen:
             return replace(operator, table=replace(operator.table, packed=True))
         return operator
@@ -44,24 +44,29 @@ def pack_weights(graph: Graph, weights: Weights, are_random: bool) -> Graph:
     return graph.with_operators(map(packed, graph.operators))
 
 
-def candidates(graph: Graph, weights: Weights) -> set[Constant]:
-    """For "auto", those whose time is that of crossing the memory bus."""
-    linears = [own for own in graph.operators if isinstance(own, Linear) and weights != "plain"]
+def candidates(graph: Graph, weights: Weights, gpu: Architecture) -> set[Constant]:
+    """Gives the matrices that may be packed. For "auto", those are the ones whose time the memory bus decides."""
+    linears = [linear for linear in graph.operators if isinstance(linear, Linear) and weights != "plain"]
     if weights == "auto":
         if not graph.is_decoder or not linears:
             return set()
-        *body, _ = sizes = [own.streamed.size_in_bytes for own in linears]
-        if sum(sizes) <= L2_BYTES:
+        *body, _ = sizes = [linear.streamed.size_in_bytes for linear in linears]
+        if sum(sizes) <= gpu.l2_megabytes << 20:
             return set()
-        # Where the hand-overs take longer than the bus does, widening would only add to them.
-        least = HAND_OVER_BYTES if sum(body) < len(body) * HAND_OVER_BYTES else 0
-        # Each page of an ExpertDown has other inputs, so it can't widen its pages as fast as they come.
-        linears = [own for own in linears if own.streamed.size_in_bytes >= least and not isinstance(own, ExpertDown)]
-    return {own.streamed for own in linears}
+        # Where the syncs take longer than the memory bus does, decoding the weights would only add to them.
+        sync_bytes = gpu.terabytes_a_second * 1e12 * SYNC_SECONDS
+        min_bytes = sync_bytes if sum(body) < len(body) * sync_bytes else 0
+        # Each stage of an ExpertDown has other inputs, so it can't decode its stages as fast as they come.
+        linears = [
+            linear
+            for linear in linears
+            if linear.streamed.size_in_bytes >= min_bytes and not isinstance(linear, ExpertDown)
+        ]
+    return {linear.streamed for linear in linears}
 
 
 def _share_of_spills(matrix: Constant) -> float:
-    """In groups of rows that are spread over it, as rank 0 has them."""
+    """Estimates it from groups of rows that are spread over the matrix, as rank 0 has them."""
     places = (np.arange(SAMPLED_GROUPS) + 0.5) / SAMPLED_GROUPS
     firsts = np.unique((places * matrix.rows // GROUP_ROWS).astype(int)) * GROUP_ROWS
     rows = (firsts[:, None] + np.arange(GROUP_ROWS)).reshape(-1)

@@ -16,7 +16,7 @@ def place_experts(graph: Graph) -> Graph:
     producers = {operator.output: operator for operator in operators}
 
     def place_of(operator: Operator) -> int:
-        return next(place for place, own in enumerate(operators) if own is operator)
+        return next(place for place, other in enumerate(operators) if other is operator)
 
     for down in [operator for operator in operators if isinstance(operator, ExpertDown)]:
         router, up = producers[down.logits], producers[down.input]
@@ -24,17 +24,18 @@ def place_experts(graph: Graph) -> Graph:
         operators.pop(place_of(router))
         operators.insert(max((place_of(producers[value]) + 1 for value in router.inputs()), default=0), router)
         operators.pop(place_of(up))
-        later = (own for own in operators[place_of(down) :] if type(own) is Linear)
-        ahead = next((own.streamed for own in later), None)
+        later = (linear for linear in operators[place_of(down) :] if type(linear) is Linear)
+        ahead = next((linear.streamed for linear in later), None)
         operators.insert(place_of(down), replace(up, ahead=ahead))
 
     # Rounded to 16 bits, the logits of many experts would often tie.
     exact = {
-        own.output: replace(own.output, element="fp32")
-        for own in operators
-        if type(own) is Linear
+        linear.output: replace(linear.output, element="fp32")
+        for linear in operators
+        if type(linear) is Linear
         and all(
-            isinstance(user, ExpertLinear) and user.logits == own.output != user.input for user in users[own.output]
+            isinstance(user, ExpertLinear) and user.logits == linear.output != user.input
+            for user in users[linear.output]
         )
     }
 

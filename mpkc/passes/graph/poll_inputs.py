@@ -15,20 +15,26 @@ from mpkc.ops.tokens import Embed, Rearm
 
 
 def poll_inputs(graph: Graph) -> Graph:
-    """For a decoder's steps of one row. With more, the polls would crowd out the stores that they wait for."""
+    """This suits decode steps of one token. With more, the polls would crowd out the stores that they wait for."""
     users = graph.users()
-    values = [own.output for own in graph.operators if _stores_for_polls(own)]
+    values = [operator.output for operator in graph.operators if _stores_for_polls(operator)]
     while True:
         polled = set(values)
-        pollers = {own.output for own in graph.operators if _can_poll(own) and polled.issuperset(own.inputs())}
+        pollers = {
+            operator.output
+            for operator in graph.operators
+            if _can_poll(operator) and polled.issuperset(operator.inputs())
+        }
         values = [value for value in values if all(user.output in pollers for user in users[value])]
         if len(values) == len(polled):
             break
     if not values:
         return graph
     *body, sample = (
-        replace(own, polls=True) if isinstance(own, Linear | Attention) and own.output in pollers else own
-        for own in graph.operators
+        replace(operator, polls=True)
+        if isinstance(operator, Linear | Attention) and operator.output in pollers
+        else operator
+        for operator in graph.operators
     )
     rearm = Rearm("rearm", Activation("rearmed", 1, element="none"), sample.inputs()[0], tuple(values))
     return graph.with_operators([*body, rearm, sample])
@@ -43,5 +49,5 @@ def _stores_for_polls(operator: Operator) -> bool:
 
 def _can_poll(operator: Operator) -> bool:
     if type(operator) is Linear:
-        return not (operator.norm and operator.norm.bias)  # a LayerNorm reads its input twice
+        return not (operator.norm and operator.norm.bias)  # A LayerNorm reads its input twice.
     return type(operator) is Attention

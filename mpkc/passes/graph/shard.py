@@ -25,8 +25,8 @@ from mpkc.target import RANK_COUNTS
 
 log = logging.getLogger("mpkc")
 
-MOST_FORMULA_OPERANDS = _runtime.MAX_OPERANDS - 5  # of a RankSum
-NOTED_SHARE = 0.05  # of the matrices' bytes, that may stay whole without a notice
+MOST_FORMULA_OPERANDS = _runtime.MAX_OPERANDS - 5  # A RankSum has five operands besides its epilogue's.
+NOTED_SHARE = 0.05  # This share of the matrices' bytes may stay unsplit without a notice.
 
 
 class _Block(NamedTuple):
@@ -39,10 +39,10 @@ class _Block(NamedTuple):
         return self.second.matrices[0].columns
 
     def fault(self, ranks: int) -> str | None:
-        if own := self.attention:
-            heads = own.kv_heads * own.group
-            fits = heads % ranks == 0 and max(ranks, own.kv_heads) % min(ranks, own.kv_heads) == 0
-            return None if fits else f"the {heads} heads on {own.kv_heads} KV heads of {own.name}"
+        if attention := self.attention:
+            heads = attention.kv_heads * attention.group
+            fits = heads % ranks == 0 and max(ranks, attention.kv_heads) % min(ranks, attention.kv_heads) == 0
+            return None if fits else f"the {heads} heads on {attention.kv_heads} KV heads of {attention.name}"
         return f"the {self.depth} inputs of {self.second.name}" if self.depth % ranks else None
 
 
@@ -59,14 +59,14 @@ def shard(graph: Graph, ranks: int, whole_events: bool) -> Graph:
     *_, head, sample = graph.operators
     assert isinstance(sample, Sample)
     if isinstance(head, Linear) and not tensors_of(head.formula):
-        # The last parts overlap, so that all have one size. As in device/ranks.cuh.
+        # The last parts overlap, so that all have one size. device/ranks.cuh must agree.
         width, vocabulary = ceil_div(head.output.width, ranks), head.output.width
         starts = [min(rank * width, vocabulary - width) for rank in range(ranks)]
         head = _by_rows(head, [range(start, start + width) for start in starts], width)
         new[sample.input] = [head]
     new[sample.output] = [JointSample(sample.name, sample.output, head.output, sample.is_published, ranks)]
-    _note_whole_matrices(graph, lambda own: own.output not in new)
-    operators = [own for operator in graph.operators for own in new.get(operator.output, [operator])]
+    _note_whole_matrices(graph, lambda linear: linear.output not in new)
+    operators = [part for operator in graph.operators for part in new.get(operator.output, [operator])]
     return replace(graph.with_operators(_with_inboxes(operators)), ranks=ranks)
 
 
@@ -94,7 +94,7 @@ def _blocks(graph: Graph) -> Iterator[_Block]:
 
 def _split_first(block: _Block, ranks: int) -> list[Operator]:
     first, attention, width = block.first, block.attention, block.depth // ranks
-    nowhere = first.matrices[0].rows  # rows from here on are zero
+    nowhere = first.matrices[0].rows  # The rows from here on are zero.
     if isinstance(first, ExpertUp):
         padded = round_up(width, GROUP_ROWS)
         starts, padding = range(0, nowhere, first.expert_rows), range(nowhere, nowhere + padded - width)
@@ -107,24 +107,24 @@ def _split_first(block: _Block, ranks: int) -> list[Operator]:
         return [_by_rows(first, [range(rank * width, (rank + 1) * width) for rank in range(ranks)], width)]
 
     # Where ranks outnumber the KV heads, several have the same one, and divide its queries.
-    own = replace(
+    local = replace(
         attention,
         output=replace(attention.output, width=width),
         kv_heads=max(attention.kv_heads // ranks, 1),
         slopes=attention.slopes and _by_columns(attention.slopes, ranks),
     )
-    dim, rows = own.head_dim, [[] for _ in range(ranks)]
-    for number in range(ranks * own.kv_heads):
-        kv_head, query = divmod(number * own.group, attention.group)
+    dim, rows = local.head_dim, [[] for _ in range(ranks)]
+    for number in range(ranks * local.kv_heads):
+        kv_head, query = divmod(number * local.group, attention.group)
         queries, keys = (kv_head * attention.segment + heads * dim for heads in (query, attention.group))
-        padding = range(nowhere, nowhere + own.segment - (own.group + 2) * dim)
-        rows[number // own.kv_heads] += [
-            *range(queries, queries + own.group * dim),
+        padding = range(nowhere, nowhere + local.segment - (local.group + 2) * dim)
+        rows[number // local.kv_heads] += [
+            *range(queries, queries + local.group * dim),
             *range(keys, keys + 2 * dim),
             *padding,
         ]
-    first = replace(_by_rows(first, rows, len(rows[0])), segments=own.kv_heads)
-    return [first, replace(own, projections=(first.output,))]
+    first = replace(_by_rows(first, rows, len(rows[0])), segments=local.kv_heads)
+    return [first, replace(local, projections=(first.output,))]
 
 
 def _split_second(linear: Linear, source: Activation, ranks: int, whole_events: bool) -> list[Operator]:
@@ -133,7 +133,7 @@ def _split_second(linear: Linear, source: Activation, ranks: int, whole_events: 
         linear, output=replace(output, name=f"{output.name}.part"), formula=PRODUCT, input=source, matrices=matrices
     )
     if isinstance(part, ExpertDown) and part.bias:
-        part = replace(part, bias=_of_ranks([part.bias]))  # rank 0 alone adds it
+        part = replace(part, bias=_of_ranks([part.bias]))  # Rank 0 alone adds the bias.
     put = Put(
         linear.name, Activation(f"{output.name}.sent", output.width, element="none"), part, ranks, 0, whole_events
     )
@@ -142,7 +142,9 @@ def _split_second(linear: Linear, source: Activation, ranks: int, whole_events: 
 
 def _of_ranks(constants: Sequence[Constant]) -> Constant:
     pieces = (
-        replace(piece, slice=Slice(rank, 0, own.columns)) for rank, own in enumerate(constants) for piece in own.pieces
+        replace(piece, slice=Slice(rank, 0, constant.columns))
+        for rank, constant in enumerate(constants)
+        for piece in constant.pieces
     )
     return replace(constants[0], pieces=tuple(pieces))
 
@@ -151,7 +153,7 @@ def _by_rows(linear: Linear, rows: Sequence[Sequence[int]], width: int) -> Linea
     """Takes each rank's rows of its constants."""
 
     def split(constant: Constant) -> Constant:
-        return _of_ranks([constant.select(own) for own in rows])
+        return _of_ranks([constant.select(rank_rows) for rank_rows in rows])
 
     formula = substitute(linear.formula, {vector: split(vector) for vector in vectors_of(linear.formula)})
     return replace(
@@ -163,16 +165,18 @@ def _by_columns(constant: Constant, ranks: int) -> Constant:
     width = constant.columns // ranks
     slices = [Slice(rank, rank * width, constant.columns) for rank in range(ranks)]
     return replace(
-        constant, columns=width, pieces=tuple(replace(piece, slice=own) for own in slices for piece in constant.pieces)
+        constant,
+        columns=width,
+        pieces=tuple(replace(piece, slice=rank_slice) for rank_slice in slices for piece in constant.pieces),
     )
 
 
 def _with_inboxes(operators: Sequence[Operator]) -> Iterator[Operator]:
     """An inbox is used again once every rank is known to have read it, which a later all-reduce shows."""
-    # Sets of operators, as bits: those that a value comes from, and those that have run on all ranks when it is there.
+    # These bit sets hold the operators that a value comes from, and those that have run on all ranks once it exists.
     sources: dict[Activation, int] = {}
     everywhere: dict[Activation, int] = {}
-    readers: list[tuple[int, int]] = []  # the width and the last RankSum of each inbox
+    readers: list[tuple[int, int]] = []  # Each inbox has a width and a last RankSum.
     for place, operator in enumerate(operators):
         sources[operator.output], everywhere[operator.output] = 1 << place, 0
         for value in operator.inputs():
@@ -180,7 +184,11 @@ def _with_inboxes(operators: Sequence[Operator]) -> Iterator[Operator]:
             everywhere[operator.output] |= everywhere[value]
         if isinstance(operator, RankSum):
             width, known = operator.output.width, everywhere[operator.put.output]
-            free = (number for number, (own, reader) in enumerate(readers) if own == width and known >> reader & 1)
+            free = (
+                number
+                for number, (inbox_width, reader) in enumerate(readers)
+                if inbox_width == width and known >> reader & 1
+            )
             put = replace(operator.put, inbox_number=next(free, len(readers)))
             readers[put.inbox_number : put.inbox_number + 1] = [(width, place)]
             everywhere[operator.output] |= sources[put.matmul.input]
@@ -191,7 +199,9 @@ def _with_inboxes(operators: Sequence[Operator]) -> Iterator[Operator]:
 
 def _note_whole_matrices(graph: Graph, is_whole: Callable[[Linear], bool]) -> None:
     sizes = {
-        own: sum(matrix.size_in_bytes for matrix in own.matrices) for own in graph.operators if isinstance(own, Linear)
+        linear: sum(matrix.size_in_bytes for matrix in linear.matrices)
+        for linear in graph.operators
+        if isinstance(linear, Linear)
     }
     whole = list(filter(is_whole, sizes))
     if (share := sum(map(sizes.__getitem__, whole)) / sum(sizes.values())) > NOTED_SHARE:

@@ -20,7 +20,7 @@ def tie_weights(graph: Graph) -> Graph:
     def tied(operator: Operator) -> Operator:
         if not isinstance(operator, Linear):
             return operator
-        matrices = (next((table for table in tables if _equal(table, own)), own) for own in operator.matrices)
+        matrices = (next((table for table in tables if _equal(table, matrix)), matrix) for matrix in operator.matrices)
         return replace(operator, matrices=tuple(matrices))
 
     return graph.with_operators(map(tied, graph.operators))

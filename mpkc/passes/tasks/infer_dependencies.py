@@ -6,7 +6,7 @@ The pairs are counted and never built: an event here stands for all the pairs th
 from dataclasses import replace
 from functools import cache
 
-from mpkc.ir.regions import TaskSet, members
+from mpkc.ir.regions import TaskSet, members, union
 from mpkc.ir.tgraph import Event, TGraph
 
 
@@ -18,10 +18,9 @@ def infer_dependencies(tgraph: TGraph) -> TGraph:
 
     @cache
     def with_ancestors(first: int, tiles: TaskSet) -> TaskSet:
-        found = tiles << first
-        for tile in members(tiles):
-            found |= ancestors[first + tile]
-        return found
+        # Most tiles of an operator hold the very same set of ancestors, which is then united once.
+        distinct = {id(found): found for found in (ancestors[first + tile] for tile in members(tiles))}
+        return tiles << first | union(distinct.values())
 
     @cache
     def as_set(first: int, tiles: TaskSet) -> frozenset[int]:
@@ -33,12 +32,13 @@ def infer_dependencies(tgraph: TGraph) -> TGraph:
         pairs += remaining.bit_count()
         reached = 0
         direct: list[frozenset[int]] = []
-        # The latest operator first: nothing that remains can imply its tasks, and they don't imply one another.
+        # The latest operator goes first: nothing that remains can imply its tasks, and they don't imply one another.
         while remaining:
             first = first_of[tgraph.tasks[remaining.bit_length() - 1].operator]
-            direct.append(as_set(first, remaining >> first))
-            reached |= with_ancestors(first, remaining >> first)
-            remaining &= ~reached
+            tiles = remaining >> first
+            direct.append(as_set(first, tiles))
+            reached = union([reached, with_ancestors(first, tiles)])
+            remaining ^= remaining & reached
         ancestors.append(reached)
         if direct:
             producers = direct[0] if len(direct) == 1 else frozenset[int]().union(*direct)

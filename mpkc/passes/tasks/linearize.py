@@ -2,18 +2,23 @@
 
 from dataclasses import replace
 
-import networkx as nx
-
 from mpkc.ir.tgraph import Event, TGraph
 
 
 def linearize(tgraph: TGraph) -> TGraph:
-    network = tgraph.network()
+    """The tGraph must be normalized, so that a task triggers at most one event and waits for at most one."""
+    triggers = {task: number for number, event in enumerate(tgraph.events) for task in event.producers}
+    waiting = frozenset[int]().union(*(event.consumers for event in tgraph.events))
+    unplaced_producers = [len(event.producers) for event in tgraph.events]
     tasks = range(len(tgraph.tasks))
-    # An event joins a generation once all its producers are placed.
-    generations = nx.topological_generations(network)
-    events = [node for generation in generations for node in generation if isinstance(node, Event)]
-    order = [task for task in tasks if not network.in_degree(task)]
-    order += [task for event in events for task in sorted(event.consumers)]
-    end = Event.between((task for task in tasks if not network.out_degree(task)), ())
+    order = [task for task in tasks if task not in waiting]
+    events = []
+    # The list grows while it is read: an event appends its consumers once all its producers have been passed.
+    for task in order:
+        if (number := triggers.get(task)) is not None:
+            unplaced_producers[number] -= 1
+            if not unplaced_producers[number]:
+                events.append(tgraph.events[number])
+                order += sorted(events[-1].consumers)
+    end = Event.between((task for task in tasks if task not in triggers), ())
     return replace(tgraph, events=(*events, end), order=tuple(order))

@@ -11,7 +11,9 @@ from mpkc.ir.tgraph import Event, TGraph
 def lower_events(tgraph: TGraph) -> TGraph:
     """Drops the events of which every consumer polls. Tasks keep their workers and their order."""
     *earlier, last, end = (
-        own for own in tgraph.events if not own.consumers or not all(tgraph.tasks[task].polls for task in own.consumers)
+        event
+        for event in tgraph.events
+        if not event.consumers or not all(tgraph.tasks[task].polls for task in event.consumers)
     )
     triggering = {task for event in (*earlier, last, end) for task in event.producers}
     finals = {tgraph.workers[task]: task for task in tgraph.order if task not in last.consumers}

@@ -11,11 +11,11 @@ def mark_jit(tgraph: TGraph, launch: Launch) -> TGraph:
     """A hybrid marks data-dependent tasks, and those that inherit their uneven ends: all up to the next barrier."""
     if launch == "aot":
         return tgraph
-    # Expert tasks balance themselves, and need every worker once.
+    # MoE tasks balance themselves, and need every worker once.
     placed = {
         task
         for event in tgraph.events
-        if any(tgraph.tasks[own].routing for own in event.consumers)
+        if any(tgraph.tasks[consumer].routing for consumer in event.consumers)
         for task in event.consumers
     }
     if launch == "jit":
@@ -23,9 +23,9 @@ def mark_jit(tgraph: TGraph, launch: Launch) -> TGraph:
     sizes = Counter(task.operator for task in tgraph.tasks)
 
     def is_barrier(event: Event) -> bool:
-        """Whether it waits for the whole of each operator that triggers it."""
-        own = Counter(tgraph.tasks[task].operator for task in event.producers)
-        return all(count == sizes[operator] for operator, count in own.items())
+        """Tells whether the event waits for the whole of each operator that triggers it."""
+        producing = Counter(tgraph.tasks[task].operator for task in event.producers)
+        return all(count == sizes[operator] for operator, count in producing.items())
 
     jit: set[int] = set()
     for event in tgraph.events:

@@ -4,18 +4,20 @@ from dataclasses import replace
 
 import networkx as nx
 
-from mpkc.ir.tgraph import Event, Node, TGraph
+from mpkc.ir.tgraph import Event, TGraph
 
 
 def merge_triggers(tgraph: TGraph) -> TGraph:
-    triggers: nx.Graph[Node] = nx.Graph((task, event) for event in tgraph.events for task in event.producers)
-    places = {event: place for place, event in enumerate(tgraph.events)}
+    # Events are linked if they share a producer.
+    links: nx.Graph[int] = nx.empty_graph(len(tgraph.events))
+    first_triggered: dict[int, int] = {}
+    for number, event in enumerate(tgraph.events):
+        others = {first_triggered.setdefault(task, number) for task in event.producers}
+        links.add_edges_from((number, other) for other in others)
     events: list[Event] = []
-    for component in nx.connected_components(triggers):
-        own = sorted((node for node in component if isinstance(node, Event)), key=places.__getitem__)
-        merged = Event.between(
-            (task for event in own for task in event.producers), (task for event in own for task in event.consumers)
-        )
+    for component in nx.connected_components(links):
+        linked = [tgraph.events[number] for number in sorted(component)]
+        merged = Event(*(frozenset[int]().union(*side) for side in zip(*linked, strict=True)))
         # While program order stays a valid order, there is no cycle.
-        events += [merged] if max(merged.producers) < min(merged.consumers) else own
+        events += [merged] if max(merged.producers) < min(merged.consumers) else linked
     return replace(tgraph, events=tuple(events))

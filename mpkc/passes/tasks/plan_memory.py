@@ -8,13 +8,13 @@ from mpkc.ir.values import Activation
 from mpkc.ops.all_reduce import RankSum
 
 
-def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
+def plan_memory(graph: Graph, workers: int, reuse_delay: int = 0) -> MemoryPlan:
     """Only values of one shape share a buffer, so equal regions are equal addresses.
 
-    A buffer is not reused by the `rest` operators that follow its last reader, and not at all where tasks poll.
+    A buffer is not reused by the `reuse_delay` operators that follow its last reader, and not at all where tasks poll.
     """
     polled = {value for operator in graph.operators for value in operator.polled_inputs()}
-    rest = len(graph.operators) if polled else rest
+    delay = len(graph.operators) if polled else reuse_delay
     held = _held_values(graph)
     last_use = {value: operator for operator in graph.operators for value in held[operator.output]}
     buffers: dict[Activation, int] = {}
@@ -23,21 +23,24 @@ def plan_memory(graph: Graph, workers: int, rest: int = 0) -> MemoryPlan:
     for index, operator in enumerate(graph.operators):
         if operator.output in last_use:
             size = operator.output_row_bytes(workers)
-            # The one that has been free the longest is the least likely to add an event.
+            # The buffer that has been free the longest is the least likely to add an event.
             if pool := free[operator.output.width, size]:
                 buffers[operator.output] = pool.pop(0)
             else:
                 buffers[operator.output] = len(row_bytes)
                 row_bytes.append(size)
-        reader = graph.operators[max(index - rest, 0)]
-        for value in held[reader.output] if index >= rest else ():
+        reader = graph.operators[max(index - delay, 0)]
+        for value in held[reader.output] if index >= delay else ():
             if last_use[value] is reader and value.element != "none":
                 free[value.width, row_bytes[buffers[value]]].append(buffers[value])
     return MemoryPlan(buffers, tuple(row_bytes), frozenset(buffers[value] for value in polled))
 
 
 def _held_values(graph: Graph) -> dict[Activation, list[Activation]]:
-    """What each operator keeps alive. A sum that overwrote its matmul's input would wait for all its tiles."""
+    """Gives the values that each operator keeps alive.
+
+    A sum that overwrote its matmul's input would have to wait for all of that matmul's tiles.
+    """
     held: dict[Activation, list[Activation]] = {}
     for operator in graph.operators:
         earlier = held[operator.put.matmul.output] if isinstance(operator, RankSum) else []
@@ -52,7 +55,9 @@ def plan_general_memory(graph: Graph) -> MemoryPlan:
         value: wave for wave, operator in zip(waves, graph.operators, strict=True) for value in operator.inputs()
     }
     buffers = {
-        value: ~value.port.number for value in (*last_use, *(own.output for own in graph.operators)) if value.port
+        value: ~value.port.number
+        for value in (*last_use, *(operator.output for operator in graph.operators))
+        if value.port
     }
     sizes: list[int] = []
     busy_until: list[int] = []

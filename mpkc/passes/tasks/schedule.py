@@ -13,7 +13,9 @@ def schedule(tgraph: TGraph, workers: int) -> TGraph:
         if index not in tgraph.jit:
             of_wave[task.operator if task.wave is None else task.wave].append(index)
     # The put and the sum of a tile stay with its matmul, so that no other tile's work comes between them.
-    leaders = {task: min(own.producers) for own in tgraph.events if len(own.producers) == 1 for task in own.consumers}
+    leaders = {
+        task: min(event.producers) for event in tgraph.events if len(event.producers) == 1 for task in event.consumers
+    }
     loads = [0] * workers
     chosen: list[int | None] = [None] * len(tgraph.tasks)
     for indices in of_wave.values():

@@ -2,24 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import reduce
-from itertools import combinations, pairwise
-from operator import or_
 
-import networkx as nx
+import numpy as np
 
 from mpkc.errors import InternalError
-from mpkc.ir.regions import Access, TaskSet, earlier_conflicts
-from mpkc.ir.tgraph import Node, Task, TGraph
+from mpkc.ir.regions import Access, TaskSet, clashes, earlier_conflicts, union
+from mpkc.ir.tgraph import Task, TGraph
 from mpkc.passes.tasks.tile import EXPERT_LISTS
 
 
 def verify(tgraph: TGraph) -> None:
-    network = tgraph.network()
-    _check_form(tgraph, network)
-    queues = tgraph.queues()
-    _check_progress(queues, network.copy())
-    _check_routing(tgraph, queues)
+    _check_form(tgraph)
+    _check_progress(tgraph)
+    _check_routing(tgraph, tgraph.queues())
     waits = _Waits(tgraph, through_queues=False)
     _check_order(waits, tgraph.conflicts())
     _check_ranks(tgraph, waits)
@@ -31,6 +26,7 @@ def verify_lowered(tgraph: TGraph) -> None:
 
     A poll ends when the event in its place would have fired or sooner, so there is still no deadlock.
     """
+    _check_progress(tgraph)
     polled = frozenset[int]().union(*(task.polls for task in tgraph.tasks))
     writers: defaultdict[int, set[int | None]] = defaultdict(set)
     for task in tgraph.tasks:
@@ -44,14 +40,17 @@ def verify_lowered(tgraph: TGraph) -> None:
         # A list of experts stays in its worker, and `_check_routing` has seen to it.
         return earlier_conflicts(
             [
-                (task.operator, [own for own in task.accesses if own.buffer != EXPERT_LISTS and not skips(task, own)])
+                (
+                    task.operator,
+                    tuple(use for use in task.accesses if use.buffer != EXPERT_LISTS and not skips(task, use)),
+                )
                 for task in tgraph.tasks
             ]
         )
 
     every, unpolled = (
         conflicts(lambda *_: False),
-        conflicts(lambda task, own: own.buffer in task.polls and not own.writes),
+        conflicts(lambda task, use: use.buffer in task.polls and not use.writes),
     )
     waits = _Waits(tgraph, through_queues=True)
     ended = _check_order(waits, [(unpolled if task.polls else every)[index] for index, task in enumerate(tgraph.tasks)])
@@ -67,10 +66,7 @@ class _Waits:
         # Events are their index, and a queue is negative.
         self.sources: defaultdict[int, list[int]] = defaultdict(list)
         self.sinks: defaultdict[int, list[int]] = defaultdict(list)
-        places = {task: place for place, task in enumerate(tgraph.order)}
         for number, event in enumerate(tgraph.events):
-            last = max(map(places.__getitem__, event.producers))
-            _require(all(places[task] > last for task in event.consumers), "a task comes before one that it waits for")
             for task in event.consumers:
                 self.sources[task].append(number)
             for task in event.producers:
@@ -81,7 +77,7 @@ class _Waits:
                 self.sinks[task].append(~number)
 
     def before(self, task: int, sets: defaultdict[int, TaskSet]) -> TaskSet:
-        return reduce(or_, (sets[source] for source in self.sources[task]), 0)
+        return union(map(sets.__getitem__, self.sources[task]))
 
     def pass_on(self, task: int, sets: defaultdict[int, TaskSet], tasks: TaskSet) -> None:
         for sink in self.sinks[task]:
@@ -93,11 +89,13 @@ def _require(holds: bool, fault: str) -> None:
         raise InternalError(f"the plan is invalid: {fault}")
 
 
-def _check_form(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
+def _check_form(tgraph: TGraph) -> None:
     tasks = range(len(tgraph.tasks))
     _require(sorted(tgraph.order) == list(tasks), "the order doesn't list each task once")
-    _require(all(network.in_degree(task) <= 1 for task in tasks), "a task waits for several events")
-    _require(all(network.out_degree(task) == 1 for task in tasks), "a task doesn't trigger exactly one event")
+    consumers = [task for event in tgraph.events for task in event.consumers]
+    producers = [task for event in tgraph.events for task in event.producers]
+    _require(len(set(consumers)) == len(consumers), "a task waits for several events")
+    _require(sorted(producers) == list(tasks), "a task doesn't trigger exactly one event")
     # So every task leads to the last event, and one step can't overlap the next.
     ends = [event for event in tgraph.events if not event.consumers]
     _require(ends == [tgraph.events[-1]], "the last event is not the only end")
@@ -105,19 +103,22 @@ def _check_form(tgraph: TGraph, network: "nx.DiGraph[Node]") -> None:
     places = {task: place for place, task in enumerate(tgraph.order)}
     for event in tgraph.events:
         _require(bool(event.producers), "an event has no producer")
-        own = [places[task] for task in event.consumers]
-        _require(not own or max(own) - min(own) + 1 == len(own), "an event's tasks are not contiguous")
+        span = [places[task] for task in event.consumers]
+        _require(not span or max(span) - min(span) + 1 == len(span), "an event's tasks are not contiguous")
         _require(len({task in tgraph.jit for task in event.consumers}) <= 1, "an event's tasks are not launched alike")
 
 
-def _check_progress(queues: Iterable[list[int]], network: "nx.DiGraph[Node]") -> None:
-    """A worker's pages are filled and freed in queue order, so the queues' edges cover their ownership too.
+def _check_progress(tgraph: TGraph) -> None:
+    """Workers run their queues in the linear order, so if every event points forward in it, no wait is circular.
 
-    Just-in-time tasks add no edge: they are handed out ready, have pages of their own, and a waiting worker takes them.
+    A worker's stages are filled and freed in queue order, so this covers their ownership too. Just-in-time tasks add
+    no wait: they are handed out ready, have stages of their own, and a waiting worker takes them.
     """
-    for queue in queues:
-        network.add_edges_from(pairwise(queue))
-    _require(nx.is_directed_acyclic_graph(network), "events and queues wait for one another in a cycle")
+    places = {task: place for place, task in enumerate(tgraph.order)}
+    for event in tgraph.events:
+        last_producer = max(map(places.__getitem__, event.producers))
+        is_forward = all(places[task] > last_producer for task in event.consumers)
+        _require(is_forward, "a task comes before one that it waits for, so events and queues may wait in a cycle")
 
 
 def _check_routing(tgraph: TGraph, queues: Iterable[list[int]]) -> None:
@@ -136,14 +137,15 @@ def _check_order(waits: _Waits, conflicts: list[TaskSet]) -> TaskSet:
     before: defaultdict[int, TaskSet] = defaultdict(int)
     for task in waits.order:
         done = waits.before(task, before)
-        if missing := conflicts[task] & ~done:
+        if conflicts[task] & done != conflicts[task]:
+            missing = conflicts[task] & ~done
             _require(False, f"task {task} may run before task {missing.bit_length() - 1}, whose region it shares")
         waits.pass_on(task, before, done | 1 << task)
     return before[waits.end]
 
 
 def _check_ranks(tgraph: TGraph, waits: _Waits) -> None:
-    """All ranks as one graph. They run the same one, so what precedes a put has run on all of them after its sum.
+    """Checks all ranks together. They run one graph, so what precedes a put has run on all of them after its sum.
 
     A sum follows its own rank's put too, so the edges between ranks add no cycle.
     """
@@ -152,10 +154,14 @@ def _check_ranks(tgraph: TGraph, waits: _Waits) -> None:
         return
     # Another rank's scheduler could queue what a waiting sum needs behind a waiting sum of its own.
     _require(not tgraph.jit, "a plan with all-reduces has tasks that are handed out just in time")
-    accesses = [[Access(own.inbox, task.region, own.puts)] if (own := task.exchange) else [] for task in tgraph.tasks]
-    conflicts = earlier_conflicts([(task.operator, own) for task, own in zip(tgraph.tasks, accesses, strict=True)])
-    sums = sum(1 << index for index, own in exchanges.items() if not own.puts)
-    puts = {(own.name, tgraph.tasks[index].tile): index for index, own in exchanges.items() if own.puts}
+    conflicts = earlier_conflicts(
+        [
+            (task.operator, (Access(task.exchange.inbox, task.region, task.exchange.puts),) if task.exchange else ())
+            for task in tgraph.tasks
+        ]
+    )
+    sums = sum(1 << index for index, exchange in exchanges.items() if not exchange.puts)
+    puts = {(exchange.name, tgraph.tasks[index].tile): index for index, exchange in exchanges.items() if exchange.puts}
     here: defaultdict[int, TaskSet] = defaultdict(int)
     everywhere: defaultdict[int, TaskSet] = defaultdict(int)
     before_put = {}
@@ -180,8 +186,7 @@ def _check_tiles(tgraph: TGraph) -> None:
             of_operator[task.operator].append(task.accesses)
     for operator in {tuple(tasks) for tasks in of_operator.values()}:
         written = {access.buffer for task in operator for access in task if access.writes}
-        shared: list[tuple[int, Access]] = [
-            (tile, access) for tile, task in enumerate(operator) for access in task if access.buffer in written
-        ]
-        clash = any(i != j and a.conflicts_with(b) for (i, a), (j, b) in combinations(shared, 2))
-        _require(not clash, "two tasks of one operator share a region that one writes")
+        shared = [(tile, access) for tile, task in enumerate(operator) for access in task if access.buffer in written]
+        tiles = np.array([tile for tile, _ in shared])
+        clash = clashes([access for _, access in shared]) & (tiles[:, None] != tiles)
+        _require(not clash.any(), "two tasks of one operator share a region that one writes")

@@ -13,7 +13,7 @@ from mpkc.codegen.toolchain import find_compiler
 from mpkc.codegen.tuning_file import save_choices, saved_path
 from mpkc.errors import DeviceError, InputError
 from mpkc.ir.choices import Choices
-from mpkc.target import find_gpu, is_emulated
+from mpkc.target import find_gpu, is_emulated, parts_of
 from mpkc.tools.bench import DEFAULT_CONTEXT
 from mpkc.tools.tune.changes import changes
 from mpkc.tools.tune.trials import Trial, Trials
@@ -41,7 +41,8 @@ def tune(folder: Path, batch: int, context: int | None, vary: Collection[str], d
     gpu = None if is_emulated(manifest["arch"]) else find_gpu(device)
     with tempfile.TemporaryDirectory(prefix="mpkc-tune-") as scratch:
         trials = Trials(folder, Path(scratch), batch, context, device)
-        found = changes(graph, start, manifest["dtype"], trials.rows, gpu.multiprocessors - 1 if gpu else None)
+        design, _ = parts_of(manifest["arch"])
+        found = changes(graph, design, start, manifest["dtype"], trials.rows, gpu.multiprocessors - 1 if gpu else None)
         results = _search(trials, start, [own for own in found if not vary or own[0] in vary])
     best, path = min(_gains(results), key=_time_of, default=results[0]), saved_path(manifest["tuning_key"])
     save_choices(

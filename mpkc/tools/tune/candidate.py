@@ -10,23 +10,15 @@ from mpkc.codegen.graph_file import read_graph
 from mpkc.codegen.tuning_file import read_choices
 from mpkc.errors import MpkcError
 from mpkc.ir.choices import Choices
-from mpkc.pipeline import plan_steps
+from mpkc.pipeline import Options, plan_steps
 from mpkc.target import choose_target
 
 
 def build(folder: Path, choices: Choices, rows: int, output: Path) -> None:
     manifest = read_manifest(folder)
     target, random = choose_target(manifest["arch"], choices.workers), manifest["random_weights"]
-    plan = plan_steps(
-        read_graph(folder),
-        target,
-        manifest["dtype"],
-        [rows],
-        _runtime.PANEL_ROWS,
-        launch=manifest["launch"],
-        choices=choices,
-        random_weights=random,
-    )
+    options = Options(target, manifest["launch"], choices=choices, random_weights=random)
+    plan = plan_steps(read_graph(folder), manifest["dtype"], [rows], _runtime.PANEL_ROWS, options)
     emit(plan, output, library=manifest["library"], random_weights=random, weights_from=folder)
 
 

@@ -8,15 +8,18 @@ from mpkc.ir.choices import Choices, Weights
 from mpkc.ir.graph import Graph
 from mpkc.ops.linear import Linear
 from mpkc.passes.graph.pack_weights import candidates
+from mpkc.target import Architecture
 
 MOST_SHAPES = 5  # of linears, by their bytes
 
 
-def changes(graph: Graph, start: Choices, dtype: str, rows: int, most_workers: int | None) -> Iterator[tuple[str, Any]]:
+def changes(
+    graph: Graph, gpu: Architecture, start: Choices, dtype: str, rows: int, most_workers: int | None
+) -> Iterator[tuple[str, Any]]:
     assert start.workers
     most_workers = most_workers or start.workers
     kinds = get_args(Weights) if dtype == "bf16" else ()
-    weights = {frozenset(candidates(graph, own)): own for own in (*kinds, start.weights)}  # that differ
+    weights = {frozenset(candidates(graph, own, gpu)): own for own in (*kinds, start.weights)}  # that differ
     others: dict[str, list[Any]] = {
         "workers": sorted({most_workers, max(min(start.workers, most_workers) * 15 // 16, 1)}),
         "weights": list(weights.values()),

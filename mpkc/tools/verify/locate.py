@@ -15,14 +15,15 @@ from mpkc.errors import NotFiniteError
 from mpkc.frontend import Imported
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
+from mpkc.ir.plan import StepConfig
 from mpkc.ir.tgraph import TGraph
 from mpkc.ir.values import Activation, Constant, row_stride
 from mpkc.ops.experts import ExpertUp
 from mpkc.ops.linear import Linear
 from mpkc.ops.tokens import TOKENS_PORT, Publish
 from mpkc.passes.graph.form_waves import form_waves
-from mpkc.passes.graph.widen import widen
-from mpkc.pipeline import passes_for, rewrite
+from mpkc.passes.graph.select_kernels import select_kernels
+from mpkc.pipeline import rewrite
 from mpkc.runtime.loading import load
 from mpkc.runtime.model import Model
 from mpkc.support.arrays import Array
@@ -45,7 +46,7 @@ def locate(folder: Path, imported: Imported, run: Run, got: dict[str, Array], to
         results = stage.evaluate(feeds)
         return all(distance(results[name], want)[0] <= tolerance for name, want in run.want.items())
 
-    graph = rewrite(graph, keep, passes_for(graph, dtype))
+    graph = rewrite(graph, keep)
     if not agrees(graph):
         name = next(name for name, stage in stages.items() if not agrees(stage))
         return f"in the compiler, whose operators have another meaning after its step '{name}'"
@@ -59,7 +60,7 @@ def locate(folder: Path, imported: Imported, run: Run, got: dict[str, Array], to
         graph = form_waves(graph, summary["workers"])
     elif graph.is_decoder and not run.token_by_token and len(feeds[TOKENS_PORT]) > 1:
         graph, feeds = (
-            graph if dtype == "fp32" else widen(graph),
+            graph if dtype == "fp32" else select_kernels(graph, StepConfig(_runtime.PANEL_ROWS, "prefill")),
             {TOKENS_PORT: feeds[TOKENS_PORT][: _runtime.PANEL_ROWS]},
         )
         number = next(i for i, own in enumerate(summary["graphs"]) if own["rows"] == _runtime.PANEL_ROWS)

@@ -1,11 +1,13 @@
-"""Turns a decoder's finished Graph into that of its wide steps, on the same weights and caches."""
+"""Gives a finished Graph the kernels that a bucket's StepConfig names, on the same weights and KV caches."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from mpkc.errors import InternalError
 from mpkc.ir.formula import substitute
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
+from mpkc.ir.plan import StepConfig
 from mpkc.ir.values import Activation
 from mpkc.ops.all_reduce import Put, RankSum
 from mpkc.ops.attention import Attention
@@ -15,15 +17,22 @@ from mpkc.ops.generated import ExpressionOperator
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import InputNorm, Norm
 from mpkc.ops.routing import Route
-from mpkc.ops.tokens import Embed, Publish
+from mpkc.ops.tokens import Embed, Publish, Sample
 from mpkc.ops.wide import Append, Gather, Wide, WideAttention, WideElementwise, WideEmbed, WideLinear, WideNorm
+from mpkc.passes.graph.poll_inputs import poll_inputs
 
 ROW_FORMS: dict[type[Operator], type[Wide]] = {Embed: WideEmbed, Norm: WideNorm, Elementwise: WideElementwise}
 
 Normalised = dict[tuple[Activation, InputNorm], Activation]
 
 
-def widen(graph: Graph) -> Graph:
+def select_kernels(graph: Graph, config: StepConfig) -> Graph:
+    if config.kernels == "prefill":
+        graph = _with_prefill_kernels(graph)
+    return poll_inputs(graph) if config.sync == "polling" else graph
+
+
+def _with_prefill_kernels(graph: Graph) -> Graph:
     operators: list[Operator] = []
     normalised: Normalised = {}
     for operator in graph.operators:
@@ -46,19 +55,23 @@ def widen(graph: Graph) -> Graph:
             operators += [Append(operator.name, queries, operator), WideAttention.of(operator, queries=queries)]
         elif isinstance(operator, ExpressionOperator | Publish):
             operators.append(replace(operator, wide=True))
+        elif type(operator) in ROW_FORMS:
+            operators.append(ROW_FORMS[type(operator)].of(operator))
+        elif isinstance(operator, Sample):  # It reads the head's candidates in either layout.
+            operators.append(operator)
         else:
-            operators.append(form.of(operator) if (form := ROW_FORMS.get(type(operator))) else operator)
+            raise InternalError(f"{operator.kind} '{operator.name}' has no kernel for prefill steps")
     return graph.with_operators(operators)
 
 
 def _put(put: Put) -> Put:
-    """It has the tiles of a linear, also after experts, whose tasks have none of their own."""
-    own = put.matmul
-    return replace(put, matmul=WideLinear(own.name, own.output, own.formula, own.input, own.matrices))
+    """A put has the tiles of a linear, also after MoE layers, whose tasks have none of their own."""
+    matmul = put.matmul
+    return replace(put, matmul=WideLinear(matmul.name, matmul.output, matmul.formula, matmul.input, matmul.matrices))
 
 
 def _linear(linear: Linear, normalised: Normalised, form: type[Wide] = WideLinear) -> Iterator[Operator]:
-    # With many rows, each task recomputing the norm would cost more than the hand-over that it saves.
+    # With many tokens, recomputing the norm in each task would cost more than the sync that it saves.
     if norm := linear.norm:
         source = linear.input
         if (source, norm) not in normalised:
