@@ -2,8 +2,12 @@
 
 import re
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from functools import cache
 from pathlib import Path
+from typing import cast
 
 import jinja2
 
@@ -13,7 +17,7 @@ from mpkc.ir.conditions import as_cpp, as_text
 from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.graph import Graph
-from mpkc.ir.operator import FormulaOperator, Operator
+from mpkc.ir.operator import FormulaOperator, Operator, Settings
 from mpkc.ir.plan import Plan
 from mpkc.ops.generated import ExpressionOperator
 from mpkc.support.files import ASSETS
@@ -23,10 +27,11 @@ EMPTY_VARIANT = 0
 
 @dataclass(frozen=True)
 class Variant:
-    template: str
+    kernel: str
     header: str
+    operands: tuple[tuple[str, int], ...]  # name, index
     settings: tuple[tuple[str, str, str], ...]  # type, name, value
-    formula: tuple[str, ...]  # statements
+    epilogue: tuple[str, ...]  # statements
     members: tuple[str, ...]  # lines
     example: str = field(compare=False)
 
@@ -38,21 +43,38 @@ class Variants:
         self.dtype = plan.dtype
         self.numbers: dict[Variant, int] = {}
         self.of_operator = [
-            [self._number(op, *extent) for op, extent in zip(own.graph.operators, extents, strict=True)]
-            for own in plan.buckets
-            for extents in [own.graph.extents(own.tgraph.rows, plan.target.workers)]
+            [self._number(op, *extent) for op, extent in zip(bucket.graph.operators, extents, strict=True)]
+            for bucket in plan.buckets
+            for extents in [bucket.graph.extents(bucket.tgraph.rows, plan.target.workers)]
         ]
 
     def _number(self, operator: Operator, rows: int, workers: int) -> int:
-        settings = tuple(
-            (type(value).__name__, name, literal(value)) for name, value in operator.settings(rows, workers).items()
-        )
-        formula = _statements(operator.formula) if isinstance(operator, FormulaOperator) else ()
+        operands = tuple((_constant_name(name), index) for name, index in operator.operand_indices().items())
+        settings = tuple(_constants(operator.settings(rows, workers)))
+        epilogue = _statements(operator.formula) if isinstance(operator, FormulaOperator) else ()
         # A model's names stay plain text inside a comment.
         example = "".join(c if c.isascii() and (c.isalnum() or c in " ._'()/") else "_" for c in operator.name[:90])
-        own = members(operator, self.dtype) if isinstance(operator, ExpressionOperator) else ()
-        variant = Variant(type(operator).__name__, operator.header, settings, formula, own, example)
+        lines = members(operator, self.dtype) if isinstance(operator, ExpressionOperator) else ()
+        variant = Variant(operator.kernel, operator.header, operands, settings, epilogue, lines, example)
         return self.numbers.setdefault(variant, len(self.numbers) + 1)
+
+
+@cache
+def _constant_name(name: str) -> str:
+    return "k" + name.title().replace("_", "")
+
+
+def _constants(settings: Settings) -> Iterator[tuple[str, str, str]]:
+    """The C++ type, name and value of each setting. The type is the declared one, whatever the value's is."""
+    for setting in fields(settings):
+        name, value = _constant_name(setting.name), getattr(settings, setting.name)
+        if isinstance(value, Settings):
+            yield from _constants(value)
+        elif isinstance(value, Enum):
+            yield type(value).__name__, name, f"{type(value).__name__}::{_constant_name(value.name)}"
+        else:
+            declared = cast(type[float], setting.type)
+            yield declared.__name__, name, literal(declared(value))
 
 
 def _statements(formula: Formula) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import ClassVar, TypeAlias
@@ -13,18 +13,44 @@ from mpkc.ir.tgraph import Exchange, Routing
 from mpkc.ir.values import Activation, Constant, Operand
 from mpkc.support.arrays import Array
 
-# The constants of a task's `Op` struct, without their `k`.
-Settings: TypeAlias = dict[str, int | float | bool]
+# The operands of a task, in the order of its descriptor. A list is a run of any length, and its name refers to the
+# first place of that run.
+NamedOperands: TypeAlias = Mapping[str, Operand | list[Operand] | list[None] | None]
 Values: TypeAlias = Mapping[Activation, Array]
 
-# What a task that loads no weights is taken to cost, in bytes streamed meanwhile.
+# A task that loads no weights is taken to cost as much as streaming this many bytes.
 NOMINAL_COST = 16384
 
 
 @dataclass(frozen=True)
-class Operator(ABC):
-    """Maps each row of a step to a row of `output`. Its task is the template `device/tasks/{header}.cuh`."""
+class Settings:
+    """The compile-time constants of a kernel, which has a subclass of its attribute.
 
+    The field `head_dim` becomes `Op::kHeadDim`. A field is an int, a float, a bool, an enum, or another `Settings`,
+    whose constants join those of its parent.
+    """
+
+
+@dataclass(frozen=True)
+class EpilogueSettings(Settings):
+    width: int  # of the output
+    tensors: int  # the number of activations that the epilogue reads
+    vectors: int  # the number of constants that follow them, each with one value a column
+    float_operands: int  # bit i is set if the i-th of those operands is float32
+
+
+def _as_run(entry: Operand | list[Operand] | list[None] | None) -> Sequence[Operand | None]:
+    return entry if isinstance(entry, list) else [entry]
+
+
+@dataclass(frozen=True)
+class Operator(ABC):
+    """Maps each row of a step to a row of `output`.
+
+    Its tasks run the C++ template `kernel`, which `device/tasks/{header}.cuh` defines.
+    """
+
+    kernel: ClassVar[str]
     header: ClassVar[str]
     data_dependent: ClassVar[bool] = False  # how long its tasks take depends on the requests
     pooled: ClassVar[bool] = False  # tasks with equal tiles divide them at run time
@@ -43,8 +69,19 @@ class Operator(ABC):
         return None
 
     @abstractmethod
+    def named_operands(self) -> NamedOperands:
+        """The kernel finds the operand named `norm_weight` at the index `Op::kNormWeight`."""
+
     def operands(self) -> list[Operand | None]:
-        """In the order of the task's header."""
+        return [operand for entry in self.named_operands().values() for operand in _as_run(entry)]
+
+    def operand_indices(self) -> dict[str, int]:
+        """Where each name's operand, or the first of its run, is in `operands()`."""
+        indices, index = {}, 0
+        for name, entry in self.named_operands().items():
+            indices[name] = index
+            index += len(_as_run(entry))
+        return indices
 
     @abstractmethod
     def settings(self, rows: int, workers: int) -> Settings: ...
@@ -61,11 +98,11 @@ class Operator(ABC):
         return [(value, tile._replace(column=0, columns=value.width)) for value in self.inputs()]
 
     def polled_inputs(self) -> list[Activation]:
-        """Those that its tasks read until they have been written."""
+        """The inputs that its tasks poll until they have been written, instead of waiting for an event."""
         return []
 
     def overwritten(self) -> tuple[Activation, ...]:
-        """Beside its output."""
+        """The activations that its tasks write in addition to its output."""
         return ()
 
     def cost(self, tile: Region) -> int:
@@ -91,38 +128,38 @@ class Operator(ABC):
         return []
 
     def fault(self) -> str | None:
-        """Why its shapes don't agree."""
+        """Says why its shapes don't agree, or returns None if they do."""
         return None
 
     def __str__(self) -> str:
         parts = []
-        for own in fields(self)[2:]:
-            value = getattr(self, own.name)
-            if value != own.default:
-                parts.append(f"{own.name}={' '.join(map(str, value)) if isinstance(value, tuple) else value}")
+        for attribute in fields(self)[2:]:
+            value = getattr(self, attribute.name)
+            if value != attribute.default:
+                parts.append(f"{attribute.name}={' '.join(map(str, value)) if isinstance(value, tuple) else value}")
         return f"{self.output}[{self.output.width}] = {self.kind}({', '.join(parts)})"
 
 
 @dataclass(frozen=True)
 class FormulaOperator(Operator):
-    """Ends with an elementwise formula, whose operands follow its own."""
+    """An operator whose epilogue is an elementwise formula."""
 
     formula: Formula
 
     def formula_operands(self) -> list[Activation | Constant]:
         return [*tensors_of(self.formula), *vectors_of(self.formula)]
 
-    def formula_settings(self) -> Settings:
-        counts = {"Tensors": len(tensors_of(self.formula)), "Vectors": len(vectors_of(self.formula))}
+    def epilogue_settings(self) -> EpilogueSettings:
         is_float32 = (operand.element == "fp32" for operand in self.formula_operands())
-        return {
-            "Width": self.output.width,
-            **counts,
-            "FloatOperands": sum(bit << i for i, bit in enumerate(is_float32)),
-        }
+        return EpilogueSettings(
+            width=self.output.width,
+            tensors=len(tensors_of(self.formula)),
+            vectors=len(vectors_of(self.formula)),
+            float_operands=sum(bit << i for i, bit in enumerate(is_float32)),
+        )
 
     def whole_inputs(self) -> list[Activation]:
-        """Those of which each task reads entire rows."""
+        """The inputs of which each task reads entire rows."""
         return []
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mpkc._runtime import MAX_RANKS, MAX_WIDE_ROWS, MAX_WORKERS
 from mpkc.ir.formula import evaluate
-from mpkc.ir.operator import FormulaOperator, Operator, Settings, Values
+from mpkc.ir.operator import EpilogueSettings, FormulaOperator, NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.tgraph import Exchange
 from mpkc.ir.values import Activation, Operand, Workspace
@@ -16,9 +16,31 @@ from mpkc.support.arrays import Array
 
 
 @dataclass(frozen=True)
+class PutSettings(Settings):
+    ranks: int
+    width: int
+    in_panels: bool
+
+
+@dataclass(frozen=True)
+class RankSumSettings(Settings):
+    epilogue: EpilogueSettings
+    ranks: int
+    in_panels: bool
+    all_tiles: int  # the number of tiles if a task waits for them all, and 0 if it waits for its own
+
+
+@dataclass(frozen=True)
+class JointSampleSettings(Settings):
+    sample: Settings
+    ranks: int
+
+
+@dataclass(frozen=True)
 class Put(Operator):
     """Sends each tile of a matmul to the other ranks. Its output only orders tasks, and its meaning is that part."""
 
+    kernel = "Put"
     header = "comm/all_reduce"
 
     matmul: Linear
@@ -34,10 +56,15 @@ class Put(Operator):
     def exchange(self) -> Exchange:
         return Exchange(self.output.name, self.inbox_number, puts=True)
 
-    def operands(self) -> list[Operand | None]:
+    def exchanged_operands(self) -> dict[str, Operand]:
+        """The operands that this operator shares with its RankSum."""
         part = self.matmul.output
         inbox = Workspace(f"inbox{self.inbox_number}", "symmetric", self.ranks * part.row_bytes(in_panels=True), True)
-        return [part, inbox, Workspace(self.output.name, "symmetric", MAX_WORKERS * MAX_RANKS * 8), self.output]
+        signals = Workspace(self.output.name, "symmetric", MAX_WORKERS * MAX_RANKS * 8)
+        return {"part": part, "inbox": inbox, "signals": signals}
+
+    def named_operands(self) -> NamedOperands:
+        return {**self.exchanged_operands(), "sent": self.output}
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return self.matmul.tiles(rows, workers)
@@ -49,7 +76,7 @@ class Put(Operator):
         return Region(0, MAX_WIDE_ROWS, 0, self.output.width) if self.whole else tile
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Ranks": self.ranks, "Width": self.output.width, "Wide": self.wide}
+        return PutSettings(ranks=self.ranks, width=self.output.width, in_panels=self.wide)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.matmul.output]
@@ -62,6 +89,7 @@ class Put(Operator):
 class RankSum(FormulaOperator):
     """The formula of all ranks' parts, added in rank order. To evaluate it, its put's value must be their sum."""
 
+    kernel = "RankSum"
     header = "comm/all_reduce"
 
     put: Put
@@ -70,23 +98,27 @@ class RankSum(FormulaOperator):
     def exchange(self) -> Exchange:
         return self.put.exchange._replace(puts=False)
 
-    def operands(self) -> list[Operand | None]:
-        *shared, sent = self.put.operands()
-        return [*shared, self.output, sent, *self.formula_operands()]
+    def named_operands(self) -> NamedOperands:
+        return {
+            **self.put.exchanged_operands(),
+            "output": self.output,
+            "sent": self.put.output,
+            "epilogue_operands": [*self.formula_operands()],
+        }
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return self.put.tiles(rows, workers)
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
-        own = [(self.put.matmul.output, tile), (self.put.output, self.put.awaited(tile))]
-        return own + super().regions_read(tile)
+        parts = [(self.put.matmul.output, tile), (self.put.output, self.put.awaited(tile))]
+        return parts + super().regions_read(tile)
 
     def output_row_bytes(self, workers: int) -> int:
         return self.output.row_bytes(in_panels=self.put.wide)
 
     def settings(self, rows: int, workers: int) -> Settings:
         tiles = len(self.tiles(rows, workers)) if self.put.whole else 0
-        return self.put.settings(rows, workers) | self.formula_settings() | {"AllTiles": tiles}
+        return RankSumSettings(self.epilogue_settings(), ranks=self.put.ranks, in_panels=self.put.wide, all_tiles=tiles)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return evaluate(self.formula, values, (values[self.put.output],))
@@ -99,9 +131,10 @@ class RankSum(FormulaOperator):
 class JointSample(Sample):
     """Its input, and so its meaning, is this rank's part of the logits."""
 
+    kernel = "JointSample"
     header = "sampling/joint_sample"
 
     ranks: int = 1
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return super().settings(rows, workers) | {"Ranks": self.ranks}
+        return JointSampleSettings(super().settings(rows, workers), ranks=self.ranks)

@@ -1,20 +1,20 @@
 """Causal grouped-query attention over a paged cache, with Q/K norm and rotary embeddings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from mpkc import _runtime
 from mpkc.ir.choices import Choices
-from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Cache, Constant, Operand, Workspace, row_stride
+from mpkc.ir.values import Activation, Cache, Constant, Workspace, row_stride
 from mpkc.ops.norm import InputNorm
 from mpkc.support.arrays import Array, ceil_div, round_up
 
 MOST_HEAD_DIM = 256
-MOST_SHARES = 64  # of one context; the task that merges them reads them all
+MAX_KV_SPLITS = 64  # of one context; the task that merges them reads them all
 PARTIAL_FLOATS = 1088  # that fit a warp's scratch
 
 
@@ -26,8 +26,8 @@ class Pairing:
     interleaved: bool = False
 
     def partners(self) -> Array:
-        own = np.arange(self.dims)
-        return own ^ 1 if self.interleaved else np.roll(own, self.dims // 2)
+        dims = np.arange(self.dims)
+        return dims ^ 1 if self.interleaved else np.roll(dims, self.dims // 2)
 
     def rotate(self, x: Array, table: Array) -> Array:
         """`table` has the factors of a dimension itself, then those of its partner."""
@@ -39,9 +39,41 @@ class Pairing:
 
 
 @dataclass(frozen=True)
-class Attention(Operator):
-    """For narrow steps. The tasks of some heads share the step's contexts among them."""
+class KvCacheSettings(Settings):
+    """What all kernels that read or write the KV cache share."""
 
+    head_dim: int
+    kv_heads: int
+    gqa_ratio: int  # query heads for each KV head
+    window: int
+    rotary_dims: int
+    interleaved: bool
+    soft_cap: float
+    has_slopes: bool
+
+
+@dataclass(frozen=True)
+class QkNormSettings(Settings):
+    norm: bool  # queries and keys pass through an RMSNorm
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class DecodeAttentionSettings(Settings):
+    cache: KvCacheSettings
+    qk_norm: QkNormSettings
+    heads: int  # query heads in a task
+    kv_splits: int  # tasks that divide the contexts of those heads
+    min_spans: int
+    scale: float
+    polls: bool
+
+
+@dataclass(frozen=True)
+class Attention(Operator):
+    """Attention in a decode step. The tasks of some heads divide the step's contexts among them (split-KV)."""
+
+    kernel = "DecodeAttention"
     header = "attention/attention"
     data_dependent = True
     pooled = True
@@ -81,19 +113,40 @@ class Attention(Operator):
     def cache(self) -> Cache:
         return Cache(self.output.name, self.kv_heads * _runtime.KV_PAGE_POSITIONS * 2 * self.padded_dim * 2)
 
-    def _shares(self, workers: int) -> int:
-        return max(min(workers // self._head_tiles, MOST_SHARES), 1)
+    def _kv_splits(self, workers: int) -> int:
+        return max(min(workers // self._head_tiles, MAX_KV_SPLITS), 1)
 
     @property
     def _head_tiles(self) -> int:
         return self.kv_heads * ceil_div(self.group, self._heads_a_task)
 
-    def operands(self) -> list[Operand | None]:
-        parts = self._head_tiles * (MOST_SHARES + _runtime.MAX_ROWS)
+    def named_operands(self) -> NamedOperands:
+        parts = self._head_tiles * (MAX_KV_SPLITS + _runtime.MAX_ROWS)
         partials = Workspace(self.output.name, "activation", parts * self._heads_a_task * (self.padded_dim + 8) * 4)
         counts = Workspace(self.output.name, "counts", self._head_tiles * _runtime.MAX_ROWS * 4)
-        gains: Sequence[Constant | None] = self.gains() or (None, None)
-        return [self.cache, *self.projections, self.output, self.table, *gains, partials, counts, self.slopes]
+        query_norm, key_norm = self.gains() or (None, None)
+        return {
+            "cache": self.cache,
+            "input": [*self.projections],
+            "output": self.output,
+            "rotary_table": self.table,
+            "query_norm_weight": query_norm,
+            "key_norm_weight": key_norm,
+            "partials": partials,
+            "counts": counts,
+            "slopes": self.slopes,
+        }
+
+    def append_operands(self, cache: Cache, queries: Activation) -> NamedOperands:
+        """The operands of a separate operator that appends this attention's keys and values to `cache`."""
+        return {
+            "cache": cache,
+            "input": [*self.projections],
+            "output": queries,
+            "rotary_table": self.table,
+            "query_norm_weight": [*self.gains()[:1]],
+            "key_norm_weight": [*self.gains()[1:]],
+        }
 
     def polled_inputs(self) -> list[Activation]:
         return self.inputs() if self.polls else []
@@ -107,7 +160,7 @@ class Attention(Operator):
             Region(0, rows, (kv_head * self.group + head) * dim, min(step, self.group - head) * dim)
             for kv_head in range(self.kv_heads)
             for head in range(0, self.group, step)
-            for _ in range(self._shares(workers))
+            for _ in range(self._kv_splits(workers))
         ]
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
@@ -115,25 +168,30 @@ class Attention(Operator):
         kv_head = tile.column // (self.group * self.head_dim)
         return [(packed, tile._replace(column=kv_head * self.segment, columns=self.segment))]
 
-    def cache_settings(self) -> Settings:
-        return {
-            "HeadDim": self.head_dim,
-            "KvHeads": self.kv_heads,
-            "Group": self.group,
-            "Window": self.window,
-            "RotaryDims": self.pairing.dims,
-            "Interleaved": self.pairing.interleaved,
-            "Cap": self.cap,
-            "Slopes": self.slopes is not None,
-        }
+    def cache_settings(self) -> KvCacheSettings:
+        return KvCacheSettings(
+            head_dim=self.head_dim,
+            kv_heads=self.kv_heads,
+            gqa_ratio=self.group,
+            window=self.window,
+            rotary_dims=self.pairing.dims,
+            interleaved=self.pairing.interleaved,
+            soft_cap=self.cap,
+            has_slopes=self.slopes is not None,
+        )
 
-    def norm_settings(self) -> Settings:
-        return {"Norm": bool(self.norms), "Epsilon": self.norms[0].epsilon if self.norms else 0.0}
+    def norm_settings(self) -> QkNormSettings:
+        return QkNormSettings(norm=bool(self.norms), epsilon=self.norms[0].epsilon if self.norms else 0.0)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        own: Settings = {"Heads": self._heads_a_task, "Shares": self._shares(workers), "Scale": self.scale}
-        return (
-            self.cache_settings() | self.norm_settings() | own | {"Polls": self.polls, "LeastSpans": self.least_spans}
+        return DecodeAttentionSettings(
+            self.cache_settings(),
+            self.norm_settings(),
+            heads=self._heads_a_task,
+            kv_splits=self._kv_splits(workers),
+            min_spans=self.least_spans,
+            scale=self.scale,
+            polls=self.polls,
         )
 
     def rotated(self, values: Values) -> tuple[Array, Array, Array]:

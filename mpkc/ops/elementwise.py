@@ -6,32 +6,40 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkc.ir.formula import evaluate
-from mpkc.ir.operator import FormulaOperator, Operator, Settings, Values
+from mpkc.ir.operator import FormulaOperator, NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Operand
+from mpkc.ir.values import Activation
 from mpkc.ops.tiling import split_columns
 from mpkc.support.arrays import Array, ceil_div
 
-LEAST_ELEMENTS = 256  # one for each thread of a task
+MIN_ELEMENTS = 256  # one for each thread of a task
 
 
 def _column_tiles(width: int, rows: int, workers: int) -> list[Region]:
-    most = min(workers, ceil_div(rows * width, LEAST_ELEMENTS))
-    return [Region(0, rows, first, count) for first, count in split_columns(width, 8, most)]
+    max_tiles = min(workers, ceil_div(rows * width, MIN_ELEMENTS))
+    return [Region(0, rows, first, count) for first, count in split_columns(width, 8, max_tiles)]
+
+
+@dataclass(frozen=True)
+class CopySettings(Settings):
+    width: int
+    port: int
+    float_buffer: bool  # the activation is float32
 
 
 @dataclass(frozen=True)
 class Elementwise(FormulaOperator):
+    kernel = "Elementwise"
     header = "rowwise/elementwise"
 
-    def operands(self) -> list[Operand | None]:
-        return [self.output, *self.formula_operands()]
+    def named_operands(self) -> NamedOperands:
+        return {"output": self.output, "epilogue_operands": [*self.formula_operands()]}
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return _column_tiles(self.output.width, rows, workers)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return self.formula_settings()
+        return self.epilogue_settings()
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return evaluate(self.formula, values)
@@ -49,15 +57,17 @@ class _Copy(Operator):
     def settings(self, rows: int, workers: int) -> Settings:
         (buffer,) = self.operands()
         is_float32 = isinstance(buffer, Activation) and buffer.element == "fp32"
-        return {"Width": self.output.width, "Port": self.port, "Float": is_float32}
+        return CopySettings(width=self.output.width, port=self.port, float_buffer=is_float32)
 
 
 @dataclass(frozen=True)
 class Input(_Copy):
     """Its name is that of its port."""
 
-    def operands(self) -> list[Operand | None]:
-        return [self.output]
+    kernel = "Input"
+
+    def named_operands(self) -> NamedOperands:
+        return {"output": self.output}
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return np.asarray(feeds[self.name], np.float64).reshape(-1, self.output.width)
@@ -65,10 +75,12 @@ class Input(_Copy):
 
 @dataclass(frozen=True)
 class Output(_Copy):
+    kernel = "Output"
+
     input: Activation
 
-    def operands(self) -> list[Operand | None]:
-        return [self.input]
+    def named_operands(self) -> NamedOperands:
+        return {"input": self.input}
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
         return [(self.input, tile)]

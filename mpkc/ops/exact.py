@@ -1,15 +1,22 @@
-"""A decoder's attention in float32. One task appends keys and values, and the next reads them, as in a wide step."""
+"""A decoder's attention in float32. One task appends keys and values, and the next reads them, as in a prefill step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mpkc._runtime import KV_PAGE_POSITIONS, MAX_WIDE_ROWS
-from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Cache, Constant, Operand
-from mpkc.ops.attention import Attention
+from mpkc.ir.values import Activation, Cache, Constant
+from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings
 from mpkc.ops.tiling import row_bands
 from mpkc.support.arrays import Array
+
+
+@dataclass(frozen=True)
+class ExactSettings(Settings):
+    cache: KvCacheSettings
+    qk_norm: QkNormSettings
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -20,8 +27,8 @@ class _Exact(Operator):
 
     @property
     def cache(self) -> Cache:
-        own = self.attention
-        return Cache(own.output.name, own.kv_heads * KV_PAGE_POSITIONS * 2 * own.head_dim * 4)
+        attention = self.attention
+        return Cache(attention.output.name, attention.kv_heads * KV_PAGE_POSITIONS * 2 * attention.head_dim * 4)
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         heads = self.attention.kv_heads
@@ -29,7 +36,7 @@ class _Exact(Operator):
         return [band._replace(column=head * band.columns) for head in range(heads) for band in bands]
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return self.attention.cache_settings() | self.attention.norm_settings() | {"Scale": self.attention.scale}
+        return ExactSettings(self.attention.cache_settings(), self.attention.norm_settings(), self.attention.scale)
 
     def __str__(self) -> str:
         return f"{self.output}[{self.output.width}] = {self.kind}(for {self.attention})"
@@ -39,9 +46,10 @@ class _Exact(Operator):
 class ExactAppend(_Exact):
     """Its output is the rotated queries."""
 
-    def operands(self) -> list[Operand | None]:
-        own = self.attention
-        return [self.cache, *own.projections, self.output, own.table, *own.gains()]
+    kernel = "ExactAppend"
+
+    def named_operands(self) -> NamedOperands:
+        return self.attention.append_operands(self.cache, self.output)
 
     def gains(self) -> list[Constant]:
         return self.attention.gains()
@@ -52,10 +60,12 @@ class ExactAppend(_Exact):
 
 @dataclass(frozen=True)
 class ExactAttention(_Exact):
+    kernel = "ExactAttention"
+
     queries: Activation
 
-    def operands(self) -> list[Operand | None]:
-        return [self.cache, self.queries, self.output, self.attention.slopes]
+    def named_operands(self) -> NamedOperands:
+        return {"cache": self.cache, "queries": self.queries, "output": self.output, "slopes": self.attention.slopes}
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
         # The task that appends a row's key also writes its query.

@@ -11,16 +11,47 @@ import numpy as np
 
 from mpkc._runtime import MAX_OPERANDS
 from mpkc.ir.formula import evaluate, substitute, vectors_of
-from mpkc.ir.operator import NOMINAL_COST, Settings, Values
+from mpkc.ir.operator import NOMINAL_COST, EpilogueSettings, NamedOperands, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Constant, Operand, Workspace
-from mpkc.ops.linear import GROUP_ROWS, Linear
-from mpkc.ops.routing import Router
+from mpkc.ops.linear import GROUP_ROWS, DecodePassSettings, GemmSettings, Linear
+from mpkc.ops.routing import Router, RouterSettings
 from mpkc.ops.wide import PASS_GROUPS, SHORT_PASS_GROUPS, Wide
 from mpkc.support.arrays import Array, ceil_div, round_up
 
-OWN_OPERANDS = 3  # that end the list of each of these operators
-MOST_AHEAD_BYTES = 20 << 20  # they must stay in L2 while the experts stream through it
+MAX_AHEAD_BYTES = 20 << 20  # they must stay in L2 while the experts stream through it
+
+
+@dataclass(frozen=True)
+class MoeSettings(Settings):
+    """What all MoE kernels share."""
+
+    router: RouterSettings
+    slot_width: int  # columns of one expert's result between the two operators
+    tasks: int
+    static: bool
+
+
+@dataclass(frozen=True)
+class DecodeMoeUpSettings(Settings):
+    decode_pass: DecodePassSettings
+    moe: MoeSettings
+    ahead_bytes: int  # of the `ahead` matrix, that each task prefetches
+
+
+@dataclass(frozen=True)
+class DecodeMoeDownSettings(Settings):
+    decode_pass: DecodePassSettings
+    moe: MoeSettings
+    has_bias: bool
+
+
+@dataclass(frozen=True)
+class PrefillMoeSettings(Settings):
+    epilogue: EpilogueSettings
+    gemm: GemmSettings
+    moe: MoeSettings
+    has_bias: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +59,7 @@ class ExpertLinear(Linear):
     header = "moe/experts"
 
     router: Router
-    logits: Activation  # in a wide step, the result of a Route
+    logits: Activation  # in a prefill step, the result of a Route
     static: bool = False  # each expert belongs to the same tasks, whichever are chosen
 
     @property
@@ -49,13 +80,20 @@ class ExpertLinear(Linear):
     def route(self, values: Values) -> Array:
         return self.router.route(values[self.logits])
 
-    def _ending_with(self, operands: list[Operand | None], *own: Operand | None) -> list[Operand | None]:
-        return [*operands, *[None] * (MAX_OPERANDS - OWN_OPERANDS - len(operands)), self.logits, *own]
+    def _with_router(self, gemm: NamedOperands, last: NamedOperands) -> NamedOperands:
+        """The router's logits have the same place in every MoE task, whatever its epilogue reads."""
+        count = sum(len(entry) if isinstance(entry, list) else 1 for entry in gemm.values())
+        unused = [None] * (MAX_OPERANDS - count - 1 - len(last))
+        return {**gemm, "unused": unused, "router_logits": self.logits, **last}
 
-    def _expert_settings(self, workers: int) -> Settings:
+    def _moe_settings(self, workers: int) -> MoeSettings:
         slots = self.output if isinstance(self, ExpertUp) else self.input
-        own: Settings = {"SlotWidth": slots.width // self.router.chosen, "Tasks": workers, "Static": self.static}
-        return self.router.settings(self.logits) | own | {"Depth": self.matrices[0].columns}
+        return MoeSettings(
+            self.router.settings(self.logits),
+            slot_width=slots.width // self.router.chosen,
+            tasks=workers,
+            static=self.static,
+        )
 
     def _batches(self, values: Values) -> Iterator[tuple[range, Array, Array, Array]]:
         """For each chosen expert: its rows of the constants, the rows that chose it, their slots and their weights."""
@@ -70,13 +108,14 @@ class ExpertLinear(Linear):
 class ExpertUp(ExpertLinear):
     """Every worker has one of its tasks, which routes the rows and takes an equal share of the chosen experts."""
 
+    kernel = "DecodeMoeUp"
     pooled = True
     routing = "lists"
 
     ahead: Constant | None = None  # a matrix that is needed soon, and is fetched while the router runs
 
-    def operands(self) -> list[Operand | None]:
-        return self._ending_with(super().operands(), self.router.bias, self.ahead)
+    def named_operands(self) -> NamedOperands:
+        return self._with_router(super().named_operands(), {"router_bias": self.router.bias, "ahead": self.ahead})
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return [Region(0, rows, 0, self.output.width)] * workers
@@ -85,26 +124,26 @@ class ExpertUp(ExpertLinear):
         return NOMINAL_COST
 
     def _task_groups(self, rows: int, workers: int) -> int:
-        most_chosen = min(rows * self.router.chosen, self.router.experts)
-        return min(ceil_div(most_chosen * self.expert_groups, workers), self.expert_groups)
+        max_chosen = min(rows * self.router.chosen, self.router.experts)
+        return min(ceil_div(max_chosen * self.expert_groups, workers), self.expert_groups)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        ahead = min(self.ahead.size_in_bytes, MOST_AHEAD_BYTES) // workers // 16 * 16 if self.ahead else 0
-        return super().settings(rows, workers) | self._expert_settings(workers) | {"AheadBytes": ahead}
+        ahead = min(self.ahead.size_in_bytes, MAX_AHEAD_BYTES) // workers // 16 * 16 if self.ahead else 0
+        return DecodeMoeUpSettings(self.pass_settings(rows, workers), self._moe_settings(workers), ahead_bytes=ahead)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         x = self.norm.apply(values[self.input]) if self.norm else values[self.input]
         output = np.zeros((len(x), self.router.chosen, self.expert_rows))
-        for own, rows, slots, weights in self._batches(values):
-            formula = substitute(self.formula, {vector: vector.select(own) for vector in vectors_of(self.formula)})
-            products = tuple(x[rows] @ matrix.select(own).read().T for matrix in self.matrices)
+        for expert, rows, slots, weights in self._batches(values):
+            formula = substitute(self.formula, {vector: vector.select(expert) for vector in vectors_of(self.formula)})
+            products = tuple(x[rows] @ matrix.select(expert).read().T for matrix in self.matrices)
             output[rows, slots] = evaluate(formula, {}, products) * weights
         return output.reshape(len(x), -1)
 
     def fault(self) -> str | None:
         constants = {
-            (own.rows, own.columns if own.kind == "matrix" else self.input.width)
-            for own in (*self.matrices, *vectors_of(self.formula))
+            (constant.rows, constant.columns if constant.kind == "matrix" else self.input.width)
+            for constant in (*self.matrices, *vectors_of(self.formula))
         }
         fits = constants == {(self.router.experts * self.output.width // self.router.chosen, self.input.width)}
         return None if fits and self.expert_rows % GROUP_ROWS == 0 else "a constant doesn't fit its experts"
@@ -114,27 +153,36 @@ class ExpertUp(ExpertLinear):
 class ExpertDown(ExpertLinear):
     """The formula of the sum over a row's slots. Its tasks use the list that its ExpertUp left in their worker."""
 
+    kernel = "DecodeMoeDown"
     routing = "follows"
 
     bias: Constant | None = None
 
-    def operands(self) -> list[Operand | None]:
-        return self._ending_with(
-            [*self.matrices, self.input, self.output, self.bias, *self.formula_operands()], *self._workspaces()
-        )
+    def named_operands(self) -> NamedOperands:
+        terms, counts = self._workspaces()
+        gemm: NamedOperands = {
+            "weights": [*self.matrices],
+            "input": self.input,
+            "output": self.output,
+            "bias": self.bias,
+            "epilogue_operands": [*self.formula_operands()],
+        }
+        return self._with_router(gemm, {"terms": terms, "counts": counts})
 
     def _workspaces(self) -> tuple[Operand | None, Operand | None]:
         return None, None
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return super().settings(rows, workers) | self._expert_settings(workers) | {"HasBias": bool(self.bias)}
+        return DecodeMoeDownSettings(
+            self.pass_settings(rows, workers), self._moe_settings(workers), has_bias=bool(self.bias)
+        )
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         (matrix,), x = self.matrices, values[self.input]
         x, total = x.reshape(len(x), self.router.chosen, -1), np.zeros((len(x), self.expert_rows))
-        for own, rows, slots, weights in self._batches(values):
-            total[rows] += x[rows, slots, : matrix.columns] @ matrix.select(own).read().T
-            total[rows] += weights * self.bias.select(own).read() if self.bias else 0
+        for expert, rows, slots, weights in self._batches(values):
+            total[rows] += x[rows, slots, : matrix.columns] @ matrix.select(expert).read().T
+            total[rows] += weights * self.bias.select(expert).read() if self.bias else 0
         return evaluate(self.formula, values, (total[:, : self.output.width],))
 
     def fault(self) -> str | None:
@@ -162,18 +210,21 @@ class WideExpertLinear(Wide, ExpertLinear):
     def settings(self, rows: int, workers: int) -> Settings:
         groups = min(ceil_div(self.router.experts * self.expert_groups, workers), self.expert_groups)
         size = PASS_GROUPS if groups > SHORT_PASS_GROUPS else SHORT_PASS_GROUPS
-        own: Settings = {"Groups": size, "Products": len(self.matrices), "Packed": self.matrices[0].packed}
         has_bias = isinstance(self, ExpertDown) and bool(self.bias)
-        return self.formula_settings() | self._expert_settings(workers) | own | {"HasBias": has_bias}
+        return PrefillMoeSettings(
+            self.epilogue_settings(), self.gemm_settings(size), self._moe_settings(workers), has_bias
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class WideExpertUp(WideExpertLinear, ExpertUp):
-    pass
+    kernel = "PrefillMoeUp"
 
 
 @dataclass(frozen=True, kw_only=True)
 class WideExpertDown(WideExpertLinear, ExpertDown):
+    kernel = "PrefillMoeDown"
+
     def _workspaces(self) -> tuple[Operand | None, Operand | None]:
         # No two of these operators run at once, so all layers share them.
         terms = Workspace("terms", "activation", self.router.chosen * self.expert_rows * 2, for_each_row=True)

@@ -9,9 +9,9 @@ import numpy as np
 
 from mpkc.ir import expression, index
 from mpkc.ir.expression import Expr, load, parts_of, work_of
-from mpkc.ir.operator import NOMINAL_COST, Operator, Settings, Values
+from mpkc.ir.operator import NOMINAL_COST, NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Constant, Operand
+from mpkc.ir.values import Activation, Constant
 from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.ops.tokens import TOKENS_PORT
 from mpkc.support.arrays import Array
@@ -49,8 +49,8 @@ class ExpressionOperator(Operator):
     @abstractmethod
     def functions(self) -> list[Function]: ...
 
-    def operands(self) -> list[Operand | None]:
-        return [self.output, *self.sources]
+    def named_operands(self) -> NamedOperands:
+        return {"output": self.output, "sources": [*self.sources]}
 
     def output_row_bytes(self, workers: int) -> int:
         return self.output.row_bytes(self.wide)
@@ -67,7 +67,9 @@ class ExpressionOperator(Operator):
         row: dict[Expr | str, Array] = {POSITION: rows}
         if TOKENS_PORT in feeds and not self.output.rows:
             row[TOKEN] = np.asarray(feeds[TOKENS_PORT])[rows]
-        arrays = [own.read().reshape(-1) if isinstance(own, Constant) else values[own] for own in self.sources]
+        arrays = [
+            source.read().reshape(-1) if isinstance(source, Constant) else values[source] for source in self.sources
+        ]
 
         def read(slot: int, at: Array) -> Array:
             source = self.sources[slot]
@@ -92,18 +94,25 @@ class ExpressionOperator(Operator):
         return output.reshape(-1, self.output.width)
 
     def __str__(self) -> str:
-        sizes = ", ".join(f"{own.name} {own.value}" for own in self.functions())
+        sizes = ", ".join(f"{function.name} {function.value}" for function in self.functions())
         return f"{self.output}[{self.output.size}] = {self.kind}({' '.join(map(str, self.sources))}; {sizes})"
 
 
 def grids(*variables: Expr) -> dict[Expr | str, Array]:
     """All their values, each along an axis of its own, after one for the rows."""
-    return dict(zip(variables, np.ix_([0], *(range(own.extent) for own in variables))[1:], strict=True))
+    return dict(zip(variables, np.ix_([0], *(range(variable.extent) for variable in variables))[1:], strict=True))
 
 
-def item_tiles(items: int, least: int, workers: int) -> list[Region]:
+def item_tiles(items: int, min_items: int, workers: int) -> list[Region]:
     """For an output of fixed size, the columns of a tile count the task's items."""
-    return [Region(0, 1, first, count) for first, count in split_columns(items, least, workers)]
+    return [Region(0, 1, first, count) for first, count in split_columns(items, min_items, workers)]
+
+
+@dataclass(frozen=True)
+class GeneratedSettings(Settings):
+    lanes: int  # threads that share an item
+    items: int
+    steps: bool  # a task takes some rows of a step, rather than some items of a tensor of fixed size
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,7 @@ class Generated(ExpressionOperator):
     depend on no other variable, so that a norm or a softmax reads its row from one SM.
     """
 
+    kernel = "Generated"
     header = "generic/generated"
 
     outer: Expr
@@ -140,7 +150,7 @@ class Generated(ExpressionOperator):
         loads = [part.args[0] for part in parts_of([self.value]) if part.op == "load"]
         # Neighbouring threads should read neighbouring elements.
         if self.outer.extent >= 32 * THREADS and not any(
-            factor == 1 and self.outer not in atom.free for own in loads for atom, factor in index.split(own)[0]
+            factor == 1 and self.outer not in atom.free for at in loads for atom, factor in index.split(at)[0]
         ):
             return 1
         if longest >= 4 * THREADS and self.outer.extent <= (THREADS if self.output.rows else 2):
@@ -156,7 +166,7 @@ class Generated(ExpressionOperator):
         return NOMINAL_COST + (self.work * tile.columns // self.outer.extent // 4 if self.output.rows else 0)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Lanes": self.lanes(), "Items": self.outer.extent, "Steps": not self.output.rows}
+        return GeneratedSettings(lanes=self.lanes(), items=self.outer.extent, steps=not self.output.rows)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         given = grids(self.outer, self.inner)

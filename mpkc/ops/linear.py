@@ -1,15 +1,16 @@
-"""A matmul with constant weights, with a norm before it and a formula after it."""
+"""A matmul with constant weights, with a norm before it and an epilogue after it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 
 from mpkc._runtime import MAX_ROWS
 from mpkc.ir.choices import MOST_PASS_GROUPS
 from mpkc.ir.formula import evaluate
-from mpkc.ir.operator import FormulaOperator, Settings, Values
+from mpkc.ir.operator import EpilogueSettings, FormulaOperator, NamedOperands, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Constant, Operand, row_stride
+from mpkc.ir.values import Activation, Constant, row_stride
 from mpkc.ops.norm import InputNorm
 from mpkc.ops.tiling import split_columns
 from mpkc.support.arrays import Array, ceil_div
@@ -19,26 +20,77 @@ MOST_MATRICES = 2
 CANDIDATE_BYTES = 8
 
 
+class WeightFormat(Enum):
+    """How a matrix lies in GPU memory. Each member has a policy in device/formats/matrix.cuh."""
+
+    PLAIN = auto()
+    PACKED = auto()  # bf16 in 12 bits
+    ROW_MAJOR = auto()  # the caller's own tensor, read in place
+
+    @staticmethod
+    def of(matrix: Constant) -> "WeightFormat":
+        if matrix.borrowed:
+            return WeightFormat.ROW_MAJOR
+        return WeightFormat.PACKED if matrix.packed else WeightFormat.PLAIN
+
+
+@dataclass(frozen=True)
+class GemmSettings(Settings):
+    """What the decode and prefill passes over a weight matrix share."""
+
+    k: int
+    groups: int  # of GROUP_ROWS weight rows, in a pass
+    products: int  # weight rows for each output: 2 in a gated linear
+    weight_format: WeightFormat
+
+
+@dataclass(frozen=True)
+class DecodePassSettings(Settings):
+    epilogue: EpilogueSettings
+    gemm: GemmSettings
+    m: int  # a power of two, up to MAX_ROWS
+    polls: bool
+    norm: bool  # the input passes through an RMSNorm
+    layer_norm: bool
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class DecodeLinearSettings(Settings):
+    decode_pass: DecodePassSettings
+    fixed: bool  # the rows are the task's own, not the step's
+    float_output: bool
+    argmax: bool
+    tiles: int  # the number of tiles with `argmax`, and otherwise 0
+
+
 @dataclass(frozen=True)
 class Linear(FormulaOperator):
     """The formula of `input @ matrix.T` for each matrix."""
 
+    kernel = "DecodeLinear"
     header = "gemm/linear"
 
     input: Activation
     matrices: tuple[Constant, ...]
     norm: InputNorm | None = None
     segments: int = 1  # equal parts of the output that no tile straddles, so that each has its own event
-    argmax: bool = False  # each tile stores only its best column, and the one that it draws
+    argmax: bool = False  # each tile stores only its best column, and the one that it samples
     polls: bool = False
     most_groups: int = 0  # if they aren't 0, as in Choices
     most_tiles: int = 0
 
-    def operands(self) -> list[Operand | None]:
-        gain = self.norm.gain if self.norm else None
-        bias = [self.norm.bias] if self.norm and self.norm.bias else []
+    def named_operands(self) -> NamedOperands:
         first, *others = self.matrices if self.borrows else [self.streamed]
-        return [first, self.input, self.output, gain, *self.formula_operands(), *others, *bias]
+        return {
+            "weights": first,
+            "input": self.input,
+            "output": self.output,
+            "norm_weight": self.norm.gain if self.norm else None,
+            "epilogue_operands": [*self.formula_operands()],
+            "second_weights": [*others],
+            "norm_bias": [self.norm.bias] if self.norm and self.norm.bias else [],
+        }
 
     @property
     def borrows(self) -> bool:
@@ -91,33 +143,38 @@ class Linear(FormulaOperator):
     def _task_groups(self, rows: int, workers: int) -> int:
         return ceil_div(max(tile.columns for tile in self.tiles(rows, workers)) * len(self.matrices), GROUP_ROWS)
 
-    def settings(self, rows: int, workers: int) -> Settings:
-        tiles, task_groups = self.tiles(rows, workers), self._task_groups(rows, workers)
-        rows = min(1 << (rows - 1).bit_length(), MAX_ROWS)
+    def gemm_settings(self, groups: int) -> GemmSettings:
+        matrix = self.matrices[0]
+        return GemmSettings(
+            k=matrix.columns, groups=groups, products=len(self.matrices), weight_format=WeightFormat.of(matrix)
+        )
+
+    def pass_settings(self, rows: int, workers: int) -> DecodePassSettings:
+        m = min(1 << (rows - 1).bit_length(), MAX_ROWS)
         # Borrowed matrices can't be interleaved, so a pass takes a group of each in turn.
         turn = len(self.matrices) if self.borrows else 1
-        groups = ceil_div(task_groups, turn)
-        # With many rows, the staged input leaves fewer registers for weights.
-        passes = ceil_div(
-            groups, max(min(MOST_PASS_GROUPS if rows <= 2 else 6, self.most_groups or groups * turn) // turn, 1)
+        turns = ceil_div(self._task_groups(rows, workers), turn)
+        # With many rows, the copy of the input leaves fewer registers for weights.
+        max_groups = min(MOST_PASS_GROUPS if m <= 2 else 6, self.most_groups or turns * turn)
+        passes = ceil_div(turns, max(max_groups // turn, 1))
+        return DecodePassSettings(
+            self.epilogue_settings(),
+            self.gemm_settings(groups=ceil_div(turns, passes) * turn),
+            m=m,
+            polls=self.polls,
+            norm=bool(self.norm and not self.norm.bias),
+            layer_norm=bool(self.norm and self.norm.bias),
+            epsilon=self.norm.epsilon if self.norm else 0.0,
         )
-        return {
-            **self.formula_settings(),
-            "Rows": rows,
-            "Depth": self.input.width,
-            "Groups": ceil_div(groups, passes) * turn,
-            "Fixed": bool(self.output.rows),
-            "Float": self.output.element == "fp32",
-            "Borrowed": self.borrows,
-            "Packed": self.matrices[0].packed,
-            "Polls": self.polls,
-            "Products": len(self.matrices),
-            "Norm": bool(self.norm and not self.norm.bias),
-            "LayerNorm": bool(self.norm and self.norm.bias),
-            "Epsilon": self.norm.epsilon if self.norm else 0.0,
-            "Argmax": self.argmax,
-            "Tiles": len(tiles) if self.argmax else 0,
-        }
+
+    def settings(self, rows: int, workers: int) -> Settings:
+        return DecodeLinearSettings(
+            self.pass_settings(rows, workers),
+            fixed=bool(self.output.rows),
+            float_output=self.output.element == "fp32",
+            argmax=self.argmax,
+            tiles=len(self.tiles(rows, workers)) if self.argmax else 0,
+        )
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         x = self.norm.apply(values[self.input]) if self.norm else values[self.input]

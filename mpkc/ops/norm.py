@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkc.ir.formula import PRODUCT, Call, Formula, evaluate
-from mpkc.ir.operator import FormulaOperator, Settings, Values
-from mpkc.ir.values import Activation, Constant, Operand, Weight
+from mpkc.ir.operator import EpilogueSettings, FormulaOperator, NamedOperands, Settings, Values
+from mpkc.ir.values import Activation, Constant, Weight
 from mpkc.support.arrays import Array
 
 
@@ -50,23 +50,31 @@ class InputNorm:
 
 
 @dataclass(frozen=True)
-class Norm(FormulaOperator):
-    """The formula of the normalised input, which applies any gain and bias."""
+class NormSettings(Settings):
+    epilogue: EpilogueSettings
+    centered: bool  # a LayerNorm rather than an RMSNorm
+    epsilon: float
 
+
+@dataclass(frozen=True)
+class Norm(FormulaOperator):
+    """The formula of the normalised input, which applies any norm weight and bias."""
+
+    kernel = "Norm"
     header = "rowwise/norm"
 
     input: Activation
     epsilon: float
     centered: bool = False
 
-    def operands(self) -> list[Operand | None]:
-        return [self.input, self.output, *self.formula_operands()]
+    def named_operands(self) -> NamedOperands:
+        return {"input": self.input, "output": self.output, "epilogue_operands": [*self.formula_operands()]}
 
     def whole_inputs(self) -> list[Activation]:
         return [self.input]
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {**self.formula_settings(), "Centered": self.centered, "Epsilon": self.epsilon}
+        return NormSettings(self.epilogue_settings(), centered=self.centered, epsilon=self.epsilon)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return evaluate(self.formula, values, (normalise(values[self.input], self.epsilon, self.centered),))

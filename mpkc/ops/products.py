@@ -62,7 +62,7 @@ class TensorProduct(ExpressionOperator):
         """[rows of the step, batch, row or column, depth or width]."""
         given = grids(*function.parameters, *filter(None, [function.lane]))
         found = self._compute(function.value, given, values, feeds)
-        shape = np.broadcast_shapes(found.shape, *(own.shape for own in given.values()))
+        shape = np.broadcast_shapes(found.shape, *(grid.shape for grid in given.values()))
         return np.broadcast_to(found, shape).reshape(*shape[:3], -1)
 
     def _stored(self, product: Array, last: Expr, values: Values, feeds: Mapping[str, Array]) -> Array:
@@ -72,9 +72,33 @@ class TensorProduct(ExpressionOperator):
 
 
 @dataclass(frozen=True)
-class Matmul(TensorProduct):
-    """A unit is a block of the result. Some warps divide its depth."""
+class MatmulSettings(Settings):
+    m: int
+    n: int
+    k: int
+    block_m: int
+    block_n: int
+    split_k: int  # warps that divide K
+    exact: bool
+    steps: bool  # the rows are the step's
 
+
+@dataclass(frozen=True)
+class MaskedAttentionSettings(Settings):
+    queries: int
+    keys: int
+    head_dim: int
+    value_dim: int
+    chunk: int  # columns of the values in a unit
+    zero_if_masked: bool
+    zero_if_nan: bool
+
+
+@dataclass(frozen=True)
+class Matmul(TensorProduct):
+    """A unit is a block of the result. Some warps divide K among them (split-K)."""
+
+    kernel = "Matmul"
     header = "generic/matmul"
 
     exact: bool = False  # in float32 throughout, and so not on tensor cores
@@ -113,10 +137,18 @@ class Matmul(TensorProduct):
         return NOMINAL_COST + tile.columns * self.axes.depth.extent * (16 if self.exact else 32)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        own = self.axes.row.extent if self.output.rows else rows
-        sizes: Settings = {"Rows": own, "Columns": self.axes.column.extent, "Depth": self.axes.depth.extent}
-        block = dict(zip(("BlockRows", "BlockColumns"), self._block(own), strict=True))
-        return sizes | block | {"Split": self._split(rows, workers), "Exact": self.exact, "Steps": not self.output.rows}
+        m = self.axes.row.extent if self.output.rows else rows
+        block_m, block_n = self._block(m)
+        return MatmulSettings(
+            m=m,
+            n=self.axes.column.extent,
+            k=self.axes.depth.extent,
+            block_m=block_m,
+            block_n=block_n,
+            split_k=self._split(rows, workers),
+            exact=self.exact,
+            steps=not self.output.rows,
+        )
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         left, right = (self._operand(function, values, feeds) for function in self.functions()[:2])
@@ -127,6 +159,7 @@ class Matmul(TensorProduct):
 class MaskedAttention(TensorProduct):
     """softmax(score(left · right)) times values. A unit is 16 queries and some columns of the values."""
 
+    kernel = "MaskedAttention"
     header = "generic/masked_attention"
 
     score: Expr  # of PRODUCT
@@ -158,9 +191,15 @@ class MaskedAttention(TensorProduct):
         return NOMINAL_COST + tile.columns * self.axes.column.extent * self.axes.depth.extent * 4
 
     def settings(self, rows: int, workers: int) -> Settings:
-        sizes = dict(zip(("Queries", "Keys", "Depth", "Width"), (own.extent for own in self.axes[1:]), strict=True))
-        guards: Settings = {"ZeroIfMasked": self.guard != "never", "ZeroIfNan": self.guard == "nan"}
-        return guards | sizes | {"Chunk": self._chunk(workers)}
+        return MaskedAttentionSettings(
+            queries=self.axes.row.extent,
+            keys=self.axes.column.extent,
+            head_dim=self.axes.depth.extent,
+            value_dim=self.axes.width.extent,
+            chunk=self._chunk(workers),
+            zero_if_masked=self.guard != "never",
+            zero_if_nan=self.guard == "nan",
+        )
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         query, key, value = (self._operand(function, values, feeds) for function in self.functions()[:3])

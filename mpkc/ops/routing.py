@@ -5,13 +5,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Constant, Operand
+from mpkc.ir.values import Activation, Constant
 from mpkc.ops.tiling import row_bands
 from mpkc.support.arrays import Array, ceil_div
 
 TASK_ROWS = 8  # one for each warp
+
+
+@dataclass(frozen=True)
+class RouterSettings(Settings):
+    experts: int
+    chosen: int
+    sigmoid: bool
+    renormalised: bool
+    biased: bool
+    float_logits: bool
+
+
+@dataclass(frozen=True)
+class RouteSettings(Settings):
+    router: RouterSettings
+    in_panels: bool
 
 
 @dataclass(frozen=True)
@@ -38,15 +54,15 @@ class Router:
         experts = np.sort(np.argsort(-keys, stable=True)[:, : self.chosen])
         return np.concatenate([experts, self.weights(logits, experts)], -1)
 
-    def settings(self, logits: Activation) -> Settings:
-        return {
-            "Experts": self.experts,
-            "Chosen": self.chosen,
-            "Sigmoid": self.sigmoid,
-            "Renormalised": self.renormalised,
-            "Biased": bool(self.bias),
-            "FloatLogits": logits.element == "fp32",
-        }
+    def settings(self, logits: Activation) -> RouterSettings:
+        return RouterSettings(
+            experts=self.experts,
+            chosen=self.chosen,
+            sigmoid=self.sigmoid,
+            renormalised=self.renormalised,
+            biased=bool(self.bias),
+            float_logits=logits.element == "fp32",
+        )
 
     def __str__(self) -> str:
         traits = ["sigmoid" if self.sigmoid else "softmax", self.renormalised and "renormalised", self.bias]
@@ -55,8 +71,9 @@ class Router:
 
 @dataclass(frozen=True)
 class Route(Operator):
-    """For steps with too many rows for each expert task to route them all."""
+    """Routes the rows of a step that has too many for each MoE task to route them all."""
 
+    kernel = "Route"
     header = "moe/routing"
 
     logits: Activation
@@ -67,14 +84,14 @@ class Route(Operator):
     def of(name: str, logits: Activation, router: Router, wide: bool) -> "Route":
         return Route(name, Activation(f"{logits.name}.route", 2 * router.chosen, element="fp32"), logits, router, wide)
 
-    def operands(self) -> list[Operand | None]:
-        return [self.logits, self.output, self.router.bias]
+    def named_operands(self) -> NamedOperands:
+        return {"router_logits": self.logits, "output": self.output, "router_bias": self.router.bias}
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return row_bands(rows, self.output.width, min(workers, ceil_div(rows, TASK_ROWS)))
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return self.router.settings(self.logits) | {"Wide": self.wide}
+        return RouteSettings(self.router.settings(self.logits), in_panels=self.wide)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return self.router.route(values[self.logits])

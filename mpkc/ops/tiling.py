@@ -4,14 +4,14 @@ from mpkc.ir.regions import Region
 from mpkc.support.arrays import ceil_div
 
 
-def row_bands(rows: int, width: int, most: int) -> list[Region]:
-    count = ceil_div(rows, most)
+def row_bands(rows: int, width: int, max_tiles: int) -> list[Region]:
+    count = ceil_div(rows, max_tiles)
     return [Region(row, min(count, rows - row), 0, width) for row in range(0, rows, count)]
 
 
-def split_columns(width: int, granule: int, most: int) -> list[tuple[int, int]]:
-    """(first, count) of at most `most` tiles: as few as keep the largest as small as it can be, and as even."""
+def split_columns(width: int, granule: int, max_tiles: int) -> list[tuple[int, int]]:
+    """(first, count) of at most `max_tiles` tiles: as few as keep the largest as small as it can be, and as even."""
     granules = ceil_div(width, granule)
-    count = ceil_div(granules, ceil_div(granules, most))
+    count = ceil_div(granules, ceil_div(granules, max_tiles))
     edges = [min(granules * i // count * granule, width) for i in range(count + 1)]
     return [(edges[i], edges[i + 1] - edges[i]) for i in range(count)]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkc._runtime import MAX_WIDE_ROWS
-from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Constant, Operand, row_stride
-from mpkc.ops.linear import CANDIDATE_BYTES, GROUP_ROWS
+from mpkc.ir.values import Activation, Constant, row_stride
+from mpkc.ops.linear import CANDIDATE_BYTES, GROUP_ROWS, WeightFormat
 from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.support.arrays import Array
 
@@ -18,16 +18,42 @@ LOGITS_PORT = "logits"
 
 
 @dataclass(frozen=True)
+class EmbedSettings(Settings):
+    width: int
+    weight_format: WeightFormat
+
+
+@dataclass(frozen=True)
+class PublishSettings(Settings):
+    width: int
+    in_panels: bool
+    float_logits: bool
+
+
+@dataclass(frozen=True)
+class RearmSettings(Settings):
+    tasks: int
+
+
+@dataclass(frozen=True)
+class SampleSettings(Settings):
+    tiles: int  # of the head
+    workers: int
+    tiles_sample: bool  # the head is a linear, whose tiles may each sample a candidate
+
+
+@dataclass(frozen=True)
 class Embed(Operator):
+    kernel = "Embed"
     header = "rowwise/embed"
 
     table: Constant
 
-    def operands(self) -> list[Operand | None]:
-        return [self.table, self.output]
+    def named_operands(self) -> NamedOperands:
+        return {"table": self.table, "output": self.output}
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Width": self.output.width, "Packed": self.table.packed}
+        return EmbedSettings(width=self.output.width, weight_format=WeightFormat.of(self.table))
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return np.asarray(self.table.read()[feeds[TOKENS_PORT]])
@@ -40,13 +66,14 @@ class Embed(Operator):
 class Publish(Operator):
     """Does for logits in a buffer what the head's tasks do: stores them where a request asks, and finds the best."""
 
+    kernel = "Publish"
     header = "sampling/publish"
 
     input: Activation
     wide: bool = False  # 16-bit logits lie in panels
 
-    def operands(self) -> list[Operand | None]:
-        return [self.input, self.output]
+    def named_operands(self) -> NamedOperands:
+        return {"input": self.input, "candidates": self.output}
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return row_bands(rows, self.output.width, workers)
@@ -58,7 +85,7 @@ class Publish(Operator):
         return row_stride(1) * CANDIDATE_BYTES
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Width": self.output.width, "Wide": self.wide, "Float": self.input.element == "fp32"}
+        return PublishSettings(width=self.output.width, in_panels=self.wide, float_logits=self.input.element == "fp32")
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]
@@ -68,6 +95,7 @@ class Publish(Operator):
 class Rearm(Operator):
     """Makes the polled values unwritten again, once its input is there. It has no result."""
 
+    kernel = "Rearm"
     header = "common/polling"
     pooled = True
     beside_next = True
@@ -75,8 +103,8 @@ class Rearm(Operator):
     input: Activation
     values: tuple[Activation, ...]
 
-    def operands(self) -> list[Operand | None]:
-        return [self.input]
+    def named_operands(self) -> NamedOperands:
+        return {"input": self.input}
 
     def overwritten(self) -> tuple[Activation, ...]:
         return self.values
@@ -85,7 +113,7 @@ class Rearm(Operator):
         return [Region(0, rows, 0, 1)] * max(workers - 1, 1)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Tasks": len(self.tiles(rows, workers))}
+        return RearmSettings(tasks=len(self.tiles(rows, workers)))
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return np.empty(0)
@@ -95,21 +123,22 @@ class Rearm(Operator):
 class Sample(Operator):
     """Checks each row of the head's logits, and picks its token. Its meaning is the logits."""
 
+    kernel = "Sample"
     header = "sampling/sample"
     pooled = True
 
     input: Activation
     is_published: bool = False  # rather than from a linear
 
-    def operands(self) -> list[Operand | None]:
-        return [self.input]
+    def named_operands(self) -> NamedOperands:
+        return {"candidates": self.input}
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return [Region(0, rows, 0, self.output.width)] * min(rows, workers)
 
     def settings(self, rows: int, workers: int) -> Settings:
         tiles = 1 if self.is_published else len(split_columns(self.input.width, GROUP_ROWS, workers))
-        return {"Tiles": tiles, "Workers": workers, "Draws": not self.is_published}
+        return SampleSettings(tiles=tiles, workers=workers, tiles_sample=not self.is_published)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]

@@ -1,4 +1,4 @@
-"""The forms that operators take in wide steps, where a request has many rows and the matmuls are compute-bound."""
+"""The forms that operators take in prefill steps, where a request has many rows and the matmuls are compute-bound."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -7,27 +7,53 @@ from typing import Any, Self
 import numpy as np
 
 from mpkc._runtime import MAX_WIDE_ROWS, PANEL_ROWS
-from mpkc.ir.operator import Operator, Settings, Values
+from mpkc.ir.operator import EpilogueSettings, NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Operand
-from mpkc.ops.attention import Attention
+from mpkc.ir.values import Activation
+from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings
 from mpkc.ops.elementwise import Elementwise
-from mpkc.ops.linear import GROUP_ROWS, Linear
+from mpkc.ops.linear import GROUP_ROWS, GemmSettings, Linear
 from mpkc.ops.norm import Norm
 from mpkc.ops.tiling import split_columns
 from mpkc.ops.tokens import Embed
 from mpkc.support.arrays import Array, ceil_div
 
 PIECE_COLUMNS = 8  # that a thread moves at once
-LEAST_ROWS = 8  # of a task that gives each warp a row
-LEAST_GROUPS = 4  # of a linear's tile
+MIN_ROWS = 8  # of a task that gives each warp a row
+MIN_GROUPS = 4  # of a linear's tile
 SHORT_PASS_GROUPS, PASS_GROUPS = 16, 32  # a pass gives each warp two groups, once or twice
 
 
-def _row_tiles(rows: int, most: int) -> list[tuple[int, int]]:
+def _row_tiles(rows: int, max_tiles: int) -> list[tuple[int, int]]:
     """(first, count); a power of two, so that no tile straddles a panel unless it holds whole ones."""
-    count = max(1 << (ceil_div(rows, max(most, 1)) - 1).bit_length(), LEAST_ROWS)
+    count = max(1 << (ceil_div(rows, max(max_tiles, 1)) - 1).bit_length(), MIN_ROWS)
     return [(first, count) for first in range(0, rows, count)]
+
+
+@dataclass(frozen=True)
+class GatherSettings(Settings):
+    width: int
+
+
+@dataclass(frozen=True)
+class PrefillLinearSettings(Settings):
+    epilogue: EpilogueSettings
+    gemm: GemmSettings
+    is_head: bool  # it stores logits where their requests say
+    float_output: bool
+
+
+@dataclass(frozen=True)
+class AppendSettings(Settings):
+    cache: KvCacheSettings
+    qk_norm: QkNormSettings
+
+
+@dataclass(frozen=True)
+class PrefillAttentionSettings(Settings):
+    cache: KvCacheSettings
+    head_tasks: int  # tasks that divide the queries of one KV head
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -35,8 +61,8 @@ class Wide(Operator):
     """Its output lies in panels, as abi/layout.h says. By default, a task takes some whole rows."""
 
     @classmethod
-    def of(cls, narrow: Operator, **changes: Any) -> Self:
-        return cls(**{own.name: getattr(narrow, own.name) for own in fields(narrow)} | changes)
+    def of(cls, operator: Operator, **changes: Any) -> Self:
+        return cls(**{field.name: getattr(operator, field.name) for field in fields(operator)} | changes)
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return [Region(first, count, 0, self.output.width) for first, count in _row_tiles(rows, workers)]
@@ -47,16 +73,18 @@ class Wide(Operator):
 
 @dataclass(frozen=True)
 class WideEmbed(Wide, Embed):
-    pass
+    kernel = "PrefillEmbed"
 
 
 @dataclass(frozen=True)
 class WideNorm(Wide, Norm):
+    kernel = "PrefillNorm"
     header = "rowwise/wide_rows"
 
 
 @dataclass(frozen=True)
 class WideElementwise(Wide, Elementwise):
+    kernel = "PrefillElementwise"
     header = "rowwise/wide_rows"
 
 
@@ -64,18 +92,19 @@ class WideElementwise(Wide, Elementwise):
 class Gather(Wide):
     """Moves the rows that need logits to the front, so that the head skips the others. Its meaning is its input."""
 
+    kernel = "Gather"
     header = "rowwise/wide_rows"
 
     input: Activation
 
-    def operands(self) -> list[Operand | None]:
-        return [self.input, self.output]
+    def named_operands(self) -> NamedOperands:
+        return {"input": self.input, "output": self.output}
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
         return [(self.input, tile._replace(row=0, rows=MAX_WIDE_ROWS))]
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return {"Width": self.output.width}
+        return GatherSettings(width=self.output.width)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]
@@ -85,13 +114,14 @@ class Gather(Wide):
 class WideLinear(Wide, Linear):
     """It has no norm. As the head, it stores logits where their requests say, and its output only orders its tasks."""
 
+    kernel = "PrefillLinear"
     header = "gemm/wide_linear"
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         # The head mostly has a few rows, so only its columns are cut.
         bands = [(0, rows)] if self.argmax else _row_tiles(rows, min(rows // PANEL_ROWS, workers))
         segment = self.output.width // self.segments
-        granule = max(PIECE_COLUMNS, LEAST_GROUPS * GROUP_ROWS // len(self.matrices))
+        granule = max(PIECE_COLUMNS, MIN_GROUPS * GROUP_ROWS // len(self.matrices))
         cuts = split_columns(segment, granule, max(workers // (len(bands) * self.segments), 1))
         # Tasks that read the same weights are neighbours, and so run at the same time.
         return [
@@ -105,9 +135,12 @@ class WideLinear(Wide, Linear):
         return 2 * PIECE_COLUMNS if self.argmax else super().output_row_bytes(workers)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        own: Settings = {"Depth": self.input.width, "Groups": PASS_GROUPS, "Products": len(self.matrices)}
-        own["Packed"] = self.matrices[0].packed
-        return self.formula_settings() | own | {"Logits": self.argmax, "Float": self.output.element == "fp32"}
+        return PrefillLinearSettings(
+            self.epilogue_settings(),
+            self.gemm_settings(PASS_GROUPS),
+            is_head=self.argmax,
+            float_output=self.output.element == "fp32",
+        )
 
     def fault(self) -> str | None:
         return "it has a norm" if self.norm else super().fault()
@@ -117,13 +150,13 @@ class WideLinear(Wide, Linear):
 class Append(Wide):
     """Stores an attention's new keys and values. Its output is the rotated queries, each padded to 16 dimensions."""
 
+    kernel = "Append"
     header = "attention/append"
 
     attention: Attention
 
-    def operands(self) -> list[Operand | None]:
-        own = self.attention
-        return [own.cache, *own.projections, self.output, own.table, *own.gains()]
+    def named_operands(self) -> NamedOperands:
+        return self.attention.append_operands(self.attention.cache, self.output)
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         heads = self.attention.kv_heads
@@ -136,7 +169,7 @@ class Append(Wide):
         return [(self.attention.projections[0], tile._replace(column=column, columns=segment))]
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return self.attention.cache_settings() | self.attention.norm_settings()
+        return AppendSettings(self.attention.cache_settings(), self.attention.norm_settings())
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         queries = self.attention.rotated(values)[0]
@@ -151,20 +184,23 @@ class Append(Wide):
 class WideAttention(Wide, Attention):
     """Reads only its `queries`, and the cache. The tasks of a KV head share the step's blocks of queries."""
 
+    kernel = "PrefillAttention"
     header = "attention/wide_attention"
 
     queries: Activation | None = None
 
-    def operands(self) -> list[Operand | None]:
-        return [self.cache, self.queries, self.output, self.slopes]
+    def named_operands(self) -> NamedOperands:
+        return {"cache": self.cache, "queries": self.queries, "output": self.output, "slopes": self.slopes}
 
-    def _shares(self, workers: int) -> int:
+    def _head_tasks(self, workers: int) -> int:
         return max(workers // self.kv_heads, 1)
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         width = self.group * self.head_dim
         return [
-            Region(0, rows, head * width, width) for head in range(self.kv_heads) for _ in range(self._shares(workers))
+            Region(0, rows, head * width, width)
+            for head in range(self.kv_heads)
+            for _ in range(self._head_tasks(workers))
         ]
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
@@ -174,4 +210,4 @@ class WideAttention(Wide, Attention):
         ]
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return self.cache_settings() | {"Shares": self._shares(workers), "Scale": self.scale}
+        return PrefillAttentionSettings(self.cache_settings(), head_tasks=self._head_tasks(workers), scale=self.scale)

@@ -60,9 +60,9 @@ MPKC_ANYWHERE uint64_t wide_offset(uint32_t row, uint32_t column, uint32_t width
          (row % kPanelRows * kPanelColumns + (column % kPanelColumns ^ row % 8 * 8));
 }
 
-template <bool kWide>
+template <bool kInPanels>
 MPKC_ANYWHERE uint64_t activation_offset(uint32_t row, uint32_t column, uint32_t width) {
-  return kWide ? wide_offset(row, column, width) : row * row_stride(width) + column;
+  return kInPanels ? wide_offset(row, column, width) : row * row_stride(width) + column;
 }
 
 }  // namespace mpkc

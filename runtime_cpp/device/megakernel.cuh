@@ -24,7 +24,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
     shared.era = shared.loaders_stopped[0] = shared.loaders_stopped[1] = 0;
     shared.jit_issued = shared.jit_loaded = shared.routing.wanted = 0;
     shared.task_index = kNone;
-    if constexpr (kBeforeHopper) shared.orders_given = 0;
+    if constexpr (!ArchTraits::kHasTma) shared.orders_given = 0;
   }
   ptx::sync_warp();
   ptx::barrier_sync<kStartBarrier, kThreads>();
@@ -41,7 +41,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
       Controller<Program::kHasJit>(launch, shared).run();
     } else if (helper == 1 || loads_jit) {
       if (ptx::elect()) Loader(launch, shared).run<Program>(loads_jit);
-    } else if (kBeforeHopper && helper == 3) {
+    } else if (!ArchTraits::kHasTma && helper == 3) {
       WarpCopies::run(shared);
     } else if (thread == kComputeThreads + 64) {
       run_watchdog(launch, shared);
@@ -51,7 +51,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
 
 template <class Program>
 Kernel kernel_of() {
-  static_assert(!Program::kHasJit || (!kBeforeHopper && kRingPages == kMaxRingPages),
+  static_assert(!Program::kHasJit || (ArchTraits::kHasTma && kRingPages == kMaxRingPages),
                 "just-in-time tasks need the copier's warp, and a ring with room for both kinds of task");
   return {megakernel<Program>, sizeof(Shared), Program::kVariants, Program::kHasJit};
 }

@@ -33,7 +33,7 @@ def changes(graph: Graph, start: Choices, dtype: str, rows: int, most_workers: i
             sizes[own.shape] += own.streamed.size_in_bytes
     for shape, _ in sizes.most_common(MOST_SHAPES):
         linear = linears[shape]
-        groups, tiles = int(linear.settings(rows, start.workers)["Groups"]), len(linear.tiles(rows, start.workers))
+        groups, tiles = linear.pass_settings(rows, start.workers).gemm.groups, len(linear.tiles(rows, start.workers))
         if groups > 1:
             yield "pass_groups", {shape: groups // 2}
         if tiles > linear.segments and not linear.argmax:

@@ -64,6 +64,6 @@ struct WarpCopies {
   }
 };
 
-using Copies = std::conditional_t<kBeforeHopper, WarpCopies, BulkCopies>;
+using Copies = std::conditional_t<ArchTraits::kHasTma, BulkCopies, WarpCopies>;
 
 }  // namespace mpkc

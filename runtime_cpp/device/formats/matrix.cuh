@@ -1,30 +1,205 @@
-// How tasks find the fragments of a weight matrix, which is plain or packed.
+// The weight formats. A task reaches a matrix [N, K] only through `WeightMatrix<format, K>`.
+//
+// A group is 8 rows of the matrix, and a unit is 128 columns of a group. In a decode step, a stage of the ring holds a
+// chunk, which is one unit for each compute warp. Every format provides what a decode linear needs:
+//   kInterleavedRows  how many rows of one matrix come before those of the other, in a gated linear;
+//   groups_of         the number of groups in a tile;
+//   load_tile         has the loader fill one stage for each group and chunk of a tile;
+//   decode_chunk      turns the warp's unit of a stage into mma fragments;
+//   store_input       stores a lane's four columns of the input in the order that those fragments need.
+// The formats in fragment order (see abi/layout.h) also serve prefill steps, MoE tasks and embeddings. They provide:
+//   kUnitBytes        the size of a unit;
+//   decode            turns a unit in shared memory into fragments;
+//   decode_global     does that for a unit in global memory, without reading past the end of its group;
+//   decode_blocks     does that for the warp's kCount blocks of a stage, where kCount is at least kMinBlocks.
 #pragma once
 
-#include "device/worker/smem.cuh"
+#include "device/worker/compute.cuh"
+#include "device/worker/loader.cuh"
 
 namespace mpkc {
 
-template <int kDepth, bool kPacked>
-struct Matrix {
-  static constexpr int kBlocks = ceil_div(kDepth, kBlockColumns), kUnits = ceil_div(kDepth, kUnitColumns);
-  static constexpr int kUnitBytes = group_bytes(kUnitColumns, kPacked), kGroupBytes = group_bytes(kDepth, kPacked);
+enum class WeightFormat { kPlain, kPacked, kRowMajor };
 
-  // Of up to kMost units of a group. A plain group may end within a unit.
-  template <int kMost>
+template <WeightFormat kFormat, int kK>
+struct WeightMatrix;
+
+constexpr int kChunkBlocks = kComputeWarps * kUnitBlocks, kChunkColumns = kChunkBlocks * kBlockColumns;
+static_assert(kChunkBlocks * kBlockBytes == kPageBytes);
+
+template <int kK>
+struct MatrixShape {
+  static constexpr int kBlocks = ceil_div(kK, kBlockColumns), kUnits = ceil_div(kK, kUnitColumns);
+  static constexpr int kChunks = ceil_div(kBlocks, kChunkBlocks);
+
+  // Says whether a block of the warp's unit of a chunk begins before K.
+  static MPKC_DEVICE bool has_block(Compute& self, int chunk, int block) {
+    return kBlocks % kChunkBlocks == 0 || chunk * kChunkBlocks + self.warp * kUnitBlocks + block < kBlocks;
+  }
+};
+
+// In fragment order, any run of a group's units is one contiguous copy.
+template <int kK, int kBytesOfUnit, int kBytesOfGroup>
+struct FragmentOrder : MatrixShape<kK> {
+  static constexpr int kUnitBytes = kBytesOfUnit, kGroupBytes = kBytesOfGroup, kInterleavedRows = 1;
+
+  // Returns the size of up to kMaxUnits units of a group, from `unit` on. A group may end within a unit.
+  template <int kMaxUnits>
   static MPKC_DEVICE uint32_t bytes_from(int unit) {
-    return kGroupBytes % (kMost * kUnitBytes) ? least(kGroupBytes - unit * kUnitBytes, kMost * kUnitBytes)
-                                              : kMost * kUnitBytes;
+    return kGroupBytes % (kMaxUnits * kUnitBytes) ? least(kGroupBytes - unit * kUnitBytes, kMaxUnits * kUnitBytes)
+                                                  : kMaxUnits * kUnitBytes;
   }
 
-  // From a page of the ring, where blocks past the depth may hold anything.
-  static MPKC_DEVICE void read(const uint8_t* unit, int lane, const Launch& launch, Words4 (&blocks)[kUnitBlocks]) {
-    if constexpr (kPacked) {
-      widen_unit(*reinterpret_cast<const PackedUnit*>(unit), lane, launch.spills, blocks);
-    } else {
-      MPKC_UNROLL
-      for (int b = 0; b < kUnitBlocks; ++b) blocks[b] = reinterpret_cast<const Words4*>(unit)[b * 32 + lane];
+  template <int kProducts>
+  static MPKC_DEVICE int groups_of(const Task& task) {
+    return ceil_div(task.columns * kProducts, kGroupRows);
+  }
+
+  // Loads up to kGroups groups, chunk by chunk. It returns false once the loader has been stopped.
+  template <int kGroups>
+  static MPKC_DEVICE bool load_pass(Loader& loader, const uint8_t* weights, int groups) {
+    MPKC_NO_UNROLL
+    for (int chunk = 0; chunk < MatrixShape<kK>::kChunks; ++chunk) {
+      const uint32_t bytes = bytes_from<kComputeWarps>(chunk * kComputeWarps);
+      MPKC_NO_UNROLL
+      for (int group = 0; group < least(groups, +kGroups); ++group) {
+        if (!loader.load_page(weights + group * uint64_t(kGroupBytes) + chunk * kComputeWarps * kUnitBytes, bytes))
+          return false;
+      }
     }
+    return true;
+  }
+
+  template <class Op, int kGroups>
+  static MPKC_DEVICE void load_tile(const Task& task, Loader& loader) {
+    constexpr uint64_t kStride = kGroupBytes;
+    const uint8_t* pass = operand<uint8_t>(task, Op::kWeights) + task.column * Op::kProducts / kGroupRows * kStride;
+    MPKC_NO_UNROLL
+    for (int left = groups_of<Op::kProducts>(task); left > 0; left -= kGroups, pass += kGroups * kStride) {
+      if (!load_pass<kGroups>(loader, pass, left)) return;
+    }
+  }
+
+  static MPKC_DEVICE void store_input(uint8_t* to, int lane, Words2 words) {
+    reinterpret_cast<Words2*>(to)[lane] = words;
+  }
+};
+
+// Plain weights have 16 bits each. In a stage, the blocks past K may hold anything.
+template <int kK>
+struct WeightMatrix<WeightFormat::kPlain, kK>
+    : FragmentOrder<kK, group_bytes(kUnitColumns, false), group_bytes(kK, false)> {
+  static constexpr int kMinBlocks = 1;
+
+  static MPKC_DEVICE void decode(const uint8_t* unit, int lane, const Launch&, Words4 (&blocks)[kUnitBlocks]) {
+    MPKC_UNROLL
+    for (int b = 0; b < kUnitBlocks; ++b) blocks[b] = reinterpret_cast<const Words4*>(unit)[b * 32 + lane];
+  }
+
+  static MPKC_DEVICE void decode_chunk(Compute& self, Page page, int, Words4 (&blocks)[kUnitBlocks]) {
+    decode(page.data + self.warp * WeightMatrix::kUnitBytes, self.lane, self.launch, blocks);
+  }
+
+  static MPKC_DEVICE void decode_global(const uint8_t* from, int unit, int lane, const Launch&,
+                                        Words4 (&blocks)[kUnitBlocks]) {
+    MPKC_UNROLL
+    for (int b = 0; b < kUnitBlocks; ++b) {
+      if (unit * kUnitBlocks + b < WeightMatrix::kBlocks)
+        blocks[b] = reinterpret_cast<const Words4*>(from)[b * 32 + lane];
+    }
+  }
+
+  template <int kCount>
+  static MPKC_DEVICE void decode_blocks(Compute& self, Page page, int, Words4 (&blocks)[kCount]) {
+    MPKC_UNROLL
+    for (int b = 0; b < kCount; ++b)
+      blocks[b] = reinterpret_cast<const Words4*>(page.data)[(self.warp * kCount + b) * 32 + self.lane];
+  }
+};
+
+// Packed weights are bf16 in 12 bits each; see packed.h. A group has whole units, and a warp decodes a whole unit.
+template <int kK>
+struct WeightMatrix<WeightFormat::kPacked, kK>
+    : FragmentOrder<kK, group_bytes(kUnitColumns, true), group_bytes(kK, true)> {
+  static constexpr int kMinBlocks = kUnitBlocks;
+
+  static MPKC_DEVICE void decode(const uint8_t* unit, int lane, const Launch& launch, Words4 (&blocks)[kUnitBlocks]) {
+    widen_unit(*reinterpret_cast<const PackedUnit*>(unit), lane, launch.spills, blocks);
+  }
+
+  static MPKC_DEVICE void decode_chunk(Compute& self, Page page, int chunk, Words4 (&blocks)[kUnitBlocks]) {
+    if (!WeightMatrix::has_block(self, chunk, 0)) {
+      MPKC_UNROLL
+      for (int b = 0; b < kUnitBlocks; ++b) blocks[b] = {};
+    } else {
+      decode(page.data + self.warp * WeightMatrix::kUnitBytes, self.lane, self.launch, blocks);
+    }
+  }
+
+  static MPKC_DEVICE void decode_global(const uint8_t* from, int, int lane, const Launch& launch,
+                                        Words4 (&blocks)[kUnitBlocks]) {
+    decode(from, lane, launch, blocks);
+  }
+
+  static MPKC_DEVICE void decode_blocks(Compute& self, Page page, int chunk, Words4 (&blocks)[kUnitBlocks]) {
+    if (chunk * kChunkBlocks + self.warp * kUnitBlocks < WeightMatrix::kBlocks)
+      decode(page.data + self.warp * sizeof(PackedUnit), self.lane, self.launch, blocks);
+  }
+};
+
+// Row-major weights are the caller's own tensors, read in place. A lane takes 8 neighbouring columns, so the input is
+// permuted to match. The two matrices of a gated linear are separate operands, and their groups alternate.
+template <int kK>
+struct WeightMatrix<WeightFormat::kRowMajor, kK> : MatrixShape<kK> {
+  static constexpr int kInterleavedRows = kGroupRows;
+  static constexpr int kRowBytes = (MatrixShape<kK>::kChunks > 1 ? kChunkColumns : kK) * 2;  // within a stage
+
+  template <int kProducts>
+  static MPKC_DEVICE int groups_of(const Task& task) {
+    return ceil_div(task.columns, kGroupRows) * kProducts;
+  }
+
+  template <class Op, int kGroups>
+  static MPKC_DEVICE void load_tile(const Task& task, Loader& loader) {
+    const uint16_t* first = operand(task, Op::kWeights);
+    const uint16_t* second = operand(task, Op::kProducts > 1 ? Op::kSecondWeights : Op::kWeights);
+    const int end = task.column + task.columns;
+    MPKC_NO_UNROLL
+    for (int pass = task.column; pass < end; pass += kGroups * kGroupRows / Op::kProducts) {
+      MPKC_NO_UNROLL
+      for (int column = 0; column < kK; column += kChunkColumns) {
+        MPKC_NO_UNROLL
+        for (int group = 0; group < kGroups; ++group) {
+          const int row = pass + group / Op::kProducts * kGroupRows;
+          if (row >= end) break;
+          const uint16_t* from = (group % Op::kProducts ? second : first) + int64_t(row) * kK + column;
+          const bool loaded = WeightMatrix::kChunks == 1
+                                  ? loader.load_page(from, least(end - row, +kGroupRows) * kRowBytes)
+                                  : loader.load_rows<kGroupRows, kK * 2, kRowBytes>(
+                                        from, least(kK - column, +kChunkColumns) * 2, end - row);
+          if (!loaded) return;
+        }
+      }
+    }
+  }
+
+  static MPKC_DEVICE void decode_chunk(Compute& self, Page page, int chunk, Words4 (&blocks)[kUnitBlocks]) {
+    MPKC_UNROLL
+    for (int b = 0; b < kUnitBlocks; ++b) blocks[b] = read_block(self, page, chunk, b);
+  }
+
+  // A block's 16 pairs of columns are transposed, as a 4 by 4 matrix.
+  static MPKC_DEVICE void store_input(uint8_t* to, int lane, Words2 words) {
+    uint32_t* const pairs = reinterpret_cast<uint32_t*>(to) + lane / 8 * 16 + lane % 2 * 8 + lane % 8 / 2;
+    pairs[0] = words.x;
+    pairs[4] = words.y;
+  }
+
+ private:
+  static MPKC_DEVICE Words4 read_block(Compute& self, Page page, int chunk, int block) {
+    const int column = (self.warp * kUnitBlocks + block) * kBlockColumns + self.lane % 4 * 8;
+    if (kK % kChunkColumns && chunk * kChunkColumns + column >= kK) return {};
+    return *reinterpret_cast<const Words4*>(page.data + self.lane / 4 * kRowBytes + column * 2);
   }
 };
 

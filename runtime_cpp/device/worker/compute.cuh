@@ -20,7 +20,7 @@ class Compute {
 
   // The same and the step, in the kernels that spare registers.
   MPKC_DEVICE void spare_registers() {
-    if constexpr (kSparesRegisters) locate(), step = ptx::flag_peek(&shared.steps_planned) - 1;
+    if constexpr (ArchTraits::kSparesRegisters) locate(), step = ptx::flag_peek(&shared.steps_planned) - 1;
   }
 
   // Returns once the task's event has fired. Every task calls it exactly once; before it, a task may touch
@@ -89,7 +89,7 @@ class Compute {
         const bool jit = Program::kHasJit && running == kJitSlot;
         const Task& task = shared.tasks[running];
         if (jit) exchange(cursor_, other);
-        kSparesRegisters ? spare_registers() : locate();
+        ArchTraits::kSparesRegisters ? spare_registers() : locate();
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::run(task, *this); });
         jit ? exchange(cursor_, other) : void(slot ^= 1);
         report_done();

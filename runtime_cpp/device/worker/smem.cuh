@@ -2,6 +2,7 @@
 #pragma once
 
 #include "abi/launch.h"
+#include "device/arch/traits.cuh"
 #include "device/math.cuh"
 #include "device/worker/trace.cuh"
 
@@ -13,10 +14,8 @@ constexpr int kPageBytes = 16384;
 constexpr int kWarpScratchBytes = 4352;  // 16 rows of 128 activations, padded against bank conflicts
 constexpr int kBlockScratchBytes = 4096;
 
-// The generated source defines the macros. Before Hopper there are no bulk copies, and a thread has 168 registers.
-constexpr bool kBeforeHopper = MPKC_BEFORE_HOPPER;
-constexpr bool kSparesRegisters = MPKC_SPARES_REGISTERS;
-constexpr int kRingPages = (MPKC_SHARED_KB - 51) * 1024 / kPageBytes;
+// The ring takes what the scratch areas and the rest of Shared leave.
+constexpr int kRingPages = (ArchTraits::kSharedBytes - 51 * 1024) / kPageBytes;
 constexpr int kUsedPages = MPKC_RING_PAGES < kRingPages ? MPKC_RING_PAGES : kRingPages;  // just-in-time tasks use all
 static_assert(kRingPages >= 3 && kRingPages <= kMaxRingPages);
 
@@ -72,9 +71,9 @@ struct Shared {
   Routing routing;
 
   uint32_t orders_given;
-  CopyOrder orders[kBeforeHopper ? kCopyOrders : 1];
+  CopyOrder orders[ArchTraits::kHasTma ? 1 : kCopyOrders];
 };
-static_assert(sizeof(Shared) <= MPKC_SHARED_KB * 1024, "the ring and scratch areas exceed what one block may have");
+static_assert(sizeof(Shared) <= ArchTraits::kSharedBytes, "the ring and scratch areas exceed what one block may have");
 
 // Every wait in a worker is this loop, and the watchdog (watchdog.cuh) is its deadline. A halted worker
 // falls through its remaining waits rather than leaving, so no warp is stranded at a barrier; it signals

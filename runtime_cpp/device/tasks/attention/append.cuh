@@ -15,7 +15,7 @@ template <class Op>
 struct Append : LoadsNothing {
   using T = typename Op::Type;
   using Cache = KvCache<Op>;
-  static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kKey = Op::kGroup, kValue = kKey + 1;
+  static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kKey = Op::kGqaRatio, kValue = kKey + 1;
   static constexpr int kLanes = [] {
     int lanes = 2;
     while (lanes * 8 < kPaddedDim) lanes *= 2;
@@ -25,12 +25,12 @@ struct Append : LoadsNothing {
   static constexpr bool kAligned = kDim % 8 == 0 && Op::kRotaryDims % (Op::kInterleaved ? 8 : 16) == 0;
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int kv_head = task.column / (Op::kGroup * kPaddedDim), dim = self.thread % kLanes * 8,
+    const int kv_head = task.column / (Op::kGqaRatio * kPaddedDim), dim = self.thread % kLanes * 8,
               end = self.row_end(task);
     Vector query_gain = {}, key_gain = {};
     if constexpr (Op::kNorm) {
-      query_gain = load_vector(dim, [&](int at) { return operand(task, 4) + at; });
-      key_gain = load_vector(dim, [&](int at) { return operand(task, 5) + at; });
+      query_gain = load_vector(dim, [&](int at) { return operand(task, Op::kQueryNormWeight) + at; });
+      key_gain = load_vector(dim, [&](int at) { return operand(task, Op::kKeyNormWeight) + at; });
     }
     self.await_inputs();
 
@@ -47,7 +47,7 @@ struct Append : LoadsNothing {
         for (int i = 0; i < kBatch; ++i) {
           const int column = kv_head * Cache::kSegment + least(first + i, +kValue) * kDim;
           vectors[i] = load_vector(dim, [&](int at) {
-            return operand(task, 1) + wide_offset(row, column + at, Op::kKvHeads * Cache::kSegment);
+            return operand(task, Op::kInput) + wide_offset(row, column + at, Op::kKvHeads * Cache::kSegment);
           });
         }
         MPKC_UNROLL
@@ -57,11 +57,12 @@ struct Append : LoadsNothing {
           const Words4 piece =
               index == kValue ? vectors[i].own : rotate(vectors[i], index < kKey ? query_gain : key_gain, angles);
           if (own_row != row || dim >= kPaddedDim) continue;
-          constexpr int kWidth = Op::kKvHeads * Op::kGroup * kPaddedDim;
-          store_piece(index < kKey ? operand(task, 2) + wide_offset(row, task.column + index * kPaddedDim + dim, kWidth)
-                                   : Cache::element_at(Cache::tile_at(task, page, kv_head, position), index == kValue,
-                                                       position, dim),
-                      piece);
+          constexpr int kWidth = Op::kKvHeads * Op::kGqaRatio * kPaddedDim;
+          store_piece(
+              index < kKey
+                  ? operand(task, Op::kOutput) + wide_offset(row, task.column + index * kPaddedDim + dim, kWidth)
+                  : Cache::element_at(Cache::tile_at(task, page, kv_head, position), index == kValue, position, dim),
+              piece);
         }
       }
     }
@@ -97,7 +98,7 @@ struct Append : LoadsNothing {
   }
 
   static MPKC_DEVICE Angles load_angles(const Task& task, int position, int dim) {
-    const float* row = operand<float>(task, 3) + uint64_t(position) * 2 * Op::kRotaryDims;
+    const float* row = operand<float>(task, Op::kRotaryTable) + uint64_t(position) * 2 * Op::kRotaryDims;
     Angles angles;
     MPKC_UNROLL
     for (int i = 0; i < 8; ++i) {

@@ -16,7 +16,7 @@ namespace mpkc {
 // Operands: cache, input, output, rotary table [position][cos, signed sin][kRotaryDims], Q gain, K gain,
 //           partial results [heads' task][share + row][kHeads][kStride], their counts [heads' task][row], slopes.
 template <class Op>
-struct Attention {
+struct DecodeAttention {
   using T = typename Op::Type;
   using Cache = KvCache<Op>;
   static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kSteps = Cache::kSteps;
@@ -30,13 +30,13 @@ struct Attention {
                     (kValue + 1) * kStride * 2 + 4 <= kBlockScratchBytes,
                 "a task's heads must fit the scratch areas");
 
-  static MPKC_DEVICE int kv_head_of(const Task& task) { return task.column / (Op::kGroup * kDim); }
+  static MPKC_DEVICE int kv_head_of(const Task& task) { return task.column / (Op::kGqaRatio * kDim); }
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
     const StepPlan* plan = loader.await_plan();
     if (!plan) return;
     const auto load = [&](const void* from, uint32_t bytes) { return loader.load_page(from, bytes); };
-    Share<Op> share(*plan, task.tile % Op::kShares);
+    Share<Op> share(*plan, task.tile % Op::kKvSplits);
     for (Part part = {}; share.next(part);) {
       const int slot = plan->segments[part.row].slot;
       if (!Cache::load_spans(task, loader.launch, slot, kv_head_of(task), part.first, part.end, load)) return;
@@ -44,8 +44,8 @@ struct Attention {
   }
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int heads = Op::kGroup % Op::kHeads == 0 ? Op::kHeads : task.columns / kDim;
-    Share<Op> share(self.shared.plan, task.tile % Op::kShares);
+    const int heads = Op::kGqaRatio % Op::kHeads == 0 ? Op::kHeads : task.columns / kDim;
+    Share<Op> share(self.shared.plan, task.tile % Op::kKvSplits);
     bool waited = false;
     for (Part part = {}; share.next(part); waited = true) {
       self.spare_registers();
@@ -72,7 +72,7 @@ struct Attention {
     // Nothing here depends on the input, so it is loaded while waiting for it.
     const Segment& row = self.shared.plan.segments[part.row];
     const int position = row.position, page = Cache::page_of(self.launch, row.slot, position);
-    const float* angles = operand<float>(task, 3) + uint64_t(position) * 2 * Op::kRotaryDims;
+    const float* angles = operand<float>(task, Op::kRotaryTable) + uint64_t(position) * 2 * Op::kRotaryDims;
     float cosines[kDimsALane], sines[kDimsALane];
     uint16_t gains[kVectorsAWarp][kDimsALane][2];
     MPKC_UNROLL
@@ -83,13 +83,15 @@ struct Attention {
       if constexpr (Op::kNorm) {
         MPKC_UNROLL
         for (int v = 0; v < kVectorsAWarp; ++v) {
-          const uint16_t* gain = operand(task, v * kComputeWarps + self.warp < kKey ? 4 : 5);
+          const uint16_t* gain =
+              operand(task, v * kComputeWarps + self.warp < kKey ? Op::kQueryNormWeight : Op::kKeyNormWeight);
           gains[v][i][0] = ptx::load(gain + dim), gains[v][i][1] = ptx::load(gain + Cache::partner_of(dim));
         }
       }
     }
-    const int first_head = task.column / kDim % Op::kGroup;
-    const uint16_t* segment = operand(task, 1) + (part.row * Op::kKvHeads + kv_head_of(task)) * Cache::kSegment;
+    const int first_head = task.column / kDim % Op::kGqaRatio;
+    const uint16_t* segment =
+        operand(task, Op::kInput) + (part.row * Op::kKvHeads + kv_head_of(task)) * Cache::kSegment;
     // The other tasks of this KV head and row use their own copy of the key and value.
     const bool appends = first_head == 0 && part.end > position;
     if (!waited) self.await_inputs();
@@ -98,7 +100,7 @@ struct Attention {
     for (int v = 0; v < kVectorsAWarp; ++v) {
       const int index = v * kComputeWarps + self.warp;
       if (index > kValue || (index >= heads && index < kKey)) continue;
-      const uint16_t* source = segment + (index < kKey ? first_head + index : Op::kGroup + index - kKey) * kDim;
+      const uint16_t* source = segment + (index < kKey ? first_head + index : Op::kGqaRatio + index - kKey) * kDim;
       uint16_t own[kDimsALane], other[kDimsALane];
       load_when_written<Op::kPolls>(self, [&] {
         const auto load = [&](int dim) {
@@ -140,7 +142,7 @@ struct Attention {
   }
 
   // The heads are the upper 8 rows of an mma. Where registers are few, the lower ones take the next 8 dimensions.
-  static constexpr int kFold = kBeforeHopper ? 2 : 1;
+  static constexpr int kFold = ArchTraits::kAttentionFold;
   struct Softmax {
     float slope, top = -INFINITY, sum = 0, sums[2 * kSteps / kFold][4] = {};
     MPKC_DEVICE float* output(int piece) { return sums[piece / kFold] + piece % kFold * 2; }
@@ -153,7 +155,7 @@ struct Attention {
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) queries[step] = {query[step * 8], query[step * 8 + 4]};
 
-    Softmax softmax = {Cache::slope_of(task, 8, task.column / kDim + least(head, heads - 1))};
+    Softmax softmax = {Cache::slope_of(task, task.column / kDim + least(head, heads - 1))};
     const uint32_t first_tile = part.first / kTilePositions, end_tile = ceil_div(part.end, kTilePositions);
     MPKC_NO_UNROLL
     for (uint32_t span = first_tile - first_tile % kSpanTiles; span < end_tile; span += kSpanTiles) {
@@ -228,12 +230,12 @@ struct Attention {
   }
 
   static MPKC_DEVICE uint16_t* output_of(const Task& task, const Part& part) {
-    return operand(task, 2) + part.row * row_stride(Op::kKvHeads * Op::kGroup * kDim) + task.column;
+    return operand(task, Op::kOutput) + part.row * row_stride(Op::kKvHeads * Op::kGqaRatio * kDim) + task.column;
   }
   // Rows and shares rise together, so their sum tells the parts apart.
   static MPKC_DEVICE float* partial_of(const Task& task, const Part& part, int share) {
-    const int index = task.tile / Op::kShares * (Op::kShares + kMaxRows) + share + part.row;
-    return operand<float>(task, 6) + index * Op::kHeads * kStride;
+    const int index = task.tile / Op::kKvSplits * (Op::kKvSplits + kMaxRows) + share + part.row;
+    return operand<float>(task, Op::kPartials) + index * Op::kHeads * kStride;
   }
 
   static MPKC_DEVICE void merge_warps(const Task& task, Compute& self, const Part& part, int heads) {
@@ -254,7 +256,7 @@ struct Attention {
       if (part.first_share == part.last_share) {
         ptx::store_polled(output_of(task, part) + item, ptx::narrow(T{}, value * ptx::reciprocal(sum)));
       } else {
-        float* stored = partial_of(task, part, task.tile % Op::kShares) + head * kStride;
+        float* stored = partial_of(task, part, task.tile % Op::kKvSplits) + head * kStride;
         stored[dim] = value;
         if (dim == 0) stored[kPaddedDim] = top, stored[kPaddedDim + 1] = sum;
       }
@@ -266,7 +268,7 @@ struct Attention {
     uint32_t& is_last = *reinterpret_cast<uint32_t*>(vector_at(self, kValue + 1));
     self.sync();
     if (self.thread == 0) {
-      uint32_t* count = operand<uint32_t>(task, 7) + task.tile / Op::kShares * kMaxRows + part.row;
+      uint32_t* count = operand<uint32_t>(task, Op::kCounts) + task.tile / Op::kKvSplits * kMaxRows + part.row;
       is_last = int(ptx::increment_acquire_release(count)) == part.last_share - part.first_share + 1;
       if (is_last) ptx::store_relaxed(count, 0);
     }
@@ -275,7 +277,7 @@ struct Attention {
   }
 
   static MPKC_DEVICE void merge_parts(const Task& task, Compute& self, const Part& part, int heads) {
-    constexpr int kBatch = kBeforeHopper ? 8 : 16, kQuads = ceil_div(kDim, 4);
+    constexpr int kBatch = ArchTraits::kMergeBatch, kQuads = ceil_div(kDim, 4);
     MPKC_NO_UNROLL
     for (int item = self.thread; item < heads * kQuads; item += kComputeThreads) {
       const int head = item / kQuads, dim = item % kQuads * 4;

@@ -13,7 +13,7 @@ namespace mpkc {
 template <class Op>
 struct ExactRow {
   using Cache = KvCache<Op>;
-  static constexpr int kDim = Op::kHeadDim, kHeads = Op::kKvHeads * Op::kGroup;
+  static constexpr int kDim = Op::kHeadDim, kHeads = Op::kKvHeads * Op::kGqaRatio;
 
   const Task& task;
   const Launch& launch;
@@ -21,7 +21,7 @@ struct ExactRow {
 
   MPKC_DEVICE float* entry(int kv_head, int at, bool is_value) const {
     const uint64_t head = uint64_t(Cache::page_of(launch, slot, at)) * Op::kKvHeads + kv_head;
-    return operand<float>(task, 0) + ((head * kKvPagePositions + at % kKvPagePositions) * 2 + is_value) * kDim;
+    return operand<float>(task, Op::kCache) + ((head * kKvPagePositions + at % kKvPagePositions) * 2 + is_value) * kDim;
   }
   MPKC_DEVICE float* head_in(int operand_index, int head) const {
     return operand<float>(task, operand_index) + row * row_stride(kHeads * kDim) + head * kDim;
@@ -44,20 +44,23 @@ struct ExactRow {
 template <class Op>
 struct ExactAppend : LoadsNothing {
   using Row = ExactRow<Op>;
-  static constexpr int kDim = Row::kDim, kKey = Op::kGroup, kValue = kKey + 1, kSegment = Row::Cache::kSegment;
+  static constexpr int kDim = Row::kDim, kKey = Op::kGqaRatio, kValue = kKey + 1, kSegment = Row::Cache::kSegment;
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int kv_head = task.column / (Op::kGroup * kDim);
+    const int kv_head = task.column / (Op::kGqaRatio * kDim);
     Row::template for_each<kValue + 1>(task, self, [&](const Row& own, int index) {
-      const float* from = operand<float>(task, 1) + (own.row * Op::kKvHeads + kv_head) * kSegment + index * kDim;
-      const float* angles = operand<float>(task, 3) + uint64_t(own.position) * 2 * Op::kRotaryDims;
-      float* to = index < kKey ? own.head_in(2, kv_head * Op::kGroup + index)
+      const float* from =
+          operand<float>(task, Op::kInput) + (own.row * Op::kKvHeads + kv_head) * kSegment + index * kDim;
+      const float* angles = operand<float>(task, Op::kRotaryTable) + uint64_t(own.position) * 2 * Op::kRotaryDims;
+      float* to = index < kKey ? own.head_in(Op::kOutput, kv_head * Op::kGqaRatio + index)
                                : own.entry(kv_head, own.position, index == kValue);
       float squares = 0;
       for (int dim = self.lane; dim < kDim; dim += 32) squares += from[dim] * from[dim];
       const float scale = 1 / sqrtf(warp_sum(squares) / kDim + Op::kEpsilon);
       const auto normalised = [&](int dim) {
-        return Op::kNorm ? from[dim] * scale * operand<float>(task, index < kKey ? 4 : 5)[dim] : from[dim];
+        return Op::kNorm ? from[dim] * scale *
+                               operand<float>(task, index < kKey ? Op::kQueryNormWeight : Op::kKeyNormWeight)[dim]
+                         : from[dim];
       };
       for (int dim = self.lane; dim < kDim; dim += 32) {
         to[dim] = index == kValue          ? from[dim]
@@ -77,10 +80,10 @@ struct ExactAttention : LoadsNothing {
   static constexpr int kDim = Row::kDim, kDimsALane = ceil_div(kDim, 32);
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int kv_head = task.column / (Op::kGroup * kDim);
+    const int kv_head = task.column / (Op::kGqaRatio * kDim);
     float* const weights = self.scratch<float>(self.warp);
-    Row::template for_each<Op::kGroup>(task, self, [&](const Row& own, int index) {
-      const float* query = own.head_in(1, kv_head * Op::kGroup + index);
+    Row::template for_each<Op::kGqaRatio>(task, self, [&](const Row& own, int index) {
+      const float* query = own.head_in(Op::kQueries, kv_head * Op::kGqaRatio + index);
       const int oldest = Row::Cache::first_seen_from(own.position);
       float top = -INFINITY, sum = 0, output[kDimsALane] = {};
       MPKC_NO_UNROLL
@@ -91,7 +94,7 @@ struct ExactAttention : LoadsNothing {
           const float* key = own.entry(kv_head, at, false);
           score = 0;
           for (int dim = 0; dim < kDim; ++dim) score += query[dim] * key[dim];
-          score = Row::Cache::score_of(score, Row::Cache::slope_of(task, 3, kv_head * Op::kGroup + index),
+          score = Row::Cache::score_of(score, Row::Cache::slope_of(task, kv_head * Op::kGqaRatio + index),
                                        own.position - at);
         }
         ptx::sync_warp();
@@ -115,7 +118,7 @@ struct ExactAttention : LoadsNothing {
       MPKC_UNROLL
       for (int i = 0; i < kDimsALane; ++i) {
         if (i * 32 + self.lane < kDim)
-          own.head_in(2, kv_head * Op::kGroup + index)[i * 32 + self.lane] = output[i] / sum;
+          own.head_in(Op::kOutput, kv_head * Op::kGqaRatio + index)[i * 32 + self.lane] = output[i] / sum;
       }
     });
   }

@@ -10,13 +10,13 @@
 
 namespace mpkc {
 
-// Op: kHeadDim, kKvHeads, kGroup (query heads a KV head), kWindow (positions that a query sees; 0 for all),
+// Op: kHeadDim, kKvHeads, kGqaRatio (query heads a KV head), kWindow (positions that a query sees; 0 for all),
 //     kRotaryDims, kInterleaved, kCap, kSlopes. The cache is operand 0.
 template <class Op>
 struct KvCache {
   static constexpr int kDim = Op::kHeadDim, kPaddedDim = round_up(kDim, 16), kSteps = kPaddedDim / 16;
   // The projection has, for each KV head, its queries, key and value, padded to 8 columns.
-  static constexpr int kSegment = row_stride((Op::kGroup + 2) * kDim);
+  static constexpr int kSegment = row_stride((Op::kGqaRatio + 2) * kDim);
 
   static constexpr int kTilePositions = 16, kKvPageTiles = kKvPagePositions / kTilePositions;
   static constexpr int kKeyBytes = kTilePositions * kPaddedDim * 2, kTileBytes = 2 * kKeyBytes;
@@ -32,7 +32,7 @@ struct KvCache {
   }
   static MPKC_DEVICE uint8_t* tile_at(const Task& task, int page, int kv_head, int position) {
     const uint64_t head = uint64_t(page) * Op::kKvHeads + kv_head;
-    return operand<uint8_t>(task, 0) +
+    return operand<uint8_t>(task, Op::kCache) +
            (head * kKvPageTiles + position % kKvPagePositions / kTilePositions) * kTileBytes;
   }
   static MPKC_DEVICE uint16_t* element_at(uint8_t* tile, bool is_value, int position, int dim) {
@@ -60,11 +60,11 @@ struct KvCache {
   // In powers of two.
   static MPKC_DEVICE float score_of(float product, float slope, int distance) {
     const float score =
-        Op::kCap != 0 ? tanhf(product * Op::kScale) * (Op::kCap * kLog2E) : product * (Op::kScale * kLog2E);
-    return Op::kSlopes ? score - slope * distance : score;
+        Op::kSoftCap != 0 ? tanhf(product * Op::kScale) * (Op::kSoftCap * kLog2E) : product * (Op::kScale * kLog2E);
+    return Op::kHasSlopes ? score - slope * distance : score;
   }
-  static MPKC_DEVICE float slope_of(const Task& task, int operand_index, int head) {
-    return Op::kSlopes ? operand<float>(task, operand_index)[head] * kLog2E : 0;
+  static MPKC_DEVICE float slope_of(const Task& task, int head) {
+    return Op::kHasSlopes ? operand<float>(task, Op::kSlopes)[head] * kLog2E : 0;
   }
 
   // The dimension that RoPE mixes into this one.

@@ -24,8 +24,8 @@ class Share {
       const int cost = spans_of(plan.segments[row].position) + kRowCost;
       total += cost, longest = most(longest, cost);
     }
-    quota_ = most(ceil_div(total, Op::kShares), +kLeastQuota);
-    if (plan.rows <= Op::kShares && longest <= quota_ + kMergeCost) quota_ = 0, row_ = share;
+    quota_ = most(ceil_div(total, Op::kKvSplits), +kLeastQuota);
+    if (plan.rows <= Op::kKvSplits && longest <= quota_ + kMergeCost) quota_ = 0, row_ = share;
   }
 
   MPKC_DEVICE bool next(Part& part) {
@@ -52,7 +52,7 @@ class Share {
   using Cache = KvCache<Op>;
   static constexpr int kSpan = Cache::kSpanPositions;
   // In the time that a span takes.
-  static constexpr int kRowCost = 4, kLeastQuota = Op::kLeastSpans, kMergeCost = 2 * kLeastQuota;
+  static constexpr int kRowCost = 4, kLeastQuota = Op::kMinSpans, kMergeCost = 2 * kLeastQuota;
 
   static MPKC_DEVICE int spans_of(int position) {
     return position / kSpan - Cache::first_seen_from(position) / kSpan + 1;

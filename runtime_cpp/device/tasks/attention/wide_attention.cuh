@@ -11,22 +11,23 @@ namespace mpkc {
 
 // Op: those of KvCache, and Type, kShares, kScale. Operands: cache, the queries of Append, output, slopes.
 template <class Op>
-struct WideAttention {
+struct PrefillAttention {
   using T = typename Op::Type;
   using Cache = KvCache<Op>;
   static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kSteps = Cache::kSteps;
   static constexpr int kSpan = Cache::kSpanPositions;
   // Tiles of a span whose scores are in registers together.
-  static constexpr int kTiles = kBeforeHopper && kPaddedDim > 64 ? 1 : Cache::kSpanTiles, kStretch = 16 * kTiles;
+  static constexpr int kTiles = kPaddedDim > ArchTraits::kMaxDimOfWholeStage ? 1 : Cache::kSpanTiles,
+                       kStretch = 16 * kTiles;
   static constexpr int kWarpQueries = 16, kBlockQueries = kWarpQueries * kComputeWarps,
-                       kHeads = Op::kKvHeads * Op::kGroup;
+                       kHeads = Op::kKvHeads * Op::kGqaRatio;
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
     const StepPlan* plan = loader.await_plan();
     if (!plan || !loader.await_inputs()) return;
     const auto load = [&](const void* from, uint32_t bytes) { return loader.load_wide(from, bytes); };
     for_each_block(task, *plan, [&](const Queries& block) {
-      return Cache::load_spans(task, loader.launch, block.segment.slot, task.tile / Op::kShares, block.first_seen(),
+      return Cache::load_spans(task, loader.launch, block.segment.slot, task.tile / Op::kHeadTasks, block.first_seen(),
                                block.end_seen(), load);
     });
   }
@@ -46,7 +47,7 @@ struct WideAttention {
     const Segment& segment;
     int first, end;
 
-    MPKC_DEVICE int position_of(int query) const { return segment.position + least(query, end - 1) / Op::kGroup; }
+    MPKC_DEVICE int position_of(int query) const { return segment.position + least(query, end - 1) / Op::kGqaRatio; }
     MPKC_DEVICE int first_seen() const { return Cache::first_seen_from(position_of(first)); }
     MPKC_DEVICE int end_seen() const { return position_of(end) + 1; }
   };
@@ -56,18 +57,18 @@ struct WideAttention {
     int turn = 0;
     MPKC_NO_UNROLL
     for (const Segment* segment = plan.segments; segment < plan.segments + plan.segment_count; ++segment) {
-      const int queries = segment->rows * Op::kGroup;
+      const int queries = segment->rows * Op::kGqaRatio;
       MPKC_NO_UNROLL
-      for (int first = 0; first < queries; first += kBlockQueries, turn = (turn + 1) % (2 * Op::kShares)) {
+      for (int first = 0; first < queries; first += kBlockQueries, turn = (turn + 1) % (2 * Op::kHeadTasks)) {
         // Back and forth, so that a task with an early, short block also gets a late one.
-        if (least(turn, 2 * Op::kShares - 1 - turn) != int(task.tile % Op::kShares)) continue;
+        if (least(turn, 2 * Op::kHeadTasks - 1 - turn) != int(task.tile % Op::kHeadTasks)) continue;
         if (!visit(Queries{*segment, first, least(first + kBlockQueries, queries)})) return;
       }
     }
   }
 
   // Where registers are few, so many steps of the queries stay in scratch.
-  static constexpr int kParkedSteps = kBeforeHopper ? kWarpScratchBytes / 512 : 0;
+  static constexpr int kParkedSteps = ArchTraits::kParksQueries ? kWarpScratchBytes / 512 : 0;
   static MPKC_DEVICE Words4& parked(Compute& self, int step) {
     return self.scratch<Words4>(self.warp)[step * 32 + self.lane];
   }
@@ -80,8 +81,8 @@ struct WideAttention {
   static MPKC_DEVICE void attend(const Task& task, Compute& self, const Queries& block) {
     const int first = block.first + self.warp * kWarpQueries, mine = first + self.lane / 4;
     const Queries own = {block.segment, first, least(first + kWarpQueries, block.end)};
-    const auto row_of = [&](int query) { return block.segment.row + query / Op::kGroup; };
-    const auto head_of = [&](int query) { return task.tile / Op::kShares * Op::kGroup + query % Op::kGroup; };
+    const auto row_of = [&](int query) { return block.segment.row + query / Op::kGqaRatio; };
+    const auto head_of = [&](int query) { return task.tile / Op::kHeadTasks * Op::kGqaRatio + query % Op::kGqaRatio; };
 
     Words4 queries[kSteps];
     MPKC_UNROLL
@@ -89,14 +90,14 @@ struct WideAttention {
       const auto pair = [&](int half, int offset) {
         const int query = least(mine + 8 * half, block.end - 1);
         const int column = head_of(query) * kPaddedDim + step * 16 + offset + self.lane % 4 * 2;
-        return ptx::load(reinterpret_cast<const uint32_t*>(operand(task, 1) +
+        return ptx::load(reinterpret_cast<const uint32_t*>(operand(task, Op::kQueries) +
                                                            wide_offset(row_of(query), column, kHeads * kPaddedDim)));
       };
       Words4& query = step < kParkedSteps ? parked(self, step) : queries[step];
       query = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
     }
 
-    Softmax softmax = {{Cache::slope_of(task, 3, head_of(mine)), Cache::slope_of(task, 3, head_of(mine + 8))}};
+    Softmax softmax = {{Cache::slope_of(task, head_of(mine)), Cache::slope_of(task, head_of(mine + 8))}};
     const int positions[2] = {own.position_of(mine), own.position_of(mine + 8)};
     const int own_first = own.first_seen(), own_end = first < block.end ? own.end_seen() : 0, end = block.end_seen();
     // Between these, every query of the warp sees every key.
@@ -129,7 +130,7 @@ struct WideAttention {
       const int query = mine + 8 * half;
       if (query >= block.end) continue;
       const auto output = [&](int dim) {
-        return operand(task, 2) + wide_offset(row_of(query), head_of(query) * kDim + dim, kHeads * kDim);
+        return operand(task, Op::kOutput) + wide_offset(row_of(query), head_of(query) * kDim + dim, kHeads * kDim);
       };
       MPKC_UNROLL
       for (int n = 0; n < 2 * kSteps; ++n) {

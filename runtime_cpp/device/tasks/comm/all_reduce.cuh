@@ -10,20 +10,20 @@
 
 namespace mpkc {
 
-// Op: kRanks, kWidth, kWide. Operands: this rank's part, the inbox, the signals [tile][rank].
+// Op: kRanks, kWidth, kInPanels. Operands: this rank's part, the inbox, the signals [tile][rank].
 template <class Op>
 struct AllReduce : LoadsNothing {
   static constexpr int kPartColumns = round_up(Op::kWidth, kPanelColumns);
 
   static MPKC_DEVICE uint16_t* own_piece(const Task& task, int index, int row, int column) {
-    return operand(task, index) + activation_offset<Op::kWide>(row, column, Op::kWidth);
+    return operand(task, index) + activation_offset<Op::kInPanels>(row, column, Op::kWidth);
   }
   static MPKC_DEVICE uint16_t* inbox_piece(const Task& task, int rank, int row, int column) {
-    return operand(task, 1) +
-           activation_offset<Op::kWide>(row, rank * kPartColumns + column, Op::kRanks * kPartColumns);
+    return operand(task, Op::kInbox) +
+           activation_offset<Op::kInPanels>(row, rank * kPartColumns + column, Op::kRanks * kPartColumns);
   }
   static MPKC_DEVICE uint64_t* signals_of(const Task& task, int tile) {
-    return operand<uint64_t>(task, 2) + tile * kMaxRanks;
+    return operand<uint64_t>(task, Op::kSignals) + tile * kMaxRanks;
   }
 
   // Visits a thread's pieces of the tile in batches, with all of a batch's loads before its first use.
@@ -53,8 +53,8 @@ struct Put : AllReduce<Op> {
     const Launch& launch = self.launch;
     const uint32_t own = launch.ranks.own;
     self.await_inputs();
-    const auto load = [&](int row, int column) { return load_piece(Put::own_piece(task, 0, row, column)); };
-    Put::template for_each_batch<Op::kWide ? 8 : 1>(task, self, load, [&](int row, int column, Words4 piece) {
+    const auto load = [&](int row, int column) { return load_piece(Put::own_piece(task, Op::kPart, row, column)); };
+    Put::template for_each_batch<Op::kInPanels ? 8 : 1>(task, self, load, [&](int row, int column, Words4 piece) {
       // Each rank starts with another, so that they don't all store to the same one at once.
       MPKC_UNROLL
       for (int turn = 1; turn < Op::kRanks; ++turn)
@@ -81,27 +81,27 @@ struct RankSum : AllReduce<Op> {
     }
     self.sync();
     const auto load = [&](int row, int column) {
-      Loaded loaded = {FormulaPieces<Op, 5, Op::kWide>::of(task, row, column)};
+      Loaded loaded = {EpiloguePieces<Op, Op::kInPanels>::of(task, row, column)};
       MPKC_UNROLL
       for (uint32_t rank = 0; rank < Op::kRanks; ++rank) {
-        loaded.parts[rank] = load_piece(rank == self.launch.ranks.own ? RankSum::own_piece(task, 0, row, column)
+        loaded.parts[rank] = load_piece(rank == self.launch.ranks.own ? RankSum::own_piece(task, Op::kPart, row, column)
                                                                       : RankSum::inbox_piece(task, rank, row, column));
       }
       return loaded;
     };
-    RankSum::template for_each_batch<Op::kWide ? 2 : 1>(
+    RankSum::template for_each_batch<Op::kInPanels ? 2 : 1>(
         task, self, load, [&](int row, int column, const Loaded& loaded) {
           float sums[8] = {};
           MPKC_UNROLL
           for (int i = 0; i < Op::kRanks * 8; ++i) sums[i % 8] += value_at<T>(loaded.parts[i / 8], i % 8);
-          store_piece(RankSum::own_piece(task, 3, row, column),
+          store_piece(RankSum::own_piece(task, Op::kOutput, row, column),
                       narrow_piece<T>([&](int i) { return loaded.operands.apply(i, sums + i); }));
         });
   }
 
  private:
   struct Loaded {
-    FormulaPieces<Op, 5, Op::kWide> operands;
+    EpiloguePieces<Op, Op::kInPanels> operands;
     Words4 parts[Op::kRanks];
   };
 };

@@ -7,11 +7,11 @@
 
 namespace mpkc {
 
-// From operand kFirst on, a task has Op::kTensors activations of Op::kWidth columns, then Op::kVectors
+// From Op::kEpilogueOperands on, a task has Op::kTensors activations of Op::kWidth columns, then Op::kVectors
 // constants of one value a column. Bit i of Op::kFloatOperands is set if the i-th of those is float32.
 // Loading and using are separate so that the latency can be hidden.
-template <class Op, int kFirst>
-struct FormulaOperands {
+template <class Op>
+struct EpilogueOperands {
   static constexpr int kCount = Op::kTensors + Op::kVectors;
   std::conditional_t<Op::kFloatOperands != 0, uint32_t, uint16_t> bits[kCount + 1];
 
@@ -21,9 +21,9 @@ struct FormulaOperands {
     for (int i = 0; i < kCount; ++i) {
       const int row_start = i < Op::kTensors ? row * row_stride(Op::kWidth) : 0;
       if (Op::kFloatOperands >> i & 1) {
-        bits[i] = ptx::load(operand<uint32_t>(task, kFirst + i) + row_start + column);
+        bits[i] = ptx::load(operand<uint32_t>(task, Op::kEpilogueOperands + i) + row_start + column);
       } else {
-        const uint16_t* from = operand(task, kFirst + i) + row_start + column;
+        const uint16_t* from = operand(task, Op::kEpilogueOperands + i) + row_start + column;
         bits[i] = kPolls ? ptx::load_polled(from) : ptx::load(from);
       }
     }
@@ -46,7 +46,7 @@ struct FormulaOperands {
     for (int i = 0; i < kCount; ++i) {
       values[i] = Op::kFloatOperands >> i & 1 ? ptx::float_of(bits[i]) : ptx::widen(typename Op::Type{}, bits[i]);
     }
-    return Op::formula(products, values, values + Op::kTensors);
+    return Op::epilogue(products, values, values + Op::kTensors);
   }
 };
 

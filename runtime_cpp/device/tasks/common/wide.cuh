@@ -32,26 +32,28 @@ MPKC_DEVICE void for_each_piece(const Compute& self, Load load, Use use) {
   }
 }
 
-// FormulaOperands for a piece. Float32 activations always lie by rows, and a piece of one takes two loads.
-template <class Op, int kFirst, bool kWide = true>
-struct FormulaPieces {
+// EpilogueOperands for a piece. Float32 activations always lie by rows, and a piece of one takes two loads.
+template <class Op, bool kInPanels = true>
+struct EpiloguePieces {
   static constexpr int kCount = Op::kTensors + Op::kVectors;
   Words4 pieces[kCount + 1][Op::kFloatOperands ? 2 : 1];
 
-  static MPKC_DEVICE FormulaPieces of(const Task& task, int row, int column) {
-    FormulaPieces own = {};
+  static MPKC_DEVICE EpiloguePieces of(const Task& task, int row, int column) {
+    EpiloguePieces own = {};
     MPKC_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if constexpr (Op::kFloatOperands != 0) {
         if (Op::kFloatOperands >> i & 1) {
-          const float* from = operand<float>(task, kFirst + i) + (i < Op::kTensors ? row * row_stride(Op::kWidth) : 0);
+          const float* from =
+              operand<float>(task, Op::kEpilogueOperands + i) + (i < Op::kTensors ? row * row_stride(Op::kWidth) : 0);
           own.pieces[i][0] = ptx::load(reinterpret_cast<const Words4*>(from + column));
           own.pieces[i][1] = ptx::load(reinterpret_cast<const Words4*>(from + column + 4));
           continue;
         }
       }
-      own.pieces[i][0] = load_piece(operand(task, kFirst + i) +
-                                    (i < Op::kTensors ? activation_offset<kWide>(row, column, Op::kWidth) : column));
+      own.pieces[i][0] =
+          load_piece(operand(task, Op::kEpilogueOperands + i) +
+                     (i < Op::kTensors ? activation_offset<kInPanels>(row, column, Op::kWidth) : column));
     }
     return own;
   }
@@ -67,7 +69,7 @@ struct FormulaPieces {
         values[i] = value_at<typename Op::Type>(pieces[i][0], index);
       }
     }
-    return Op::formula(products, values, values + Op::kTensors);
+    return Op::epilogue(products, values, values + Op::kTensors);
   }
 };
 

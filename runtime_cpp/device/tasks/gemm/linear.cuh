@@ -6,36 +6,31 @@
 
 namespace mpkc {
 
-// Op and operands: as for NarrowPass, with kFixed (the rows are the task's own, not the step's), kFloat (the output is
+// Op and operands: as for DecodePass, with kFixed (the rows are the task's own, not the step's), kFloat (the output is
 // float32), kArgmax and kTiles.
 // With kArgmax the output is Candidates [row][best, drawn][tile], and logits are stored only where a row asks.
 template <class Op>
-struct Linear {
-  using Pass = NarrowPass<Op>;
+struct DecodeLinear {
+  using Pass = DecodePass<Op>;
+  using Weights = typename Pass::Weights;
   static constexpr int kPassOutputs = Pass::kPassOutputs, kItems = Pass::kItems;
 
-  static MPKC_DEVICE int groups_of(const Task& task) {
-    if (Op::kBorrowed) return ceil_div(task.columns, kGroupRows) * Op::kProducts;
-    return ceil_div(task.columns * Op::kProducts, kGroupRows);
-  }
   static MPKC_DEVICE int first_row(const Task& task) { return Op::kFixed ? task.row : 0; }
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
-    if constexpr (Op::kBorrowed) return load_borrowed(task, loader);
-    const uint8_t* pass = operand<uint8_t>(task, 0) + task.column * Op::kProducts / kGroupRows * Pass::kGroupBytes;
-    MPKC_NO_UNROLL
-    for (int left = groups_of(task); left > 0; left -= Pass::kGroups, pass += Pass::kGroups * Pass::kGroupBytes) {
-      if (!Pass::load(loader, pass, left)) return;
-    }
+    Weights::template load_tile<Op, Pass::kGroups>(task, loader);
   }
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int rows = Op::kRows == 1 ? 1 : Op::kFixed ? task.rows : self.rows(), groups = groups_of(task);
+    const int rows = Op::kM == 1  ? 1
+                     : Op::kFixed ? task.rows
+                                  : self.rows(),
+              groups = Weights::template groups_of<Op::kProducts>(task);
     const float gain_bound = Pass::bound_gains(task, self);
-    // A step's buffers have all kRows. Loading them spares registers; see NarrowPass::load_columns.
-    const auto is_live = [&](int row) { return (kBeforeHopper && !Op::kFixed) || row < rows; };
+    // A step's buffers have all kRows. Loading them spares registers; see ArchTraits::kSkipsLoads.
+    const auto is_live = [&](int row) { return (!ArchTraits::kSkipsLoads && !Op::kFixed) || row < rows; };
     Candidate best[kItems];
-    float squares[Op::kRows] = {};
+    float squares[Op::kM] = {};
 
     MPKC_NO_UNROLL
     for (int group = 0; group < groups; group += Pass::kGroups) {
@@ -55,10 +50,10 @@ struct Linear {
         if constexpr (Op::kArgmax) {
           best[i].keep_best(Candidate::of(value, column + at));
           if (float* logits = self.shared.plan.segments[row].logits) logits[column + at] = value;
-        } else if constexpr (Op::kFloat) {
-          operand<float>(task, 2)[place] = value;
+        } else if constexpr (Op::kFloatOutput) {
+          operand<float>(task, Op::kOutput)[place] = value;
         } else {
-          ptx::store_polled(operand(task, 2) + place, ptx::narrow(typename Op::Type{}, value));
+          ptx::store_polled(operand(task, Op::kOutput) + place, ptx::narrow(typename Op::Type{}, value));
         }
       });
     }
@@ -66,28 +61,6 @@ struct Linear {
   }
 
  private:
-  static MPKC_DEVICE void load_borrowed(const Task& task, Loader& loader) {
-    const uint16_t *first = operand(task, 0), *second = operand(task, Op::kProducts > 1 ? Pass::kExtraOperand : 0);
-    const int end = task.column + task.columns;
-    MPKC_NO_UNROLL
-    for (int pass = task.column; pass < end; pass += kPassOutputs) {
-      MPKC_NO_UNROLL
-      for (int column = 0; column < Op::kDepth; column += Pass::kChunkColumns) {
-        MPKC_NO_UNROLL
-        for (int group = 0; group < Pass::kGroups; ++group) {
-          const int row = pass + group / Op::kProducts * kGroupRows;
-          if (row >= end) break;
-          const uint16_t* from = (group % Op::kProducts ? second : first) + int64_t(row) * Op::kDepth + column;
-          const bool loaded = Pass::kChunks == 1
-                                  ? loader.load_page(from, least(end - row, +kGroupRows) * Pass::kRowBytes)
-                                  : loader.load_rows<kGroupRows, Op::kDepth * 2, Pass::kRowBytes>(
-                                        from, least(Op::kDepth - column, +Pass::kChunkColumns) * 2, end - row);
-          if (!loaded) return;
-        }
-      }
-    }
-  }
-
   static MPKC_DEVICE void store_candidates(const Task& task, Compute& self, int rows, const Candidate (&best)[kItems]) {
     Candidate* all = self.scratch<Candidate>(0);
     self.sync();
@@ -98,7 +71,7 @@ struct Linear {
       Candidate winner;
       for (int at = self.lane; at < kPassOutputs; at += 32) winner.keep_best(all[row * kPassOutputs + at]);
       winner.keep_best_of_warp();
-      Candidate* const to = operand<Candidate>(task, 2) + row * row_stride(2 * Op::kTiles) + task.tile;
+      Candidate* const to = operand<Candidate>(task, Op::kOutput) + row * row_stride(2 * Op::kTiles) + task.tile;
       if (self.lane == 0) *to = winner;
       if (const Segment& segment = self.shared.plan.segments[row]; Draw::is_by_tiles(self.launch, segment)) {
         const Candidate drawn = draw_in_tile(task, self, segment);

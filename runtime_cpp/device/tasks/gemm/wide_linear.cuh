@@ -6,16 +6,16 @@
 
 namespace mpkc {
 
-// Op: as for WidePass, with kWidth, kFloat, kLogits, kTensors, kVectors, formula().
-// Operands: as for Linear, with no gain. With kLogits the rows are the head's, and go where their segments say.
+// Op: as for PrefillPass, with kWidth, kFloat, kLogits, kTensors, kVectors, formula().
+// Operands: as for DecodeLinear, with no gain. With kLogits the rows are the head's, and go where their segments say.
 template <class Op>
-struct WideLinear {
-  using Pass = WidePass<Op>;
-  using Operands = FormulaPieces<Op, 4>;
+struct PrefillLinear {
+  using Pass = PrefillPass<Op>;
+  using Operands = EpiloguePieces<Op>;
 
   static MPKC_DEVICE int groups_of(const Task& task) { return ceil_div(task.columns * Op::kProducts, kGroupRows); }
   static MPKC_DEVICE int end_row(const Task& task, const StepPlan& plan) {
-    return least<int>(task.row + task.rows, Op::kLogits ? plan.outputs : plan.rows);
+    return least<int>(task.row + task.rows, Op::kIsHead ? plan.outputs : plan.rows);
   }
 
   static MPKC_DEVICE void load(const Task&, Loader& loader) {
@@ -23,7 +23,7 @@ struct WideLinear {
     const StepPlan* plan = loader.await_plan();
     if (!plan) return;
     const uint8_t* weights =
-        operand<uint8_t>(task, 0) + uint64_t(task.column * Op::kProducts / kGroupRows) * Pass::kGroupBytes;
+        operand<uint8_t>(task, Op::kWeights) + uint64_t(task.column * Op::kProducts / kGroupRows) * Pass::kGroupBytes;
     const int end = end_row(task, *plan), groups = groups_of(task);
     bool waited = false;
     MPKC_NO_UNROLL
@@ -31,7 +31,7 @@ struct WideLinear {
       const uint32_t panel_bytes = least(end - row, +kPanelRows) * Pass::kPanelRowBytes;
       MPKC_NO_UNROLL
       for (int group = 0; group < groups; group += Pass::kGroups) {
-        const uint16_t* panel = operand(task, 1) + wide_offset(row, 0, Op::kDepth);
+        const uint16_t* panel = operand(task, Op::kInput) + wide_offset(row, 0, Op::kK);
         const auto load_input = [&] {
           if (!waited && !(waited = loader.await_inputs())) return false;
           const bool loaded = loader.load_wide(panel, panel_bytes);
@@ -76,9 +76,9 @@ struct WideLinear {
 
   template <class Value>
   static MPKC_DEVICE void store(const Task& task, Compute& self, int row, int column, Value value) {
-    if constexpr (Op::kLogits || Op::kFloat) {
-      float* to = operand<float>(task, 2) + row * row_stride(Op::kWidth);
-      if constexpr (Op::kLogits) {
+    if constexpr (Op::kIsHead || Op::kFloatOutput) {
+      float* to = operand<float>(task, Op::kOutput) + row * row_stride(Op::kWidth);
+      if constexpr (Op::kIsHead) {
         const Segment& segment = *segment_of_output(self.shared.plan, row);
         to = segment.logits + int64_t(row - segment.output) * self.launch.vocabulary;
       }
@@ -87,7 +87,8 @@ struct WideLinear {
         if (column + i < int(task.column + task.columns)) to[column + i] = value(i);
       }
     } else {
-      store_piece(operand(task, 2) + wide_offset(row, column, Op::kWidth), narrow_piece<typename Op::Type>(value));
+      store_piece(operand(task, Op::kOutput) + wide_offset(row, column, Op::kWidth),
+                  narrow_piece<typename Op::Type>(value));
     }
   }
 };

@@ -16,19 +16,20 @@ struct Panels {
   const uint8_t *front, *back;
 };
 
-// Op: Type, kDepth, kPacked, kGroups (16 or 32), kProducts.
+// Op: Type, kK, kPacked, kGroups (16 or 32), kProducts.
 template <class Op>
-struct WidePass {
+struct PrefillPass {
   using T = typename Op::Type;
-  using Weights = Matrix<Op::kDepth, Op::kPacked>;
+  using Weights = WeightMatrix<Op::kWeightFormat, Op::kK>;
   // With 32 groups it holds four pages at once, and 128 sums, which leave no registers for masking an odd depth.
-  static constexpr int kGroups = kBeforeHopper || kRingPages < 5 || Op::kDepth % kPanelColumns ? 16 : Op::kGroups;
+  static constexpr int kGroups =
+      kRingPages < 5 || Op::kK % kPanelColumns ? 16 : least(Op::kGroups, ArchTraits::kPrefillGroups);
   static constexpr int kPageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
   static constexpr int kTurns = kGroups / (2 * kPageGroups), kGroupBytes = Weights::kGroupBytes;
   static_assert(kGroups == 16 || kGroups == 32);
 
   static MPKC_DEVICE bool has_back_panel(int round) {
-    return Op::kDepth % kUnitColumns == 0 || round * kUnitColumns + kPanelColumns < Op::kDepth;
+    return Op::kK % kUnitColumns == 0 || round * kUnitColumns + kPanelColumns < Op::kK;
   }
 
   // `load_panel` is called for each panel of the input in turn.
@@ -84,7 +85,7 @@ struct WidePass {
   using Sums = float[kTurns][kPanelRows / 8][4];
   static constexpr int kStageRows = 32, kStageColumns = 32;
   // wgmma can't mask the input past its depth, which may hold anything.
-  static constexpr bool kByWarpgroups = ptx::kHasWgmma && Op::kDepth % kPanelColumns == 0;
+  static constexpr bool kByWarpgroups = ptx::kHasWgmma && Op::kK % kPanelColumns == 0;
 
   static MPKC_DEVICE void take_weights(Compute& self, int groups, Words4 (&weights)[2][kUnitBlocks]) {
     const bool has_two = groups > kPageGroups;
@@ -94,7 +95,7 @@ struct WidePass {
     MPKC_UNROLL
     for (int g = 0; g < 2; ++g) {
       if (2 * self.warp + g < groups) {
-        Weights::read(units + g * Weights::kUnitBytes, self.lane, self.launch, weights[g]);
+        Weights::decode(units + g * Weights::kUnitBytes, self.lane, self.launch, weights[g]);
       } else {
         MPKC_UNROLL
         for (Words4& block : weights[g]) block = {};
@@ -113,8 +114,8 @@ struct WidePass {
     } else {
       MPKC_UNROLL
       for (int b = 0; b < kUnitBlocks; ++b) {
-        const int left = Op::kDepth - round * kUnitColumns - b * kBlockColumns;
-        if (Op::kDepth % kUnitColumns && left <= 0) break;
+        const int left = Op::kK - round * kUnitColumns - b * kBlockColumns;
+        if (Op::kK % kUnitColumns && left <= 0) break;
         multiply_block(self, rows, left, weights[0][b], weights[1][b], b < 2 ? panels.front : panels.back, b % 2, sums);
       }
     }
@@ -129,7 +130,7 @@ struct WidePass {
       steps[b / 2][b % 2 * 2] = {upper.x, lower.x, upper.y, lower.y};
       steps[b / 2][b % 2 * 2 + 1] = {upper.z, lower.z, upper.w, lower.w};
     }
-    if constexpr (Op::kDepth % kUnitColumns == 0) {
+    if constexpr (Op::kK % kUnitColumns == 0) {
       ptx::multiply_panels<2>(T{}, sums, steps, {panels.front, panels.back});
     } else {
       ptx::multiply_panels<1>(T{}, sums, steps, {panels.front});
@@ -147,7 +148,7 @@ struct WidePass {
       for (int step = 0; step < 2; ++step) {
         const int piece = (half * 4 + step * 2 + self.lane / 16) ^ self.lane % 8;
         Words4 input = ptx::load_matrices(panel + (first + self.lane % 16) * kPanelRowBytes + piece * 16);
-        if constexpr (Op::kDepth % kBlockColumns != 0) {
+        if constexpr (Op::kK % kBlockColumns != 0) {
           const int left = columns - step * 16 - self.lane % 4 * 2;
           const auto mask = [](int count) { return count > 1 ? ~0u : count > 0 ? 0xFFFFu : 0u; };
           input = {input.x & mask(left), input.y & mask(left), input.z & mask(left - 8), input.w & mask(left - 8)};

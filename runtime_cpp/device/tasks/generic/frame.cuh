@@ -12,9 +12,9 @@ namespace mpkc {
 struct AnyFloat {};
 struct AnyInt {};
 
-// The type of a buffer that holds float32 if Op::kFloat is set.
-template <class Op>
-using BufferType = std::conditional_t<Op::kFloat, float, typename Op::Type>;
+// The type of a buffer that holds float32 if kFloat is set.
+template <class Op, bool kFloat>
+using BufferType = std::conditional_t<kFloat, float, typename Op::Type>;
 
 // Loads are ordinary ones, which the compiler may merge and reorder among themselves.
 template <class T>

@@ -1,4 +1,4 @@
-// Attention with generated queries, keys, values and scores, and so with any mask or bias.
+// DecodeAttention with generated queries, keys, values and scores, and so with any mask or bias.
 //
 // A unit is 16 queries and Op::kChunk columns of the values. Warps take tiles of 16 keys in turn, each with its own
 // running softmax, and are merged in a fixed order. Operands go straight to registers, as in matmul.cuh.
@@ -8,14 +8,14 @@
 
 namespace mpkc {
 
-// Op: Type, kQueries, kKeys, kDepth, kWidth, kChunk, kZeroIfMasked, kZeroIfNan, query(), key(), value(), score(),
+// Op: Type, kQueries, kKeys, kHeadDim, kWidth, kChunk, kZeroIfMasked, kZeroIfNan, query(), key(), value(), score(),
 //     hidden(), store(). A task's columns are its units.
 template <class Op>
 struct MaskedAttention : LoadsNothing {
   using T = typename Op::Type;
-  static constexpr int kSteps = ceil_div(Op::kDepth, 32), kHalves = Op::kChunk / 64, kTiles = ceil_div(Op::kKeys, 16);
+  static constexpr int kSteps = ceil_div(Op::kHeadDim, 32), kHalves = Op::kChunk / 64, kTiles = ceil_div(Op::kKeys, 16);
   static constexpr int kWarps = kTiles < kComputeWarps ? kTiles : kComputeWarps, kStride = 68;
-  static constexpr int kChunks = ceil_div(Op::kWidth, Op::kChunk), kBlocks = ceil_div(Op::kQueries, 16);
+  static constexpr int kChunks = ceil_div(Op::kValueDim, Op::kChunk), kBlocks = ceil_div(Op::kQueries, 16);
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     self.await_inputs();
@@ -60,7 +60,7 @@ struct MaskedAttention : LoadsNothing {
     MPKC_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) {
       const int piece = i / 2 * 4 + self.lane % 4, query = unit.query_at(self.lane / 4 + i % 2 * 8);
-      queries[i / 2][i % 2] = piece * 8 < Op::kDepth ? Op::query(unit.frame, unit.batch, query, piece) : Words4{};
+      queries[i / 2][i % 2] = piece * 8 < Op::kHeadDim ? Op::query(unit.frame, unit.batch, query, piece) : Words4{};
     }
     constexpr int kTurns = ceil_div(kTiles, kWarps), kBatch = kTurns < 8 ? kTurns : 8;
     MPKC_NO_UNROLL
@@ -98,13 +98,13 @@ struct MaskedAttention : LoadsNothing {
     MPKC_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) {
       const int piece = i / 2 * 4 + self.lane % 4, key = key_at(tile, self.lane / 4 + i % 2 * 8);
-      keys[i / 2][i % 2] = piece * 8 < Op::kDepth ? Op::key(unit.frame, unit.batch, key, piece) : Words4{};
+      keys[i / 2][i % 2] = piece * 8 < Op::kHeadDim ? Op::key(unit.frame, unit.batch, key, piece) : Words4{};
     }
     MPKC_UNROLL
     for (int i = 0; i < 4 * kHalves; ++i) {
       const int piece = unit.column / 8 + i / 4 * 8 + self.lane / 4,
                 key = key_at(tile, key_of(self, i % 4 / 2 * 4 + i % 2));
-      values[i / 4][i % 4] = piece * 8 < Op::kWidth ? Op::value(unit.frame, unit.batch, key, piece) : Words4{};
+      values[i / 4][i % 4] = piece * 8 < Op::kValueDim ? Op::value(unit.frame, unit.batch, key, piece) : Words4{};
     }
     float dots[2][4] = {}, scores[8], top[2] = {softmax.top[0], softmax.top[1]};
     MPKC_UNROLL
@@ -156,7 +156,7 @@ struct MaskedAttention : LoadsNothing {
   }
 
   static MPKC_DEVICE void finish(Compute& self, const Unit& unit, int first_column) {
-    constexpr int kColumns = Op::kWidth <= 32 ? 32 : 64, kRows = Op::kQueries < 16 ? Op::kQueries : 16;
+    constexpr int kColumns = Op::kValueDim <= 32 ? 32 : 64, kRows = Op::kQueries < 16 ? Op::kQueries : 16;
     const int column = self.thread % kColumns;
     const auto row_of = [&](int turn) { return (turn * kComputeThreads + self.thread) / kColumns; };
     store_in_batches<ceil_div(kRows * kColumns, kComputeThreads)>(
@@ -172,9 +172,9 @@ struct MaskedAttention : LoadsNothing {
           }
           const bool zeroed = (Op::kZeroIfMasked && sum == 0) || (Op::kZeroIfNan && sum != sum);
           return Op::store(unit.frame, unit.batch, unit.query_at(row_of(turn)),
-                           least(first_column + column, Op::kWidth - 1), zeroed ? 0 : value * ptx::reciprocal(sum));
+                           least(first_column + column, Op::kValueDim - 1), zeroed ? 0 : value * ptx::reciprocal(sum));
         },
-        [&](int turn) { return unit.query + row_of(turn) < Op::kQueries && first_column + column < Op::kWidth; });
+        [&](int turn) { return unit.query + row_of(turn) < Op::kQueries && first_column + column < Op::kValueDim; });
   }
 };
 

@@ -1,30 +1,30 @@
 // A batched matmul of two generated operands, with a generated epilogue.
 //
 // Operands go from global memory straight to registers. A lane loads 8 neighbouring elements along the depth, which
-// isn't the order in which mma takes them, but both operands are permuted alike. Op::kSplit warps divide the depth of a
-// unit, and add their sums in a fixed order.
+// isn't the order in which mma takes them, but both operands are permuted alike. Op::kSplitK warps divide the depth of
+// a unit, and add their sums in a fixed order.
 #pragma once
 
 #include "device/tasks/generic/frame.cuh"
 
 namespace mpkc {
 
-// Op: Type, kRows, kColumns, kDepth, kBlockRows, kBlockColumns, kSplit, kExact, kSteps, left(), right(), store().
+// Op: Type, kRows, kColumns, kK, kBlockRows, kBlockColumns, kSplit, kExact, kSteps, left(), right(), store().
 // A task's columns are its units. With kSteps, the rows are the step's, and its columns are those of the output.
 template <class Op>
 struct Matmul : LoadsNothing {
-  static constexpr int kHeight = Op::kBlockRows, kWidth = Op::kBlockColumns, kOutputs = kHeight * kWidth;
-  static constexpr int kStride = 33, kUnitThreads = 32 * Op::kSplit;
+  static constexpr int kHeight = Op::kBlockM, kWidth = Op::kBlockN, kOutputs = kHeight * kWidth;
+  static constexpr int kStride = 33, kUnitThreads = 32 * Op::kSplitK;
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int rows = Op::kSteps ? self.rows() : Op::kRows, bands = ceil_div(rows, kHeight);
+    const int rows = Op::kSteps ? self.rows() : Op::kM, bands = ceil_div(rows, kHeight);
     const int first = Op::kSteps ? task.column / kWidth * bands : task.column;
     const int end = first + (Op::kSteps ? ceil_div(task.columns, kWidth) * bands : task.columns);
     self.await_inputs();
     MPKC_NO_UNROLL
-    for (int round = first; round < end; round += kComputeWarps / Op::kSplit) {
-      constexpr int kStrips = ceil_div(Op::kColumns, kWidth);
-      const int index = round + self.warp / Op::kSplit;
+    for (int round = first; round < end; round += kComputeWarps / Op::kSplitK) {
+      constexpr int kStrips = ceil_div(Op::kN, kWidth);
+      const int index = round + self.warp / Op::kSplitK;
       const Unit unit = {task, self, index / bands / kStrips, index % bands * kHeight, index / bands % kStrips * kWidth,
                          rows};
       if (index < end) {
@@ -34,9 +34,9 @@ struct Matmul : LoadsNothing {
           multiply(self, unit);
         }
       }
-      Op::kSplit > 1 ? self.sync() : ptx::sync_warp();
+      Op::kSplitK > 1 ? self.sync() : ptx::sync_warp();
       if (index < end) finish(self, unit);
-      Op::kSplit > 1 ? self.sync() : ptx::sync_warp();
+      Op::kSplitK > 1 ? self.sync() : ptx::sync_warp();
     }
   }
 
@@ -48,13 +48,13 @@ struct Matmul : LoadsNothing {
     int batch, row, column, rows;
 
     MPKC_DEVICE int row_at(int offset) const { return least(row + offset, rows - 1); }
-    MPKC_DEVICE int column_at(int offset) const { return least(column + offset, Op::kColumns - 1); }
+    MPKC_DEVICE int column_at(int offset) const { return least(column + offset, Op::kN - 1); }
     MPKC_DEVICE Frame frame(int offset) const { return {task, self, row_at(offset)}; }
   };
 
   // Leaves [kHeight][kWidth] sums in the warp's scratch.
   static MPKC_DEVICE void multiply(Compute& self, const Unit& unit) {
-    constexpr int kPieces = ceil_div(Op::kDepth, 8), kTurns = ceil_div(kPieces, 4 * Op::kSplit);
+    constexpr int kPieces = ceil_div(Op::kK, 8), kTurns = ceil_div(kPieces, 4 * Op::kSplitK);
     constexpr int kBatch = ceil_div(kTurns, ceil_div(kTurns, 4));
     const Frame frame = unit.frame(0);
     float sums[kHeight / 16][kWidth / 8][4] = {};
@@ -63,8 +63,8 @@ struct Matmul : LoadsNothing {
       Words4 left[kBatch][kHeight / 8], right[kBatch][kWidth / 8];
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const int own = ((turn + i) * Op::kSplit + self.warp % Op::kSplit) * 4 + self.lane % 4;
-        const bool inside = kPieces % (4 * Op::kSplit * kBatch) == 0 || own < kPieces;
+        const int own = ((turn + i) * Op::kSplitK + self.warp % Op::kSplitK) * 4 + self.lane % 4;
+        const bool inside = kPieces % (4 * Op::kSplitK * kBatch) == 0 || own < kPieces;
         MPKC_UNROLL
         for (int m = 0; m < kHeight / 8; ++m)
           left[i][m] = inside ? Op::left(frame, unit.batch, unit.row_at(m * 8 + self.lane / 4), own) : Words4{};
@@ -89,7 +89,7 @@ struct Matmul : LoadsNothing {
 
   // Leaves [lane][kOutputs] sums there.
   static MPKC_DEVICE void multiply_exactly(Compute& self, const Unit& unit) {
-    constexpr int kTurns = ceil_div(Op::kDepth, kUnitThreads), kBatch = ceil_div(kTurns, ceil_div(kTurns, 8));
+    constexpr int kTurns = ceil_div(Op::kK, kUnitThreads), kBatch = ceil_div(kTurns, ceil_div(kTurns, 8));
     float sums[kOutputs] = {};
     MPKC_NO_UNROLL
     for (int turn = 0; turn < kTurns; turn += kBatch) {
@@ -97,7 +97,7 @@ struct Matmul : LoadsNothing {
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int own = (turn + i) * kUnitThreads + self.thread % kUnitThreads;
-        const bool inside = Op::kDepth % (kUnitThreads * kBatch) == 0 || own < Op::kDepth;
+        const bool inside = Op::kK % (kUnitThreads * kBatch) == 0 || own < Op::kK;
         MPKC_UNROLL
         for (int m = 0; m < kHeight; ++m)
           left[i][m] = inside ? Op::left(unit.frame(m), unit.batch, unit.row_at(m), own) : 0;
@@ -121,8 +121,8 @@ struct Matmul : LoadsNothing {
           const int item = item_of(turn), m = item / kWidth, n = item % kWidth;
           float product = 0;
           MPKC_UNROLL
-          for (int part = 0; part < Op::kSplit; ++part) {
-            const float* sums = self.scratch<float>(self.warp - self.warp % Op::kSplit + part);
+          for (int part = 0; part < Op::kSplitK; ++part) {
+            const float* sums = self.scratch<float>(self.warp - self.warp % Op::kSplitK + part);
             float own = Op::kExact ? 0 : sums[m * kStride + n];
             MPKC_UNROLL
             for (int lane = 0; lane < (Op::kExact ? 32 : 0); ++lane) own += sums[lane * kStride + item];
@@ -131,7 +131,7 @@ struct Matmul : LoadsNothing {
           return Op::store(unit.frame(m), unit.batch, unit.row_at(m), unit.column_at(n), product);
         },
         [&](int turn) {
-          return unit.row + item_of(turn) / kWidth < unit.rows && unit.column + item_of(turn) % kWidth < Op::kColumns;
+          return unit.row + item_of(turn) / kWidth < unit.rows && unit.column + item_of(turn) % kWidth < Op::kN;
         });
   }
 };

@@ -8,9 +8,6 @@
 
 namespace mpkc {
 
-// The last three operands of every expert task are its own. The first of those is the router's result.
-constexpr int kRouterOperand = kMaxOperands - 3;
-
 // By the warp that has listed them, once the loader has left the last layer's list.
 MPKC_DEVICE void publish_batches(const Task& task, Compute& self, uint32_t count) {
   ptx::sync_warp();

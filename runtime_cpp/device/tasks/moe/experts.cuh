@@ -10,50 +10,53 @@
 namespace mpkc {
 
 // Routes the rows, and multiplies its share of the chosen experts' gate and up matrices.
-// Op: as for NarrowPass and RowChoice, with kSlotWidth, kTasks, kStatic, kAheadBytes.
-// Operands: as for NarrowPass, and at the end the logits, their bias, and a matrix that is needed soon.
+// Op: as for DecodePass and RowChoice, with kSlotWidth, kTasks, kStatic, kAheadBytes.
+// Operands: as for DecodePass, and at the end the logits, their bias, and a matrix that is needed soon.
 template <class Op>
-struct ExpertUp {
-  using Pass = NarrowPass<Op>;
+struct DecodeMoeUp {
+  using Pass = DecodePass<Op>;
+  using Weights = typename Pass::Weights;
   using ExpertChoice = RowChoice<Op>;
   static constexpr int kExpertGroups = Op::kSlotWidth * Op::kProducts / kGroupRows;
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
-    const uint8_t* ahead = static_cast<uint8_t*>(loader.descriptor().operands[kRouterOperand + 2]);
+    const uint8_t* ahead = static_cast<uint8_t*>(loader.descriptor().operands[Op::kAhead]);
     const Routing* routing = loader.await_routing(ahead + task.tile * Op::kAheadBytes, Op::kAheadBytes);
     if (!routing) return;
     for_each_pass(*routing, task.tile, [&](Routing::Batch batch, int group, int groups) {
-      const uint64_t offset = (batch.expert * kExpertGroups + group) * Pass::kGroupBytes;
-      return Pass::load(loader, operand<uint8_t>(task, 0) + offset, groups);
+      const uint64_t offset = (batch.expert * kExpertGroups + group) * uint64_t(Weights::kGroupBytes);
+      return Weights::template load_pass<Pass::kGroups>(loader, operand<uint8_t>(task, Op::kWeights) + offset, groups);
     });
   }
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int rows = Op::kRows == 1 ? 1 : self.rows();
+    const int rows = Op::kM == 1 ? 1 : self.rows();
     const float gain_bound = Pass::bound_gains(task, self);
     const Routing& routing = self.shared.routing;
     route(task, self, rows);
-    float squares[Op::kRows] = {};
+    float squares[Op::kM] = {};
     bool is_first = true;
     for_each_pass(routing, task.tile, [&](Routing::Batch batch, int group, int groups) {
       const int column = group * kGroupRows / Op::kProducts, outputs = groups * kGroupRows / Op::kProducts;
-      const auto chose = [&](int row) { return Op::kRows == 1 || batch.rows >> row & 1; };
+      const auto chose = [&](int row) { return Op::kM == 1 || batch.rows >> row & 1; };
       // Where the input stays in scratch, other experts will need the other rows.
-      const auto is_live = [&](int row) { return kBeforeHopper || (Pass::kStagedOnce ? row < rows : chose(row)); };
+      const auto is_live = [&](int row) {
+        return !ArchTraits::kSkipsLoads || (Pass::kStagedOnce ? row < rows : chose(row));
+      };
       typename Pass::Operands operands[Pass::kItems] = {};
       int slot = 0;  // with more rows there is no register to find it early
       Pass::run(task, self, 0, rows, is_live, groups, is_first, gain_bound, squares, [&] {
         if (!is_first) self.sync();
         Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
           operands[i].load(task, 0, batch.expert * Op::kSlotWidth + column + at);
-          if (Op::kRows == 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
+          if (Op::kM == 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
         });
       });
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
         if (!chose(row)) return;
-        if (Op::kRows > 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
+        if (Op::kM > 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
         const float value = Pass::finish(self, row, at, operands[i]) * routing.weights[row][slot];
-        operand(task, 2)[row * Op::kWidth + slot * Op::kSlotWidth + column + at] =
+        operand(task, Op::kOutput)[row * Op::kWidth + slot * Op::kSlotWidth + column + at] =
             ptx::narrow(typename Op::Type{}, value);
       });
       is_first = false;
@@ -77,23 +80,23 @@ struct ExpertUp {
   // the weights come after it.
   static MPKC_DEVICE void route(const Task& task, Compute& self, int rows) {
     Routing& routing = self.shared.routing;
-    ExpertChoice choices[ceil_div(Op::kRows, kComputeWarps)] = {};
+    ExpertChoice choices[ceil_div(Op::kM, kComputeWarps)] = {};
     const auto for_own_rows = [&](auto visit) {
       MPKC_UNROLL
-      for (int i = 0; i < ceil_div(Op::kRows, kComputeWarps); ++i) {
+      for (int i = 0; i < ceil_div(Op::kM, kComputeWarps); ++i) {
         if (const int row = i * kComputeWarps + self.warp; row < rows) visit(choices[i], row);
       }
     };
     await_loader(self);
     self.await_inputs();
     for_own_rows(
-        [&](ExpertChoice& choice, int row) { choice.load(task.operands[kRouterOperand], false, row, self.lane); });
+        [&](ExpertChoice& choice, int row) { choice.load(task.operands[Op::kRouterLogits], false, row, self.lane); });
     for_own_rows([&](ExpertChoice& choice, int row) {
-      choice.choose(operand<float>(task, kRouterOperand + 1), self.lane);
+      choice.choose(operand<float>(task, Op::kRouterBias), self.lane);
       MPKC_UNROLL
       for (int i = 0; i < ExpertChoice::kWords; ++i) routing.chosen[row][i] = choice.chosen[i];
     });
-    Op::kRows > 1 ? self.sync() : ptx::sync_warp();
+    Op::kM > 1 ? self.sync() : ptx::sync_warp();
     if (self.warp == 0) list_batches(task, self, rows);
     for_own_rows([&](ExpertChoice& choice, int row) {
       choice.weigh(self.lane, [&](int slot, int, float weight) { routing.weights[row][slot] = weight; });
@@ -105,7 +108,7 @@ struct ExpertUp {
     Routing& routing = self.shared.routing;
     uint32_t masks[ExpertChoice::kWords] = {}, count = 0;
     MPKC_UNROLL
-    for (int row = 0; row < Op::kRows; ++row) {
+    for (int row = 0; row < Op::kM; ++row) {
       MPKC_UNROLL
       for (int i = 0; i < ExpertChoice::kWords; ++i)
         masks[i] |= (routing.chosen[row][i] >> self.lane & (row < rows)) << row;
@@ -122,12 +125,13 @@ struct ExpertUp {
 
 // Takes its columns of every chosen expert, so all tasks stream the same bytes, and the sum over a row's experts stays
 // in registers. They are added in rising order, and other rows' experts add zeros.
-// Op: as for NarrowPass, where kDepth is an expert's; with kChosen, kSlotWidth, kHasBias.
+// Op: as for DecodePass, where kK is an expert's; with kChosen, kSlotWidth, kHasBias.
 // Operands: weights, input, output, the experts' biases, then those of the formula.
 template <class Op>
-struct ExpertDown {
+struct DecodeMoeDown {
   using T = typename Op::Type;
-  using Pass = NarrowPass<Op>;
+  using Pass = DecodePass<Op>;
+  using Weights = typename Pass::Weights;
   static constexpr int kPaddedWidth = round_up(Op::kWidth, kGroupRows);
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
@@ -138,13 +142,15 @@ struct ExpertDown {
       MPKC_NO_UNROLL
       for (int index = 0; index < count; ++index) {
         const uint32_t first = (routing.batches[index].expert * kPaddedWidth + task.column) / kGroupRows + group;
-        if (!Pass::load(loader, operand<uint8_t>(task, 0) + first * Pass::kGroupBytes, groups - group)) return;
+        if (!Weights::template load_pass<Pass::kGroups>(
+                loader, operand<uint8_t>(task, Op::kWeights) + first * uint64_t(Weights::kGroupBytes), groups - group))
+          return;
       }
     }
   }
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int rows = Op::kRows == 1 ? 1 : self.rows(), end = task.column + task.columns;
+    const int rows = Op::kM == 1 ? 1 : self.rows(), end = task.column + task.columns;
     self.await_inputs();
     MPKC_NO_UNROLL
     for (int column = task.column; column < end; column += Pass::kPassOutputs) {
@@ -162,25 +168,26 @@ struct ExpertDown {
       self.sync();
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
         const float product = Pass::total(self, row, at) + biases[i];
-        ptx::store_polled(operand(task, 2) + row * row_stride(Op::kWidth) + column + at,
+        ptx::store_polled(operand(task, Op::kOutput) + row * row_stride(Op::kWidth) + column + at,
                           ptx::narrow(T{}, operands[i].apply(&product)));
       });
     }
   }
 
  private:
-  static constexpr int kOwnBlocks =
-      Op::kPacked || Pass::kChunks > 1 ? kUnitBlocks : ceil_div(Pass::kBlocks, kComputeWarps);
-  static constexpr int kHalves = Op::kRows > 8 ? 2 : 1;  // a lane has a row in each half of an mma's 16
+  static constexpr int kWarpBlocks =
+      Pass::kChunks > 1 ? kUnitBlocks : round_up(ceil_div(Pass::kBlocks, kComputeWarps), Weights::kMinBlocks);
+  static constexpr int kHalves = Op::kM > 8 ? 2 : 1;  // a lane has a row in each half of an mma's 16
   // A unit is a chunk of one expert. The inputs of several are loaded at once, so that they wait for L2 together.
-  static constexpr int kRoundUnits = kBeforeHopper ? 2 / kHalves : Pass::kGroups * kHalves > 4 ? 2 : 4;
+  static constexpr int kRoundUnits = least(ArchTraits::kMoeRoundInputs / kHalves, Pass::kGroups* kHalves > 4 ? 2 : 4);
 
   static MPKC_DEVICE float bias_of(const Task& task, const Routing& routing, int row, int column) {
     float sum = 0;
     for (uint32_t index = 0, slot = 0; index < routing.count; ++index) {
       const Routing::Batch batch = routing.batches[index];
       if (!(batch.rows >> row & 1)) continue;
-      sum += routing.weights[row][slot++] * ptx::widen(T{}, operand(task, 3)[batch.expert * kPaddedWidth + column]);
+      sum += routing.weights[row][slot++] *
+             ptx::widen(T{}, operand(task, Op::kBias)[batch.expert * kPaddedWidth + column]);
     }
     return sum;
   }
@@ -188,9 +195,9 @@ struct ExpertDown {
   // A lane's A fragments of a block. The loads are ordinary ones, so that L1 serves the halves of a sector from one.
   static MPKC_DEVICE Words4 gather(const uint16_t* slot, int column, bool chose) {
     const auto pair = [&](int at) -> uint32_t {
-      if (!chose || (Op::kDepth % (kComputeWarps * kOwnBlocks * kBlockColumns) && at >= Op::kDepth)) return 0;
+      if (!chose || (Op::kK % (kComputeWarps * kWarpBlocks * kBlockColumns) && at >= Op::kK)) return 0;
       const uint32_t bits = *ptx::in_global(reinterpret_cast<const uint32_t*>(slot + at));
-      return Op::kDepth % 2 && at + 1 == Op::kDepth ? bits & 0xFFFF : bits;
+      return Op::kK % 2 && at + 1 == Op::kK ? bits & 0xFFFF : bits;
     };
     return {pair(column), pair(column + 8), pair(column + 16), pair(column + 24)};
   }
@@ -203,15 +210,15 @@ struct ExpertDown {
     MPKC_NO_UNROLL
     for (int round = 0; round < units; round += kRoundUnits) {
       self.spare_registers();
-      Words4 inputs[kRoundUnits][kOwnBlocks][2] = {};
+      Words4 inputs[kRoundUnits][kWarpBlocks][2] = {};
       MPKC_UNROLL
       for (int i = 0; i < kRoundUnits * kHalves; ++i) {
         const int unit = round + i / kHalves, half = i % kHalves, row = half * 8 + self.lane / 4,
                   chunk = unit % Pass::kChunks;
         const bool chose = unit < units && routing.batches[unit / Pass::kChunks].rows >> row & 1;
-        const uint16_t* slot = operand(task, 1) + (row * Op::kChosen + slots[half]) * Op::kSlotWidth;
+        const uint16_t* slot = operand(task, Op::kInput) + (row * Op::kChosen + slots[half]) * Op::kSlotWidth;
         MPKC_UNROLL
-        for (int b = 0; b < kOwnBlocks; ++b)
+        for (int b = 0; b < kWarpBlocks; ++b)
           inputs[i / kHalves][b][half] =
               gather(slot, block_of(self, chunk, b) * kBlockColumns + self.lane % 4 * 2, chose);
         slots[half] += chose && chunk == Pass::kChunks - 1;
@@ -226,25 +233,18 @@ struct ExpertDown {
   }
 
   static MPKC_DEVICE int block_of(const Compute& self, int chunk, int own) {
-    return chunk * Pass::kChunkBlocks + self.warp * kOwnBlocks + own;
+    return chunk * kChunkBlocks + self.warp * kWarpBlocks + own;
   }
 
-  static MPKC_DEVICE void multiply(Compute& self, int chunk, const Words4 (&inputs)[kOwnBlocks][2],
+  static MPKC_DEVICE void multiply(Compute& self, int chunk, const Words4 (&inputs)[kWarpBlocks][2],
                                    float (&sums)[Pass::kChains][4]) {
     const Page page = self.take_page();
-    Words4 weights[kOwnBlocks] = {};
-    if constexpr (Op::kPacked) {
-      if (block_of(self, chunk, 0) < Pass::kBlocks)
-        Pass::Weights::read(page.data + self.warp * sizeof(PackedUnit), self.lane, self.launch, weights);
-    } else {
-      MPKC_UNROLL
-      for (int b = 0; b < kOwnBlocks; ++b)
-        weights[b] = reinterpret_cast<const Words4*>(page.data)[block_of(self, 0, b) * 32 + self.lane];
-    }
+    Words4 weights[kWarpBlocks] = {};
+    Weights::decode_blocks(self, page, chunk, weights);
     self.release_pages(page);
     MPKC_UNROLL
-    for (int b = 0; b < kOwnBlocks; ++b) {
-      if (Pass::kBlocks % (kComputeWarps * kOwnBlocks) == 0 || block_of(self, chunk, b) < Pass::kBlocks)
+    for (int b = 0; b < kWarpBlocks; ++b) {
+      if (Pass::kBlocks % (kComputeWarps * kWarpBlocks) == 0 || block_of(self, chunk, b) < Pass::kBlocks)
         multiply_pieces<T>(sums[b % Pass::kChains], inputs[b][0], inputs[b][1], weights[b]);
     }
   }

@@ -104,15 +104,15 @@ class RowChoice {
 };
 
 // Stores each row's experts and then their weights, as float32. A narrow step's expert tasks do without it.
-// Op: as for RowChoice, with kWide. Operands: logits, output, bias.
+// Op: as for RowChoice, with kInPanels. Operands: logits, output, bias.
 template <class Op>
 struct Route : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     for_each_row(task, self, self.rows(), [&](int row) {
-      float* const route = operand<float>(task, 1) + row * row_stride(2 * Op::kChosen);
+      float* const route = operand<float>(task, Op::kOutput) + row * row_stride(2 * Op::kChosen);
       RowChoice<Op> choice;
-      choice.load(task.operands[0], Op::kWide, row, self.lane);
-      choice.choose(operand<float>(task, 2), self.lane);
+      choice.load(task.operands[Op::kRouterLogits], Op::kInPanels, row, self.lane);
+      choice.choose(operand<float>(task, Op::kRouterBias), self.lane);
       choice.weigh(self.lane, [&](int slot, int expert, float weight) {
         route[slot] = expert, route[Op::kChosen + slot] = weight;
       });

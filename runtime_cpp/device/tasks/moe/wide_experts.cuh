@@ -10,11 +10,11 @@
 namespace mpkc {
 
 // What both operators do. An expert has kOutputs of them, and the input is kInputWidth wide.
-// Op: as for WidePass, with kExperts, kChosen, kSlotWidth, kTasks, kStatic.
+// Op: as for PrefillPass, with kExperts, kChosen, kSlotWidth, kTasks, kStatic.
 template <class Op, int kOutputs, int kInputWidth, bool kReadsSlots>
 class ExpertPasses {
  public:
-  using Pass = WidePass<Op>;
+  using Pass = PrefillPass<Op>;
   static constexpr int kPassOutputs = Pass::kGroups * kGroupRows / Op::kProducts,
                        kPasses = ceil_div(kOutputs, kPassOutputs);
 
@@ -32,7 +32,7 @@ class ExpertPasses {
   static MPKC_DEVICE Members& members(Compute& self) { return *reinterpret_cast<Members*>(self.shared.block_scratch); }
 
   static MPKC_DEVICE const float* route_of(const Task& task, int row) {
-    return operand<float>(task, kRouterOperand) + row * row_stride(2 * Op::kChosen);
+    return operand<float>(task, Op::kRouterLogits) + row * row_stride(2 * Op::kChosen);
   }
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader, const Routing& routing) {
@@ -41,7 +41,8 @@ class ExpertPasses {
       MPKC_NO_UNROLL
       for (int group = first * Pass::kGroups; group < end * Pass::kGroups; group += Pass::kGroups) {
         const uint64_t offset = uint64_t(batch.expert * kExpertGroups + group) * Pass::kGroupBytes;
-        if (!Pass::load(loader, operand<uint8_t>(task, 0) + offset, kExpertGroups - group, [] { return true; }))
+        if (!Pass::load(loader, operand<uint8_t>(task, Op::kWeights) + offset, kExpertGroups - group,
+                        [] { return true; }))
           return false;
       }
       return true;
@@ -124,7 +125,7 @@ class ExpertPasses {
     MPKC_DEVICE void close(Compute& self) const { self.sync(); }
 
    private:
-    static constexpr bool kFetchesAhead = !kSparesRegisters;
+    static constexpr bool kFetchesAhead = !ArchTraits::kSparesRegisters;
     static constexpr int kRowThreads = kUnitColumns / 8, kPieces = kPanelRows * kRowThreads / kComputeThreads;
     static_assert(2 * kPanelRows * kPanelColumns * 2 <= sizeof(Shared::warp_scratch));
 
@@ -134,13 +135,13 @@ class ExpertPasses {
       MPKC_UNROLL
       for (int i = 0; i < kPieces; ++i) {
         const int row = (i * kComputeThreads + self.thread) / kRowThreads;
-        if (row < rows_ && column < Op::kDepth) visit(i, row, column);
+        if (row < rows_ && column < Op::kK) visit(i, row, column);
       }
     }
     MPKC_DEVICE Words4 load(Compute& self, int row, int column) const {
       const Member& member = members(self).of[row];
       const int start = kReadsSlots ? member.slot * Op::kSlotWidth : 0;
-      return load_piece(operand(task_, 1) + wide_offset(member.row, start + column, kInputWidth));
+      return load_piece(operand(task_, Op::kInput) + wide_offset(member.row, start + column, kInputWidth));
     }
     MPKC_DEVICE void fetch(Compute& self, int round) {
       for_each_piece(self, round, [&](int i, int row, int column) { pieces_[i] = load(self, row, column); });
@@ -152,11 +153,11 @@ class ExpertPasses {
   };
 };
 
-// Op: as for ExpertPasses, with kWidth, kTensors, kVectors, formula(). Operands: as for ExpertUp.
+// Op: as for ExpertPasses, with kWidth, kTensors, kVectors, formula(). Operands: as for DecodeMoeUp.
 template <class Op>
-struct WideExpertUp {
-  using Passes = ExpertPasses<Op, Op::kSlotWidth, Op::kDepth, false>;
-  using Operands = FormulaPieces<Op, 4>;
+struct PrefillMoeUp {
+  using Passes = ExpertPasses<Op, Op::kSlotWidth, Op::kK, false>;
+  using Operands = EpiloguePieces<Op>;
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
     if (const Routing* routing = loader.await_routing(nullptr, 0)) Passes::load(task, loader, *routing);
@@ -168,9 +169,10 @@ struct WideExpertUp {
     list_batches(task, self);
     const auto finish = [&](typename Passes::Member member, int column, const float* products,
                             const Operands& operands) {
-      store_piece(operand(task, 2) + wide_offset(member.row, member.slot * Op::kSlotWidth + column, Op::kWidth),
-                  narrow_piece<typename Op::Type>(
-                      [&](int i) { return operands.apply(i, products + i * Op::kProducts) * member.weight; }));
+      store_piece(
+          operand(task, Op::kOutput) + wide_offset(member.row, member.slot * Op::kSlotWidth + column, Op::kWidth),
+          narrow_piece<typename Op::Type>(
+              [&](int i) { return operands.apply(i, products + i * Op::kProducts) * member.weight; }));
     };
     Passes::run(task, self, [&](int column) { return Operands::of(task, 0, column); }, finish, [](int, int) {});
   }
@@ -207,10 +209,10 @@ struct WideExpertUp {
 };
 
 // A pass stores its rows' terms. The last pass to give a row one adds them all, in the order of their slots.
-// Op: as for WideExpertUp, with kHasBias.
-// Operands: as for ExpertDown, and at the end the terms [row][slot][column] and their counts [row][pass].
+// Op: as for PrefillMoeUp, with kHasBias.
+// Operands: as for DecodeMoeDown, and at the end the terms [row][slot][column] and their counts [row][pass].
 template <class Op>
-struct WideExpertDown {
+struct PrefillMoeDown {
   using T = typename Op::Type;
   static constexpr int kPaddedWidth = round_up(Op::kWidth, kGroupRows);
   using Passes = ExpertPasses<Op, kPaddedWidth, Op::kChosen * Op::kSlotWidth, true>;
@@ -219,7 +221,9 @@ struct WideExpertDown {
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     self.await_inputs();
-    const auto prepare = [&](int column) { return Op::kHasBias ? load_piece(operand(task, 3) + column) : Words4{}; };
+    const auto prepare = [&](int column) {
+      return Op::kHasBias ? load_piece(operand(task, Op::kBias) + column) : Words4{};
+    };
     const auto finish = [&](typename Passes::Member member, int column, const float* products, Words4 bias) {
       store_piece(term(task, member.row, member.slot, column), narrow_piece<T>([&](int i) {
                     return products[i] + (Op::kHasBias ? member.weight * value_at<T>(bias, i) : 0);
@@ -230,7 +234,7 @@ struct WideExpertDown {
 
  private:
   static MPKC_DEVICE uint16_t* term(const Task& task, int row, int slot, int column) {
-    return operand(task, kRouterOperand + 1) + int64_t(row * Op::kChosen + slot) * kPaddedWidth + column;
+    return operand(task, Op::kTerms) + int64_t(row * Op::kChosen + slot) * kPaddedWidth + column;
   }
 
   static MPKC_DEVICE void add_up(const Task& task, Compute& self, int rows, int pass) {
@@ -238,7 +242,7 @@ struct WideExpertDown {
     self.locate();
     if (self.thread < rows) {
       uint32_t* const count =
-          operand<uint32_t>(task, kRouterOperand + 2) + members.of[self.thread].row * Passes::kPasses + pass;
+          operand<uint32_t>(task, Op::kCounts) + members.of[self.thread].row * Passes::kPasses + pass;
       members.is_last[self.thread] = ptx::increment_acquire_release(count) == Op::kChosen;
       if (members.is_last[self.thread]) ptx::store_relaxed(count, 0);
     }
@@ -248,14 +252,14 @@ struct WideExpertDown {
     for (int item = self.thread; item < rows * kRowPieces; item += kComputeThreads) {
       const int row = members.of[item / kRowPieces].row, column = (pass * kRowPieces + item % kRowPieces) * 8;
       if (!members.is_last[item / kRowPieces] || column >= Op::kWidth) continue;
-      const auto operands = FormulaPieces<Op, 4>::of(task, row, column);
+      const auto operands = EpiloguePieces<Op>::of(task, row, column);
       Words4 terms[Op::kChosen];
       MPKC_UNROLL
       for (int slot = 0; slot < Op::kChosen; ++slot) terms[slot] = load_piece(term(task, row, slot, column));
       float sums[8] = {};
       MPKC_UNROLL
       for (int i = 0; i < Op::kChosen * 8; ++i) sums[i % 8] += value_at<T>(terms[i / 8], i % 8);
-      store_piece(operand(task, 2) + wide_offset(row, column, Op::kWidth),
+      store_piece(operand(task, Op::kOutput) + wide_offset(row, column, Op::kWidth),
                   narrow_piece<T>([&](int i) { return operands.apply(i, sums + i); }));
     }
     self.sync();

@@ -20,9 +20,9 @@ template <class Op>
 struct Elementwise : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     for_each_element(task, self, [&](int row, int column) {
-      FormulaOperands<Op, 1> operands;
+      EpilogueOperands<Op> operands;
       operands.load(task, row, column);
-      operand(task, 0)[row * row_stride(Op::kWidth) + column] =
+      operand(task, Op::kOutput)[row * row_stride(Op::kWidth) + column] =
           ptx::narrow(typename Op::Type{}, operands.apply(nullptr));
     });
   }
@@ -39,7 +39,7 @@ struct Input : LoadsNothing {
     const Port port = self.launch.ports[Op::kPort];
     for_each_element(task, self, [&](int row, int column) {
       const float value = read_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth));
-      Frame{task, self, row}.row_of<BufferType<Op>, Op::kWidth>(0).store(column, value);
+      Frame{task, self, row}.row_of<BufferType<Op, Op::kFloatBuffer>, Op::kWidth>(Op::kOutput).store(column, value);
     });
   }
 };
@@ -50,7 +50,8 @@ struct Output : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const Port port = self.launch.ports[Op::kPort];
     for_each_element(task, self, [&](int row, int column) {
-      const float value = Frame{task, self, row}.row_of<BufferType<Op>, Op::kWidth>(0)[column];
+      const float value =
+          Frame{task, self, row}.row_of<BufferType<Op, Op::kFloatBuffer>, Op::kWidth>(Op::kInput)[column];
       write_element(port.data(), port.element(), port_index(self, row, column, Op::kWidth), value);
     });
   }

@@ -11,29 +11,22 @@ namespace mpkc {
 
 // By kThreads threads. Each takes what a lane has of a unit: pairs of columns, 8 columns apart.
 // Op: kWidth, kPacked. Operands: table, output.
-template <class Op, bool kWide, int kThreads>
+template <class Op, bool kInPanels, int kThreads>
 MPKC_DEVICE void embed_row(const Task& task, const Compute& self, int row, int token) {
-  using Table = Matrix<Op::kWidth, Op::kPacked>;
-  const uint8_t* group = operand<uint8_t>(task, 0) + uint64_t(token / kGroupRows) * Table::kGroupBytes;
+  using Table = WeightMatrix<Op::kWeightFormat, Op::kWidth>;
+  const uint8_t* group = operand<uint8_t>(task, Op::kTable) + uint64_t(token / kGroupRows) * Table::kGroupBytes;
   MPKC_NO_UNROLL
   for (int item = self.thread % kThreads; item < Table::kUnits * 4; item += kThreads) {
     const int unit = item / 4, lane = token % kGroupRows * 4 + item % 4, first = unit * kUnitColumns + item % 4 * 2;
     const uint8_t* from = ptx::in_global(group + unit * Table::kUnitBytes);
     Words4 blocks[kUnitBlocks] = {};
-    if constexpr (Op::kPacked) {
-      Table::read(from, lane, self.launch, blocks);
-    } else {
-      MPKC_UNROLL
-      for (int b = 0; b < kUnitBlocks; ++b) {
-        if (unit * kUnitBlocks + b < Table::kBlocks) blocks[b] = reinterpret_cast<const Words4*>(from)[b * 32 + lane];
-      }
-    }
+    Table::decode_global(from, unit, lane, self.launch, blocks);
     MPKC_UNROLL
     for (int i = 0; i < 4 * kUnitBlocks; ++i) {
       const Words4 words = blocks[i / 4];
       const uint32_t pair = i % 4 == 0 ? words.x : i % 4 == 1 ? words.y : i % 4 == 2 ? words.z : words.w;
       if (const int column = first + i * 8; column < Op::kWidth) {
-        uint16_t* const to = operand(task, 1) + activation_offset<kWide>(row, column, Op::kWidth);
+        uint16_t* const to = operand(task, Op::kOutput) + activation_offset<kInPanels>(row, column, Op::kWidth);
         ptx::store_polled(reinterpret_cast<uint32_t*>(to), as_written(pair));
       }
     }
@@ -51,7 +44,7 @@ struct Embed : LoadsNothing {
 };
 
 template <class Op>
-struct WideEmbed : LoadsNothing {
+struct PrefillEmbed : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     for_each_row(task, self, self.rows(), [&](int row) {
       embed_row<Op, true, 32>(task, self, row, token_of(segment_of_row(self.shared.plan, row), row));

@@ -16,7 +16,7 @@ struct Norm : LoadsNothing {
     self.await_inputs();
     if (int(task.row) >= self.rows()) return;
     const int offset = task.row * row_stride(Op::kWidth);
-    const auto input = [&](int column) { return ptx::widen(T{}, operand(task, 0)[offset + column]); };
+    const auto input = [&](int column) { return ptx::widen(T{}, operand(task, Op::kInput)[offset + column]); };
 
     // Two passes: the mean of squares minus the squared mean would cancel when the mean is large.
     const float mean = Op::kCentered ? mean_of(self, 0, input) : 0;
@@ -24,10 +24,10 @@ struct Norm : LoadsNothing {
         mean_of(self, 1, [&](int column) { return (input(column) - mean) * (input(column) - mean); });
     const float scale = ptx::rsqrt(variance + Op::kEpsilon);
     for (int column = self.thread; column < Op::kWidth; column += kComputeThreads) {
-      FormulaOperands<Op, 2> operands;
+      EpilogueOperands<Op> operands;
       operands.load(task, task.row, column);
       const float normalised = (input(column) - mean) * scale;
-      operand(task, 1)[offset + column] = ptx::narrow(T{}, operands.apply(&normalised));
+      operand(task, Op::kOutput)[offset + column] = ptx::narrow(T{}, operands.apply(&normalised));
     }
   }
 

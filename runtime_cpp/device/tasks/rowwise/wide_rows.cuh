@@ -9,13 +9,13 @@ namespace mpkc {
 
 // Op and operands: as for Norm.
 template <class Op>
-struct WideNorm : LoadsNothing {
+struct PrefillNorm : LoadsNothing {
   using T = typename Op::Type;
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     for_each_row(task, self, self.rows(), [&](int row) {
       const auto input = [&](int column) {
-        return load_piece(operand(task, 0) + wide_offset(row, column, Op::kWidth));
+        return load_piece(operand(task, Op::kInput) + wide_offset(row, column, Op::kWidth));
       };
       const auto mean_of = [&](auto term) {
         float sum = 0;
@@ -29,9 +29,9 @@ struct WideNorm : LoadsNothing {
       const float mean = Op::kCentered ? mean_of([](float x) { return x; }) : 0;
       const float scale = ptx::rsqrt(mean_of([&](float x) { return (x - mean) * (x - mean); }) + Op::kEpsilon);
 
-      const auto load = [&](int column) { return Loaded{input(column), FormulaPieces<Op, 2>::of(task, row, column)}; };
+      const auto load = [&](int column) { return Loaded{input(column), EpiloguePieces<Op>::of(task, row, column)}; };
       for_each_piece<Op::kWidth>(self, load, [&](int column, const Loaded& loaded) {
-        store_piece(operand(task, 1) + wide_offset(row, column, Op::kWidth), narrow_piece<T>([&](int i) {
+        store_piece(operand(task, Op::kOutput) + wide_offset(row, column, Op::kWidth), narrow_piece<T>([&](int i) {
                       const float normalised = (value_at<T>(loaded.input, i) - mean) * scale;
                       return loaded.operands.apply(i, &normalised);
                     }));
@@ -42,19 +42,19 @@ struct WideNorm : LoadsNothing {
  private:
   struct Loaded {
     Words4 input;
-    FormulaPieces<Op, 2> operands;
+    EpiloguePieces<Op> operands;
   };
 };
 
 // Op and operands: as for Elementwise.
 template <class Op>
-struct WideElementwise : LoadsNothing {
+struct PrefillElementwise : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     for_each_row(task, self, self.rows(), [&](int row) {
       MPKC_NO_UNROLL
       for (int column = self.lane * 8; column < Op::kWidth; column += 256) {
-        const auto operands = FormulaPieces<Op, 1>::of(task, row, column);
-        store_piece(operand(task, 0) + wide_offset(row, column, Op::kWidth),
+        const auto operands = EpiloguePieces<Op>::of(task, row, column);
+        store_piece(operand(task, Op::kOutput) + wide_offset(row, column, Op::kWidth),
                     narrow_piece<typename Op::Type>([&](int i) { return operands.apply(i, nullptr); }));
       }
     });
@@ -70,9 +70,10 @@ struct Gather : LoadsNothing {
       const Segment& segment = *segment_of_output(plan, output);
       const int row = segment.row + segment.rows - segment.outputs + output - segment.output;
       for_each_piece<Op::kWidth>(
-          self, [&](int column) { return load_piece(operand(task, 0) + wide_offset(row, column, Op::kWidth)); },
+          self,
+          [&](int column) { return load_piece(operand(task, Op::kInput) + wide_offset(row, column, Op::kWidth)); },
           [&](int column, Words4 piece) {
-            store_piece(operand(task, 1) + wide_offset(output, column, Op::kWidth), piece);
+            store_piece(operand(task, Op::kOutput) + wide_offset(output, column, Op::kWidth), piece);
           });
     });
   }

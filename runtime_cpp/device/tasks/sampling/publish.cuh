@@ -5,7 +5,7 @@
 
 namespace mpkc {
 
-// Op: Type, kWidth, kWide, kFloat. Operands: logits, then one Candidate a row. A task's rows are those of the head.
+// Op: Type, kWidth, kInPanels, kFloat. Operands: logits, then one Candidate a row. A task's rows are those of the head.
 template <class Op>
 struct Publish : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -19,8 +19,9 @@ struct Publish : LoadsNothing {
       const Frame frame = {task, self, segment->row + segment->rows - segment->outputs + within};
       Candidate best;
       for (int token = self.thread; token < Op::kWidth; token += kComputeThreads) {
-        const float logit = Op::kWide && !Op::kFloat ? frame.panel_row<typename Op::Type, Op::kWidth>(0)[token]
-                                                     : frame.row_of<BufferType<Op>, Op::kWidth>(0)[token];
+        const float logit = Op::kInPanels && !Op::kFloatLogits
+                                ? frame.panel_row<typename Op::Type, Op::kWidth>(Op::kInput)[token]
+                                : frame.row_of<BufferType<Op, Op::kFloatLogits>, Op::kWidth>(Op::kInput)[token];
         best.keep_best(Candidate::of(logit, token));
         if (segment->logits) segment->logits[int64_t(within) * Op::kWidth + token] = logit;
       }
@@ -29,7 +30,7 @@ struct Publish : LoadsNothing {
       if (self.lane == 0) *self.scratch<Candidate>(self.warp) = best;
       self.sync();
       for (int warp = 0; warp < kComputeWarps; ++warp) best.keep_best(*self.scratch<Candidate>(warp));
-      if (self.thread == 0) operand<Candidate>(task, 1)[output * row_stride(1)] = best;
+      if (self.thread == 0) operand<Candidate>(task, Op::kCandidates)[output * row_stride(1)] = best;
     }
   }
 };

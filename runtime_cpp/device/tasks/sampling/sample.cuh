@@ -42,7 +42,7 @@ struct Sample : LoadsNothing {
         logits.to_log_probabilities(best.logit());
       } else if (purpose == Purpose::kTokens) {
         int32_t token = best.token();
-        if (Op::kDraws && !wide && Draw::is_by_tiles(self.launch, segment)) {
+        if (Op::kTilesSample && !wide && Draw::is_by_tiles(self.launch, segment)) {
           token = best_of_tiles(task, self, output, Op::kTiles).token();
         } else if (temperature > 0) {
           const float floor = wide ? -INFINITY : floor_of(task, self, output, sampling.top_k);
@@ -75,7 +75,7 @@ struct Sample : LoadsNothing {
 
  private:
   static MPKC_DEVICE Candidate candidate_at(const Task& task, int row, int place) {
-    const Words2 words = ptx::load(operand<Words2>(task, 0) + row * row_stride(2 * Op::kTiles) + place);
+    const Words2 words = ptx::load(operand<Words2>(task, Op::kCandidates) + row * row_stride(2 * Op::kTiles) + place);
     return {uint64_t(words.y) << 32 | words.x};
   }
 
