@@ -1,10 +1,8 @@
 // The persistent kernel. Each block but the manager is a worker, which runs its queue of tasks once a step.
 #pragma once
 
+#include "device/jit/policy.cuh"
 #include "device/manager/manager.cuh"
-#include "device/worker/compute.cuh"
-#include "device/worker/controller.cuh"
-#include "device/worker/loader.cuh"
 #include "device/worker/watchdog.cuh"
 
 namespace mpkc {
@@ -17,6 +15,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
   if constexpr (Program::kIsDecoder || Program::kHasJit) {
     if (uint32_t(ptx::block_index()) == launch.workers) return run_manager<Program>(launch);
   }
+  using Queue = std::conditional_t<Program::kHasJit, JitQueue, StaticQueue>;
   Shared& shared = *static_cast<Shared*>(ptx::shared_memory());
   const int thread = ptx::thread_index();
   if (thread == 0) {
@@ -32,15 +31,15 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
   // 384 threads start with 168 registers each. From Hopper on, the helpers hand theirs to the compute warps.
   if (thread < kComputeThreads) {
     ptx::grow_registers<224>();
-    Compute(launch, shared).run<Program>();
+    Compute(launch, shared).run<Program, Queue>();
   } else {
     ptx::shrink_registers<56>();
     const int helper = ptx::shuffle((thread - kComputeThreads) / 32, 0);
-    const bool loads_jit = Program::kHasJit && helper == 3;
+    const bool is_second_loader = Queue::kLoaders > 1 && helper == 3;
     if (helper == 0) {
-      Controller<Program::kHasJit>(launch, shared).run();
-    } else if (helper == 1 || loads_jit) {
-      if (ptx::elect()) Loader(launch, shared).run<Program>(loads_jit);
+      typename Queue::Control(launch, shared).run();
+    } else if (helper == 1 || is_second_loader) {
+      if (ptx::elect()) Loader(launch, shared).run<Program, typename Queue::LoaderSide>(is_second_loader);
     } else if (!ArchTraits::kHasTma && helper == 3) {
       WarpCopies::run(shared);
     } else if (thread == kComputeThreads + 64) {

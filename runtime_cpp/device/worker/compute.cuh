@@ -67,34 +67,30 @@ class Compute {
   // The end of the task's rows that this step uses; at most `task.row` if it uses none.
   MPKC_DEVICE int row_end(const Task& task) const { return least<int>(task.row + task.rows, rows()); }
 
-  template <class Program>
+  // `Queue` is a launch policy of jit/policy.cuh, which says in what order the tasks of a step come.
+  template <class Program, class Queue>
   MPKC_DEVICE void run() {
-    RingCursor other;
-    for (uint32_t slot = 0;; ++step) {
+    for (typename Queue::ComputeSide queue;; ++step) {
       ptx::barrier_meet<kGateBarrier, kControlledThreads>();
       if (rows() == 0) return;
       spare_registers();
-      const uint32_t jit_pages = Program::kHasJit ? shared.jit_pages : 0;
-      if (shared.era_step == step) cursor_ = RingCursor::of(false, jit_pages), other = RingCursor::of(true, jit_pages);
-      if constexpr (!Program::kHasJit) cursor_.first = 0, cursor_.end = kUsedPages;
-      uint32_t left = shared.queue_length;
-      if (left == 0 && !jit_pages) report_done();  // or the controller could replace what was just read
-
-      for (; jit_pages || left; --left) {
-        uint32_t running = slot;
-        if (jit_pages) {
-          ptx::barrier_meet<kGateBarrier, kControlledThreads>();
-          if ((running = shared.next_slot) == kNone) break;
+      for (queue.begin_step(*this, cursor_); queue.has_task(shared); queue.advance()) {
+        const Task& task = queue.begin_task(shared, cursor_);
+        if constexpr (ArchTraits::kSparesRegisters) {
+          spare_registers();
+        } else {
+          locate();
         }
-        const bool jit = Program::kHasJit && running == kJitSlot;
-        const Task& task = shared.tasks[running];
-        if (jit) exchange(cursor_, other);
-        ArchTraits::kSparesRegisters ? spare_registers() : locate();
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::run(task, *this); });
-        jit ? exchange(cursor_, other) : void(slot ^= 1);
+        queue.end_task(cursor_);
         report_done();
       }
     }
+  }
+
+  static MPKC_DEVICE void report_done() {
+    ptx::sync_warp();
+    ptx::barrier_arrive<kDoneBarrier, kControlledThreads>();
   }
 
   const Launch& launch;
@@ -103,15 +99,6 @@ class Compute {
   uint32_t step = 0;
 
  private:
-  static MPKC_DEVICE void report_done() {
-    ptx::sync_warp();
-    ptx::barrier_arrive<kDoneBarrier, kControlledThreads>();
-  }
-  static MPKC_DEVICE void exchange(RingCursor& a, RingCursor& b) {
-    const RingCursor kept = a;
-    a = b, b = kept;
-  }
-
   RingCursor cursor_;
 };
 

@@ -5,27 +5,19 @@
 #pragma once
 
 #include "device/arch/copier.cuh"
-#include "device/jit/queues.cuh"
 
 namespace mpkc {
 
-template <bool kHasJit>
 class Controller {
  public:
   MPKC_DEVICE Controller(const Launch& launch, Shared& shared)
       : launch_(launch), shared_(shared), lane_(ptx::thread_index() % 32) {}
 
   MPKC_DEVICE void run() {
-    for (; begin_step(); ++step_) {
-      if (kHasJit && shared_.jit_pages) {
-        run_with_jit();
-      } else {
-        run_queue();
-      }
-    }
+    for (; begin_step<1>(); ++step_) run_queue();
   }
 
- private:
+ protected:
   MPKC_DEVICE bool halted() const { return ptx::flag_peek(&shared_.halted); }
 
   MPKC_DEVICE uint32_t fetch_word(uint32_t task) const {
@@ -39,10 +31,6 @@ class Controller {
     publish(slot, word_);
     word_ = fetch_word(first_ + ahead_);
     if (++ahead_ == length_) ahead_ = 0;
-  }
-
-  MPKC_DEVICE bool is_ready(const Task& task) const {
-    return task.wait_event == kNone || has_fired(launch_, task.wait_event, task.wait_count, epoch_);
   }
 
   MPKC_DEVICE void note(uint64_t TaskTimes::* moment) const {
@@ -81,71 +69,6 @@ class Controller {
     }
   }
 
-  // The compute warps get a task only once it is ready, because while they waited they couldn't take a just-in-time
-  // task that it depends on.
-  MPKC_DEVICE void run_with_jit() {
-    WorkerQueue& queue = launch_.jit->workers[ptx::block_index()];
-    if (ptx::block_index() == 0) announce(launch_, launch_.jit_events[launch_.graphs[graph_].end_event], lane_);
-    for (uint32_t left = length_;;) {
-      const uint32_t slot = choose_task(queue, left);
-      if (lane_ == 0) shared_.next_slot = slot;
-      ptx::sync_warp();
-      ptx::barrier_meet<kGateBarrier, kControlledThreads>();
-      if (slot == kNone) return;
-      ptx::barrier_arrive<kGateBarrier, kControlledThreads>();
-      if (slot != kJitSlot) prefetch(slot_ ^= 1), --left;
-
-      const uint32_t event = shared_.tasks[slot].trigger_event;
-      const JitEvent released = launch_.jit_events[event];
-      note(&TaskTimes::begun);
-      await_task();
-      jitter(launch_, left);
-      bool fires = false;
-      if (lane_ == 0 && !halted()) {
-        uint32_t* const counter = launch_.counters + event * kCounterStride;
-        if (released.tasks == 0 || event == launch_.graphs[graph_].end_event) {
-          ptx::increment_release(counter);
-        } else {
-          fires = ptx::increment_acquire_release(counter) == epoch_ * released.trigger_count;
-        }
-      }
-      ptx::sync_warp();
-      if (ptx::ballot(fires)) announce(launch_, released, lane_);
-      if (lane_ == 0 && slot == kJitSlot) {
-        ptx::store_relaxed(&queue.done, jit_taken_);
-        wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.jit_loaded) == jit_taken_; });
-      }
-      ptx::sync_warp();
-    }
-  }
-
-  // The slot of a task that is ready, a just-in-time one first; or kNone once the step has ended.
-  MPKC_DEVICE uint32_t choose_task(const WorkerQueue& queue, uint32_t left) {
-    uint32_t handed = kNone;
-    bool ready = false;
-    if (lane_ == 0) {
-      const Task& task = shared_.tasks[slot_];
-      ptx::flag_set(&shared_.task_index, left ? task.index : kNone);
-      wait_until(shared_, [&] {
-        return (handed = task_in(queue, jit_taken_)) != kNone || (left ? (ready = is_ready(task)) : has_ended(step_));
-      });
-    }
-    ptx::sync_warp();
-    if (ptx::ballot(halted())) return kNone;
-    if ((handed = ptx::shuffle(handed, 0)) == kNone) return ptx::ballot(ready) ? slot_ : kNone;
-    const uint32_t word = fetch_word(handed);
-    // A task of this step would keep it from ending, so after its end this is one of the next.
-    if (ptx::ballot(lane_ == 0 && !left && has_ended(step_))) return kNone;
-    publish(kJitSlot, word);
-    ptx::sync_warp();
-    ++jit_taken_;
-    if (lane_ == 0) {
-      ptx::flag_set(&shared_.task_index, shared_.tasks[kJitSlot].index);
-      ptx::flag_release(&shared_.jit_issued, jit_taken_);
-    }
-    return kJitSlot;
-  }
-
   // For a decoder, also whether the next plan has been written.
   MPKC_DEVICE bool has_ended(uint32_t step) const {
     if (!launch_.total_rows) return ptx::load_acquire(&launch_.signals->plans_written) > step + 1;
@@ -154,6 +77,7 @@ class Controller {
   }
 
   // Waits for the previous step to end everywhere, and shares the new plan. False if it has no rows.
+  template <int kLoaders>
   MPKC_DEVICE bool begin_step() {
     if (lane_ == 0) {
       ptx::flag_set(&shared_.task_index, kNone);
@@ -174,7 +98,7 @@ class Controller {
     }
     ptx::sync_warp();
     const bool running = plan.rows > 0;
-    if (running && plan.graph != graph_) begin_era();
+    if (running && plan.graph != graph_) begin_era<kLoaders>();
     epoch_ = plan.epoch;
     if (lane_ == 0 && running) ptx::flag_release(&shared_.steps_planned, step_ + 1);
     if (lane_ == 0 && !running) ptx::flag_set(&shared_.halted, 1), ptx::flag_release(&shared_.era, kNone);
@@ -194,6 +118,7 @@ class Controller {
   }
 
   // The loader has run ahead into a step of the old graph. What it loaded is dropped, by starting the ring anew.
+  template <int kLoaders>
   MPKC_DEVICE void begin_era() {
     graph_ = shared_.plan.graph;
     const uint32_t* const start = launch_.queue_start + graph_ * launch_.workers + ptx::block_index();
@@ -202,7 +127,7 @@ class Controller {
       const uint32_t era = shared_.era;
       ptx::flag_set(&shared_.era, era + 1);
       const auto stopped = [&](int loader) { return ptx::flag_acquire(&shared_.loaders_stopped[loader]) == era; };
-      const bool idle = wait_until(shared_, [&] { return stopped(0) && (!kHasJit || stopped(1)); });
+      const bool idle = wait_until(shared_, [&] { return stopped(0) && (kLoaders == 1 || stopped(1)); });
       for (int page = 0; idle && page < kRingPages; ++page) {
         if (era) ptx::mbarrier_invalidate(&shared_.full[page]), ptx::mbarrier_invalidate(&shared_.empty[page]);
         ptx::mbarrier_init(&shared_.full[page], Copies::kArrivals);
@@ -222,7 +147,6 @@ class Controller {
   const int lane_;
   uint32_t step_ = 0, graph_ = kNone, epoch_ = 0;
   uint32_t first_ = 0, length_ = 0, ahead_ = 0, slot_ = 0, word_ = 0;
-  uint32_t jit_taken_ = 0;
 };
 
 }  // namespace mpkc

@@ -81,27 +81,29 @@ class Loader {
   // The running task whole. The copy that `load` gets is fetched a task ahead, and each field used takes registers.
   MPKC_DEVICE const Task& descriptor() const { return *descriptor_; }
 
-  template <class Program>
-  MPKC_DEVICE void run(bool jit) {
+  // `Source` is a LoaderSource of jit/policy.cuh, which says what tasks this loader serves.
+  template <class Program, class Source>
+  MPKC_DEVICE void run(bool is_second) {
+    const Source source(is_second);
     for (era_ = 2; wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.era) >= era_; }) && !halted();
          era_ += 2) {
-      next_ = RingCursor::of(jit, Program::kHasJit ? shared_.jit_pages : 0);
+      next_ = source.first_cursor(shared_);
       planned_ = step_ = shared_.era_step;
       Task next = *queued(0);
-      for (uint32_t i = 0; jit ? await_jit_task() : reach(i); ++i) {
-        descriptor_ = jit ? &shared_.tasks[kJitSlot] : queued(i);
-        const Task task = jit ? shared_.tasks[kJitSlot] : next;
-        if (!jit) next = *queued(i + 1 < shared_.queue_length ? i + 1 : 0);
+      for (uint32_t i = 0; source.await_task(*this, i); ++i) {
+        descriptor_ = source.descriptor(*this, i);
+        const Task task = source.follows_queue() ? next : source.handed_task(shared_);
+        if (source.follows_queue()) next = *queued(i + 1 < shared_.queue_length ? i + 1 : 0);
         jitter(launch, i);
         task_pages_ = 0;
         if (__builtin_expect(launch.no_run_ahead, 0) && !(await_plan() && await_inputs())) break;
         if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_begun);
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::load(task, *this); });
         if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_ended);
-        if (jit) ptx::flag_release(&shared_.jit_loaded, shared_.jit_loaded + 1);
+        source.end_task(shared_);
       }
       drain();
-      ptx::flag_release(&shared_.loaders_stopped[jit], era_);
+      ptx::flag_release(&shared_.loaders_stopped[source.index()], era_);
     }
     Copies::close(shared_);
   }
@@ -109,6 +111,9 @@ class Loader {
   const Launch& launch;
 
  private:
+  template <bool kHasJit>
+  friend class LoaderSource;
+
   MPKC_DEVICE bool halted() const { return ptx::flag_peek(&shared_.halted); }
   // The controller ends the era when the next step has another graph, and when it halts.
   MPKC_DEVICE bool stopped() const { return ptx::flag_peek(&shared_.era) != era_; }
@@ -133,13 +138,6 @@ class Loader {
       if (step_ == launch.max_steps) return false;
     }
     return !stopped();
-  }
-
-  // The controller issues it within its step, so the plan is there, but may be newer than the last fence.
-  MPKC_DEVICE bool await_jit_task() {
-    if (!wait([&] { return ptx::flag_acquire(&shared_.jit_issued) != shared_.jit_loaded; })) return false;
-    step_ = ptx::flag_acquire(&shared_.steps_planned) - 1;
-    return true;
   }
 
   // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
