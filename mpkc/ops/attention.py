@@ -1,4 +1,4 @@
-"""Causal grouped-query attention over a paged cache, with Q/K norm and rotary embeddings."""
+"""Causal grouped-query attention (GQA) over a paged KV cache, with Q/K norm and rotary embeddings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from mpkc.ops.norm import InputNorm
 from mpkc.support.arrays import Array, ceil_div, round_up
 
 MOST_HEAD_DIM = 256
-MAX_KV_SPLITS = 64  # of one context; the task that merges them reads them all
-PARTIAL_FLOATS = 1088  # that fit a warp's scratch
+MAX_KV_SPLITS = 64  # The task that merges the splits of a context reads them all.
+PARTIAL_FLOATS = 1088  # This many floats fit a warp's scratch.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Attention(Operator):
     """Attention in a decode step. The tasks of some heads divide the step's contexts among them (split-KV)."""
 
     kernel = "DecodeAttention"
-    header = "attention/attention"
+    header = "attention/decode_attention"
     data_dependent = True
     pooled = True
 
@@ -195,7 +195,7 @@ class Attention(Operator):
         )
 
     def rotated(self, values: Values) -> tuple[Array, Array, Array]:
-        """Queries [position, KV head, group, size], keys and values [position, KV head, size]."""
+        """Returns queries [position, KV head, group, size], and keys and values [position, KV head, size]."""
         length = len(values[self.projections[0]])
         joined = np.concatenate([values[value].reshape(length, self.kv_heads, -1) for value in self.projections], -1)
         heads = joined[..., : (self.group + 2) * self.head_dim].reshape(length, self.kv_heads, -1, self.head_dim)

@@ -44,7 +44,7 @@ class _Exact(Operator):
 
 @dataclass(frozen=True)
 class ExactAppend(_Exact):
-    """Its output is the rotated queries."""
+    """Appends the new keys and values to the cache. Its output is the rotated queries."""
 
     kernel = "ExactAppend"
 

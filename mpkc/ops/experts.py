@@ -1,4 +1,4 @@
-"""A mixture of experts: two linears whose matrices a router chooses for each row.
+"""A mixture of experts (MoE): two linears whose matrices a router chooses for each token.
 
 A constant here holds all experts, one after another, each padded to whole groups of rows. Between the two operators a
 row has a slot for each of its experts, in rising order, which is already multiplied by that expert's weight.
@@ -56,7 +56,7 @@ class PrefillMoeSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertLinear(Linear):
-    header = "moe/experts"
+    header = "moe/decode_moe"
 
     router: Router
     logits: Activation  # in a prefill step, the result of a Route
@@ -195,7 +195,7 @@ class ExpertDown(ExpertLinear):
 class WideExpertLinear(Wide, ExpertLinear):
     """The tasks of both operators divide the chosen experts' passes among them at run time."""
 
-    header = "moe/wide_experts"
+    header = "moe/prefill_moe"
     pooled = True
 
     def route(self, values: Values) -> Array:

@@ -16,7 +16,7 @@ from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.ops.tokens import TOKENS_PORT
 from mpkc.support.arrays import Array
 
-THREADS = 256  # of a task
+THREADS = 256  # A task has this many compute threads.
 # What the tasks of a decoder supply for their row.
 TOKEN, POSITION = (expression.make("given", (), name, "int", (0, 2**30)) for name in ("token", "position"))
 
@@ -99,7 +99,7 @@ class ExpressionOperator(Operator):
 
 
 def grids(*variables: Expr) -> dict[Expr | str, Array]:
-    """All their values, each along an axis of its own, after one for the rows."""
+    """Returns all values of the variables, each along an axis of its own, after one for the rows."""
     return dict(zip(variables, np.ix_([0], *(range(variable.extent) for variable in variables))[1:], strict=True))
 
 

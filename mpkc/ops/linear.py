@@ -15,7 +15,7 @@ from mpkc.ops.norm import InputNorm
 from mpkc.ops.tiling import split_columns
 from mpkc.support.arrays import Array, ceil_div
 
-GROUP_ROWS = 8  # of weights, in one mma
+GROUP_ROWS = 8  # One mma takes this many rows of weights.
 MOST_MATRICES = 2
 CANDIDATE_BYTES = 8
 
@@ -66,10 +66,10 @@ class DecodeLinearSettings(Settings):
 
 @dataclass(frozen=True)
 class Linear(FormulaOperator):
-    """The formula of `input @ matrix.T` for each matrix."""
+    """Computes `input @ matrix.T` for each matrix, and applies `formula` to the products as its epilogue."""
 
     kernel = "DecodeLinear"
-    header = "gemm/linear"
+    header = "gemm/decode_linear"
 
     input: Activation
     matrices: tuple[Constant, ...]
@@ -77,7 +77,7 @@ class Linear(FormulaOperator):
     segments: int = 1  # equal parts of the output that no tile straddles, so that each has its own event
     argmax: bool = False  # each tile stores only its best column, and the one that it samples
     polls: bool = False
-    most_groups: int = 0  # if they aren't 0, as in Choices
+    most_groups: int = 0  # These two limits come from Choices, and 0 means none.
     most_tiles: int = 0
 
     def named_operands(self) -> NamedOperands:

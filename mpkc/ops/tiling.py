@@ -10,7 +10,7 @@ def row_bands(rows: int, width: int, max_tiles: int) -> list[Region]:
 
 
 def split_columns(width: int, granule: int, max_tiles: int) -> list[tuple[int, int]]:
-    """(first, count) of at most `max_tiles` tiles: as few as keep the largest as small as it can be, and as even."""
+    """Returns (first, count) of up to `max_tiles` even tiles, using the fewest that minimise the largest one."""
     granules = ceil_div(width, granule)
     count = ceil_div(granules, ceil_div(granules, max_tiles))
     edges = [min(granules * i // count * granule, width) for i in range(count + 1)]

@@ -1,4 +1,4 @@
-"""The forms that operators take in prefill steps, where a request has many rows and the matmuls are compute-bound."""
+"""The forms that operators take in prefill steps, where a request has many tokens and the matmuls are compute-bound."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -18,14 +18,14 @@ from mpkc.ops.tiling import split_columns
 from mpkc.ops.tokens import Embed
 from mpkc.support.arrays import Array, ceil_div
 
-PIECE_COLUMNS = 8  # that a thread moves at once
-MIN_ROWS = 8  # of a task that gives each warp a row
-MIN_GROUPS = 4  # of a linear's tile
+PIECE_COLUMNS = 8  # A thread moves this many columns at once.
+MIN_ROWS = 8  # A task has at least a row for each warp.
+MIN_GROUPS = 4  # A linear's tile has at least this many groups of weight rows.
 SHORT_PASS_GROUPS, PASS_GROUPS = 16, 32  # a pass gives each warp two groups, once or twice
 
 
 def _row_tiles(rows: int, max_tiles: int) -> list[tuple[int, int]]:
-    """(first, count); a power of two, so that no tile straddles a panel unless it holds whole ones."""
+    """Returns (first, count) of each tile. The count is a power of two, so that no tile straddles two panels."""
     count = max(1 << (ceil_div(rows, max(max_tiles, 1)) - 1).bit_length(), MIN_ROWS)
     return [(first, count) for first in range(0, rows, count)]
 
@@ -79,13 +79,13 @@ class WideEmbed(Wide, Embed):
 @dataclass(frozen=True)
 class WideNorm(Wide, Norm):
     kernel = "PrefillNorm"
-    header = "rowwise/wide_rows"
+    header = "rowwise/prefill_rows"
 
 
 @dataclass(frozen=True)
 class WideElementwise(Wide, Elementwise):
     kernel = "PrefillElementwise"
-    header = "rowwise/wide_rows"
+    header = "rowwise/prefill_rows"
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Gather(Wide):
     """Moves the rows that need logits to the front, so that the head skips the others. Its meaning is its input."""
 
     kernel = "Gather"
-    header = "rowwise/wide_rows"
+    header = "rowwise/prefill_rows"
 
     input: Activation
 
@@ -112,10 +112,10 @@ class Gather(Wide):
 
 @dataclass(frozen=True)
 class WideLinear(Wide, Linear):
-    """It has no norm. As the head, it stores logits where their requests say, and its output only orders its tasks."""
+    """A prefill linear has no norm. As the head, it stores logits where their requests say, and its output only orders its tasks."""
 
     kernel = "PrefillLinear"
-    header = "gemm/wide_linear"
+    header = "gemm/prefill_linear"
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         # The head mostly has a few rows, so only its columns are cut.
@@ -185,7 +185,7 @@ class WideAttention(Wide, Attention):
     """Reads only its `queries`, and the cache. The tasks of a KV head share the step's blocks of queries."""
 
     kernel = "PrefillAttention"
-    header = "attention/wide_attention"
+    header = "attention/prefill_attention"
 
     queries: Activation | None = None
 

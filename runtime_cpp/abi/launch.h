@@ -9,7 +9,7 @@ namespace mpkc {
 
 constexpr int kThreads = 384;  // two compute warpgroups, and one of helper warps
 constexpr int kMaxRingPages = 11;
-constexpr int kMaxRows = 16;  // of a narrow step, and requests in any step
+constexpr int kMaxRows = 16;  // of a decode step, and requests in any step
 constexpr int kMaxWideRows = 4096;
 constexpr int kMaxGraphs = 32;
 constexpr int kMaxWorkers = 256;
@@ -35,7 +35,7 @@ struct alignas(16) Task {
 };
 static_assert(sizeof(Task) == 128);
 
-// The rows of one request in a step, which are consecutive positions. In a narrow step it is one row.
+// The rows of one request in a step, which are consecutive positions. In a decode step it is one row.
 struct alignas(16) Segment {
   int32_t slot, position, row, rows;
   int32_t output, outputs;  // its last `outputs` rows need logits, and are the head's rows from `output` on
@@ -69,8 +69,8 @@ struct alignas(128) WorkerQueue {
 
 // What blocks tell one another besides events. It is zero when a launch starts.
 struct Signals {
-  uint64_t fault;      // the complement of the least (step << 32 | task index) at which a worker timed out
-  uint64_t bad_value;  // the complement of the least task index that met an index out of range, or a divisor of zero
+  uint64_t fault;      // the complement of the lowest (step << 32 | task index) at which a worker timed out
+  uint64_t bad_value;  // the complement of the lowest task index that met an index out of range, or a divisor of zero
   alignas(128) uint32_t expert_reads;
   alignas(128) uint32_t plans_written;
   alignas(128) uint32_t plans_read;  // summed over the workers
@@ -86,7 +86,7 @@ struct JitSignals {
 struct GraphView {
   uint32_t rows;
   uint32_t end_event, end_count;
-  uint32_t jit_pages;  // of the ring; 0 if it has no just-in-time task
+  uint32_t jit_pages;  // stages of the ring; 0 if it has no just-in-time task
 };
 
 // A caller's contiguous tensor. It is one word, so that many fit the launch arguments.

@@ -39,22 +39,22 @@ constexpr int kBlockBytes = kGroupRows * kBlockColumns * 2;
 MPKC_ANYWHERE constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 MPKC_ANYWHERE constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 
-// In elements, from the start of a matrix with `depth` columns.
-MPKC_ANYWHERE uint64_t fragment_offset(uint32_t row, uint32_t column, uint32_t depth) {
-  const uint64_t block = uint64_t(row / kGroupRows) * ceil_div(depth, kBlockColumns) + column / kBlockColumns;
+// Returns an offset in elements from the start of a matrix with `k` columns.
+MPKC_ANYWHERE uint64_t fragment_offset(uint32_t row, uint32_t column, uint32_t k) {
+  const uint64_t block = uint64_t(row / kGroupRows) * ceil_div(k, kBlockColumns) + column / kBlockColumns;
   const uint32_t lane = row % kGroupRows * 4 + column % 8 / 2;
   return block * 256 + lane * 8 + column % kBlockColumns / 8 * 2 + column % 2;
 }
 
-// In a narrow step, elements from one row of an activation to the next; rows start on 16 bytes.
+// In a decode step, this many elements lie from one row of an activation to the next; rows start on 16 bytes.
 MPKC_ANYWHERE constexpr int row_stride(int width) { return round_up(width, 8); }
 
-// In a wide step, an activation is cut into panels of 128 rows by 64 columns, so that each is one bulk copy. A row's
-// pieces of 8 columns are permuted within its panel, so that ldmatrix meets no bank conflict; that is also an
+// In a prefill step, an activation is cut into panels of 128 rows by 64 columns, so that each is one TMA bulk copy. A
+// row's pieces of 8 columns are permuted within its panel, so that ldmatrix meets no bank conflict; that is also an
 // order in which wgmma reads.
 constexpr int kPanelRows = 128, kPanelColumns = 64;
 
-MPKC_ANYWHERE uint64_t wide_offset(uint32_t row, uint32_t column, uint32_t width) {
+MPKC_ANYWHERE uint64_t panel_offset(uint32_t row, uint32_t column, uint32_t width) {
   const uint64_t panel = row / kPanelRows * ceil_div(width, kPanelColumns) + column / kPanelColumns;
   return panel * kPanelRows * kPanelColumns +
          (row % kPanelRows * kPanelColumns + (column % kPanelColumns ^ row % 8 * 8));
@@ -62,7 +62,7 @@ MPKC_ANYWHERE uint64_t wide_offset(uint32_t row, uint32_t column, uint32_t width
 
 template <bool kInPanels>
 MPKC_ANYWHERE uint64_t activation_offset(uint32_t row, uint32_t column, uint32_t width) {
-  return kInPanels ? wide_offset(row, column, width) : row * row_stride(width) + column;
+  return kInPanels ? panel_offset(row, column, width) : row * row_stride(width) + column;
 }
 
 }  // namespace mpkc

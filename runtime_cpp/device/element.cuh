@@ -9,7 +9,7 @@ namespace mpkc {
 MPKC_DEVICE float read_element(const void* data, Element element, uint64_t index) {
   if (element == Element::kFp32) return static_cast<const float*>(data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(data)[index];
-  return element == Element::kFp16 ? ptx::widen(Fp16{}, bits) : ptx::widen(Bf16{}, bits);
+  return element == Element::kFp16 ? ptx::to_float(Fp16{}, bits) : ptx::to_float(Bf16{}, bits);
 }
 
 MPKC_DEVICE void write_element(void* data, Element element, uint64_t index, float value) {
@@ -17,7 +17,7 @@ MPKC_DEVICE void write_element(void* data, Element element, uint64_t index, floa
     static_cast<float*>(data)[index] = value;
   } else {
     static_cast<uint16_t*>(data)[index] =
-        element == Element::kFp16 ? ptx::narrow(Fp16{}, value) : ptx::narrow(Bf16{}, value);
+        element == Element::kFp16 ? ptx::from_float(Fp16{}, value) : ptx::from_float(Bf16{}, value);
   }
 }
 

@@ -20,7 +20,7 @@ MPKC_DEVICE T minimum(T a, T b) {
 // Gives a float the digits of a 16-bit type.
 template <class T>
 MPKC_DEVICE float round_to(float x) {
-  return ptx::widen(T{}, ptx::narrow(T{}, x));
+  return ptx::to_float(T{}, ptx::from_float(T{}, x));
 }
 
 MPKC_DEVICE float sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(-kLog2E * x)); }
@@ -36,7 +36,7 @@ MPKC_DEVICE int64_t power(int64_t base, int64_t exponent) {
   return result;
 }
 
-// The least integer divided by -1 would stop a CPU.
+// The lowest integer divided by -1 would stop a CPU.
 MPKC_DEVICE int64_t trunc_div(int64_t a, int64_t b) { return b == -1 ? -uint64_t(a) : a / b; }
 MPKC_DEVICE int64_t trunc_mod(int64_t a, int64_t b) { return b == -1 ? 0 : a % b; }
 MPKC_DEVICE float trunc_div(float a, float b) { return truncf(a / b); }
@@ -53,7 +53,7 @@ MPKC_DEVICE float floor_div(float a, float b) {
   return b == 0 ? a / b : rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
 }
 
-MPKC_DEVICE int clamp_index(int index, int size) { return index < 0 ? 0 : least(index, size - 1); }
+MPKC_DEVICE int clamp_index(int index, int size) { return index < 0 ? 0 : min(index, size - 1); }
 
 // Reductions. Each starts empty, and `merge` gives the same bits in either order.
 template <class T>
@@ -91,7 +91,10 @@ struct Argmax {
   int place = INT32_MAX;
   MPKC_DEVICE void add(T term, int at) {
     const bool ties = term == value || (term != term && value != value);
-    if (ties ? at < place : term > value || term != term) value = term, place = at;
+    if (ties ? at < place : term > value || term != term) {
+      value = term;
+      place = at;
+    }
   }
   MPKC_DEVICE void merge(Argmax other) { add(other.value, other.place); }
   MPKC_DEVICE int64_t result() const { return place; }

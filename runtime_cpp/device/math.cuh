@@ -11,24 +11,33 @@ namespace mpkc {
 constexpr float kLog2E = 1.44269504088896341f;
 
 template <class T>
-MPKC_DEVICE constexpr T least(T a, T b) {
+MPKC_DEVICE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 template <class T>
-MPKC_DEVICE constexpr T most(T a, T b) {
+MPKC_DEVICE constexpr T max(T a, T b) {
   return b > a ? b : a;
+}
+// The manager still calls these by their old names.
+template <class T>
+MPKC_DEVICE constexpr T least(T a, T b) {
+  return min(a, b);
+}
+template <class T>
+MPKC_DEVICE constexpr T most(T a, T b) {
+  return max(a, b);
 }
 
 template <class T>
 MPKC_DEVICE float low_half(uint32_t pair) {
-  return ptx::widen(T{}, uint16_t(pair));
+  return ptx::to_float(T{}, uint16_t(pair));
 }
 template <class T>
 MPKC_DEVICE float high_half(uint32_t pair) {
-  return ptx::widen(T{}, uint16_t(pair >> 16));
+  return ptx::to_float(T{}, uint16_t(pair >> 16));
 }
 
-// Of eight 16-bit values.
+// A piece is eight 16-bit values.
 MPKC_DEVICE uint32_t bits_at(Words4 piece, int index) {
   const uint32_t pair = index < 2 ? piece.x : index < 4 ? piece.y : index < 6 ? piece.z : piece.w;
   return index % 2 ? pair >> 16 : pair & 0xFFFF;
@@ -39,8 +48,8 @@ MPKC_DEVICE float value_at(Words4 piece, int index) {
 }
 template <class T, class Value>
 MPKC_DEVICE Words4 narrow_piece(Value value) {
-  return {ptx::narrow_pair(T{}, value(0), value(1)), ptx::narrow_pair(T{}, value(2), value(3)),
-          ptx::narrow_pair(T{}, value(4), value(5)), ptx::narrow_pair(T{}, value(6), value(7))};
+  return {ptx::from_float_pair(T{}, value(0), value(1)), ptx::from_float_pair(T{}, value(2), value(3)),
+          ptx::from_float_pair(T{}, value(4), value(5)), ptx::from_float_pair(T{}, value(6), value(7))};
 }
 MPKC_DEVICE Words4 load_piece(const void* p) { return ptx::load(static_cast<const Words4*>(p)); }
 MPKC_DEVICE void store_piece(void* p, Words4 piece) { *static_cast<Words4*>(p) = piece; }
@@ -57,7 +66,7 @@ MPKC_DEVICE uint64_t shuffle_64(uint64_t value, int lane) {
   return high << 32 | ptx::shuffle(uint32_t(value), lane);
 }
 
-// Over this lane and those below it.
+// Sums over this lane and those below it.
 template <class T>
 MPKC_DEVICE T running_sum(T value, int lane) {
   MPKC_UNROLL
@@ -69,7 +78,7 @@ MPKC_DEVICE T running_sum(T value, int lane) {
   return value;
 }
 
-// Over each aligned group of kLanes lanes. Every lane gets the same bits.
+// Reduces over each aligned group of kLanes lanes. Every lane gets the same bits.
 template <int kLanes = 32>
 MPKC_DEVICE float warp_sum(float value) {
   MPKC_UNROLL
@@ -83,7 +92,7 @@ MPKC_DEVICE float warp_max(float value) {
   return value;
 }
 
-// Adds the product of 16 rows and 8 columns, of which each lane has the same 8 places along the depth.
+// Adds the product of 16 rows and 8 columns, of which each lane has the same 8 places along K.
 template <class T>
 MPKC_DEVICE void multiply_pieces(float (&sums)[4], Words4 upper_row, Words4 lower_row, Words4 column) {
   ptx::mma(T{}, sums, {upper_row.x, lower_row.x, upper_row.y, lower_row.y}, column.x, column.y);

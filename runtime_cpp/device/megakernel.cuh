@@ -8,7 +8,7 @@
 namespace mpkc {
 
 // `Program::dispatch(variant, visit)` calls `visit` with a value of that variant's task type. A task type
-// has `load(task, loader)`, which fills its pages, and `run(task, compute)`.
+// has `load(task, loader)`, which fills its stages, and `run(task, compute)`.
 template <class Program>
 MPKC_KERNEL(kThreads)
 void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
@@ -20,7 +20,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
   const int thread = ptx::thread_index();
   if (thread == 0) {
     shared.steps_planned = shared.steps_loaded = shared.halted = 0;
-    shared.era = shared.loaders_stopped[0] = shared.loaders_stopped[1] = 0;
+    shared.generation = shared.loaders_stopped[0] = shared.loaders_stopped[1] = 0;
     shared.jit_issued = shared.jit_loaded = shared.routing.wanted = 0;
     shared.task_index = kNone;
     if constexpr (!ArchTraits::kHasTma) shared.orders_given = 0;
@@ -50,7 +50,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
 
 template <class Program>
 Kernel kernel_of() {
-  static_assert(!Program::kHasJit || (ArchTraits::kHasTma && kRingPages == kMaxRingPages),
+  static_assert(!Program::kHasJit || (ArchTraits::kHasTma && kNumStages == kMaxRingPages),
                 "just-in-time tasks need the copier's warp, and a ring with room for both kinds of task");
   return {megakernel<Program>, sizeof(Shared), Program::kVariants, Program::kHasJit};
 }

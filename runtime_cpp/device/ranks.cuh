@@ -9,10 +9,10 @@
 
 namespace mpkc {
 
-// Where this rank's symmetric address lies in another rank.
+// Returns where this rank's symmetric address lies in another rank.
 template <class T>
-MPKC_DEVICE T* at_rank(const Launch& launch, T* own, int rank) {
-  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(own) + launch.ranks.offsets[rank]);
+MPKC_DEVICE T* at_rank(const Launch& launch, T* local, int rank) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(local) + launch.ranks.offsets[rank]);
 }
 
 MPKC_DEVICE uint64_t stamp_of(const Launch& launch, uint32_t step) { return launch.ranks.launch_stamp + step; }
@@ -26,9 +26,9 @@ MPKC_DEVICE bool has_signalled(const Launch& launch, const uint64_t* signals, ui
   return rank == launch.ranks.own || ptx::peer_acquire(signals + rank) >= stamp_of(launch, step) || launch.ranks.alone;
 }
 
-// The first token of a rank's part of the head. The last parts overlap, so that all have one size.
+// Returns the first token of a rank's part of the head. The last parts overlap, so that all have one size.
 MPKC_DEVICE int first_token_of(const Launch& launch, int rank) {
-  return least(rank * launch.ranks.head_rows, launch.vocabulary - launch.ranks.head_rows);
+  return min(rank * launch.ranks.head_rows, launch.vocabulary - launch.ranks.head_rows);
 }
 
 }  // namespace mpkc

@@ -17,19 +17,19 @@ inline float float_of(uint32_t bits) {
   return value;
 }
 
-inline float widen(Bf16, uint16_t bits) { return float_of(uint32_t(bits) << 16); }
-inline uint16_t narrow(Bf16, float value) {
+inline float to_float(Bf16, uint16_t bits) { return float_of(uint32_t(bits) << 16); }
+inline uint16_t from_float(Bf16, float value) {
   const uint32_t bits = bits_of(value);
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-inline float widen(Fp16, uint16_t bits) {
+inline float to_float(Fp16, uint16_t bits) {
   const uint32_t magnitude = uint32_t(bits & 0x7FFF) << 13, sign = uint32_t(bits & 0x8000) << 16;
   if ((bits & 0x7C00) == 0x7C00) return float_of(sign | magnitude | 0x7F800000);
   if ((bits & 0x7C00) == 0) return float_of(sign | bits_of((bits & 0x3FF) * 0x1p-24f));
   return float_of(sign | (magnitude + (112u << 23)));
 }
-inline uint16_t narrow(Fp16, float value) {
+inline uint16_t from_float(Fp16, float value) {
   const uint32_t sign = bits_of(value) >> 16 & 0x8000, magnitude = bits_of(value) & 0x7FFFFFFF;
   if (value != value) return 0x7FFF;
   if (magnitude >= bits_of(65520.0f)) return sign | 0x7C00;
@@ -39,8 +39,8 @@ inline uint16_t narrow(Fp16, float value) {
 }
 
 template <class T>
-uint32_t narrow_pair(T type, float low, float high) {
-  return narrow(type, low) | uint32_t(narrow(type, high)) << 16;
+uint32_t from_float_pair(T type, float low, float high) {
+  return from_float(type, low) | uint32_t(from_float(type, high)) << 16;
 }
 
 }  // namespace mpkc::ptx

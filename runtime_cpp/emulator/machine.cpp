@@ -34,8 +34,12 @@ Machine::Machine(const Kernel& kernel, int blocks, const Launch& launch)
     block.shared.assign(kernel.shared_bytes / sizeof(Words4), {~0u, ~0u, ~0u, ~0u});
     for (int w = 0; w < kWarps; ++w) {
       Warp& warp = block.warps[w];
-      warp.block = &block, warp.index = w;
-      for (Fiber& fiber : warp.fibers) fiber.prepare(stack, kStackBytes, thread_main), stack += kStackBytes;
+      warp.block = &block;
+      warp.index = w;
+      for (Fiber& fiber : warp.fibers) {
+        fiber.prepare(stack, kStackBytes, thread_main);
+        stack += kStackBytes;
+      }
       wake(warp, ~0u);
     }
   }
@@ -44,12 +48,13 @@ Machine::Machine(const Kernel& kernel, int blocks, const Launch& launch)
 Machine::~Machine() { munmap(stacks_, stack_bytes_); }
 
 void Machine::run(const std::atomic<bool>& abandoned) {
-  current_ = this, abandoned_ = &abandoned;
+  current_ = this;
+  abandoned_ = &abandoned;
   if ((warp_ = choose_warp())) host_.switch_to(warp_->fibers[lane_]);
   current_ = nullptr;
   if (abandoned) return;
   if (alive_) fail(MPKC_DEVICE_ERROR, alive_, " emulated threads wait at a barrier that the others never reach");
-  if (!copies_.empty()) fail(MPKC_DEVICE_ERROR, "the kernel ended with bulk copies under way");
+  if (!copies_.empty()) fail(MPKC_DEVICE_ERROR, "the kernel ended with TMA bulk copies under way");
 }
 
 void Machine::thread_main() {
@@ -73,7 +78,10 @@ void Machine::suspend() {
 
 void Machine::wake(Warp& warp, uint32_t lanes) {
   warp.runnable |= lanes;
-  if (warp.runnable && !warp.queued) warp.queued = true, queue_.push_back(&warp);
+  if (warp.runnable && !warp.queued) {
+    warp.queued = true;
+    queue_.push_back(&warp);
+  }
 }
 
 void Machine::sleep() {

@@ -63,8 +63,8 @@ void mma(float (&sums)[4], Words4 a_fragment, uint32_t b0, uint32_t b1) {
       for (int half = 0; half < 2; ++half) {
         const int k = lane % 4 * 2 + half;
         for (int i = 0; i < 4; ++i)
-          a[lane / 4 + i % 2 * 8][k + i / 2 * 8] = ptx::widen(T{}, operands.a[i] >> 16 * half);
-        for (int i = 0; i < 2; ++i) b[k + i * 8][lane / 4] = ptx::widen(T{}, operands.b[i] >> 16 * half);
+          a[lane / 4 + i % 2 * 8][k + i / 2 * 8] = ptx::to_float(T{}, operands.a[i] >> 16 * half);
+        for (int i = 0; i < 2; ++i) b[k + i * 8][lane / 4] = ptx::to_float(T{}, operands.b[i] >> 16 * half);
       }
     }
     using Floats = float __attribute__((vector_size(16), aligned(4)));
@@ -102,7 +102,8 @@ void barrier(int id, int threads, bool wait, int site) {
     named.site = site;
   }
   if (++named.arrived == threads) {
-    named.arrived = 0, named.site = -1;
+    named.arrived = 0;
+    named.site = -1;
     machine.note_progress();
     for (Warp& warp : block.warps) machine.wake(warp, std::exchange(named.waiting[warp.index], 0));
   } else if (wait) {

@@ -71,9 +71,9 @@ void copy_pieces(void* to, uint32_t to_stride, const void* from, uint32_t from_s
 inline void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
   copy_pieces(to, 0, from, 0, bytes, 1, barrier);
 }
-template <int kMost, int kFromStride, int kToStride, bool kStreamed = false>
+template <int kMax, int kFromStride, int kToStride, bool kStreamed = false>
 void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
-  copy_pieces(to, kToStride, from, kFromStride, bytes, std::clamp(pieces, 0, kMost), barrier);
+  copy_pieces(to, kToStride, from, kFromStride, bytes, std::clamp(pieces, 0, kMax), barrier);
 }
 // It touches the last byte, so that ASan checks the range.
 inline void prefetch(const void* from, uint32_t bytes) {

@@ -33,13 +33,15 @@ std::string Transport::make_id() {
 }
 
 std::vector<char*> Transport::start(const std::string& id) {
-  State& own = *state_;
-  if (own.file < 0) own.file = open(id.c_str(), O_RDWR | O_CLOEXEC);
-  if (own.file >= 0) own.mapped = mmap(nullptr, own.ranks * own.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, own.file, 0);
-  if (own.mapped == MAP_FAILED)
+  State& state = *state_;
+  if (state.file < 0) state.file = open(id.c_str(), O_RDWR | O_CLOEXEC);
+  if (state.file >= 0)
+    state.mapped = mmap(nullptr, state.ranks * state.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, state.file, 0);
+  if (state.mapped == MAP_FAILED)
     fail(MPKC_DEVICE_ERROR, "the emulator can't map the ranks' memory: ", std::strerror(errno));
   std::vector<char*> blocks;
-  for (uint32_t rank = 0; rank < own.ranks; ++rank) blocks.push_back(static_cast<char*>(own.mapped) + rank * own.bytes);
+  for (uint32_t rank = 0; rank < state.ranks; ++rank)
+    blocks.push_back(static_cast<char*>(state.mapped) + rank * state.bytes);
   return blocks;
 }
 

@@ -1,5 +1,5 @@
-// How the loader's copies are made. From Hopper on, the hardware takes a whole page as one order. Before it, a warp
-// stands in for that hardware, with cp.async.
+// How the loader's copies are made. From Hopper on, TMA takes a whole stage as one order. Before it, a warp
+// stands in for TMA, with cp.async.
 #pragma once
 
 #include <type_traits>
@@ -10,15 +10,15 @@ namespace mpkc {
 
 // The loader's side. The arguments are those of ptx::bulk_copy and ptx::bulk_gather.
 struct BulkCopies {
-  static constexpr uint32_t kArrivals = 1;  // that fill a page
+  static constexpr uint32_t kArrivals = 1;  // that fill a stage
 
-  static MPKC_DEVICE void copy(Shared& shared, uint32_t page, const void* from, uint32_t bytes) {
-    ptx::bulk_copy(shared.ring[page], from, bytes, &shared.full[page]);
+  static MPKC_DEVICE void copy(Shared& shared, uint32_t stage, const void* from, uint32_t bytes) {
+    ptx::bulk_copy(shared.ring[stage], from, bytes, &shared.full[stage]);
   }
-  template <int kMost, int kFromStride, int kToStride, bool kStreamed>
-  static MPKC_DEVICE void gather(Shared& shared, uint32_t page, const void* from, uint32_t bytes, int pieces) {
-    ptx::bulk_gather<kMost, kFromStride, kToStride, kStreamed>(shared.ring[page], from, bytes, pieces,
-                                                               &shared.full[page]);
+  template <int kMax, int kFromStride, int kToStride, bool kStreamed>
+  static MPKC_DEVICE void gather(Shared& shared, uint32_t stage, const void* from, uint32_t bytes, int pieces) {
+    ptx::bulk_gather<kMax, kFromStride, kToStride, kStreamed>(shared.ring[stage], from, bytes, pieces,
+                                                              &shared.full[stage]);
   }
   static MPKC_DEVICE void prefetch(const void* from, uint32_t bytes) { ptx::prefetch(from, bytes); }
   static MPKC_DEVICE void close(Shared&) {}
@@ -27,12 +27,12 @@ struct BulkCopies {
 struct WarpCopies {
   static constexpr uint32_t kArrivals = 32;
 
-  static MPKC_DEVICE void copy(Shared& shared, uint32_t page, const void* from, uint32_t bytes) {
-    gather<1, 0, 0, true>(shared, page, from, bytes, 1);
+  static MPKC_DEVICE void copy(Shared& shared, uint32_t stage, const void* from, uint32_t bytes) {
+    gather<1, 0, 0, true>(shared, stage, from, bytes, 1);
   }
-  template <int kMost, int kFromStride, int kToStride, bool kStreamed>
-  static MPKC_DEVICE void gather(Shared& shared, uint32_t page, const void* from, uint32_t bytes, int pieces) {
-    give(shared, {static_cast<const uint8_t*>(from), page, bytes, least(pieces, +kMost), kFromStride, kToStride});
+  template <int kMax, int kFromStride, int kToStride, bool kStreamed>
+  static MPKC_DEVICE void gather(Shared& shared, uint32_t stage, const void* from, uint32_t bytes, int pieces) {
+    give(shared, {static_cast<const uint8_t*>(from), stage, bytes, min(pieces, +kMax), kFromStride, kToStride});
   }
   static MPKC_DEVICE void prefetch(const void*, uint32_t) {}
   static MPKC_DEVICE void close(Shared& shared) { give(shared, {nullptr, kNone}); }
@@ -44,19 +44,19 @@ struct WarpCopies {
       while (ptx::flag_acquire(&shared.orders_given) == taken) ptx::spin();
       ptx::sync_warp();
       const CopyOrder order = shared.orders[taken % kCopyOrders];
-      if (order.page == kNone) return;
+      if (order.stage == kNone) return;
       MPKC_NO_UNROLL
       for (int piece = 0; piece < order.pieces; ++piece) {
-        uint8_t* const to = shared.ring[order.page] + piece * order.to_stride;
+        uint8_t* const to = shared.ring[order.stage] + piece * order.to_stride;
         const uint8_t* const from = order.from + uint64_t(piece) * order.from_stride;
         for (uint32_t at = lane * 16; at < order.bytes; at += 32 * 16) ptx::copy_async(to + at, from + at);
       }
-      ptx::arrive_after_copies(&shared.full[order.page]);
+      ptx::arrive_after_copies(&shared.full[order.stage]);
     }
   }
 
  private:
-  // An order's page is empty, and is filled only once every lane has read the order. So none is overwritten unread.
+  // An order's stage is empty, and is filled only once every lane has read the order. So none is overwritten unread.
   static MPKC_DEVICE void give(Shared& shared, const CopyOrder& order) {
     const uint32_t given = ptx::flag_peek(&shared.orders_given);
     shared.orders[given % kCopyOrders] = order;

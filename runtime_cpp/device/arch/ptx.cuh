@@ -76,7 +76,8 @@ MPKC_DEVICE void spin() {}
 // ---- Warps and barriers ----
 
 MPKC_DEVICE void sync_warp() { __syncwarp(); }
-// True in one lane of a whole warp. Unlike a test of the lane, it lets the compiler issue that lane's copies directly.
+// Returns true in one lane of a whole warp. Unlike a test of the lane, it lets the compiler issue that lane's copies
+// directly.
 MPKC_DEVICE bool elect() {
   if constexpr (!kSinceHopper) return thread_index() % 32 == 0;
   uint32_t chosen;
@@ -96,7 +97,7 @@ template <int kId, int kCount>
 MPKC_DEVICE void barrier_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
 }
-// For warps that wait for each other in different code. It costs registers.
+// This barrier is for warps that wait for each other in different code. It costs registers.
 template <int kId, int kCount>
 MPKC_DEVICE void barrier_meet() {
   asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
@@ -106,7 +107,7 @@ MPKC_DEVICE void barrier_arrive() {
   asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
 }
 
-// ---- Bulk copies ----
+// ---- TMA bulk copies ----
 
 MPKC_DEVICE void mbarrier_init(uint64_t* barrier, uint32_t count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
@@ -117,7 +118,7 @@ MPKC_DEVICE void mbarrier_invalidate(uint64_t* barrier) {
 MPKC_DEVICE void mbarrier_arrive(uint64_t* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
-// True once the phase of this parity has completed. May block for a short while first.
+// Returns true once the phase of this parity has completed. May block for a short while first.
 MPKC_DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) {
   uint32_t done;
   if constexpr (kSinceHopper) {
@@ -152,10 +153,10 @@ MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t*
                : "memory");
   stream(shared_address(to), from, bytes, shared_address(barrier));
 }
-// The same for pieces of `bytes` each. Unless they are kStreamed, other workers read them too, and they stay in L2.
-// It takes kMost of them, or all of fewer. Don't clamp `pieces` first: ptxas 13.0 folds the clamp into the test, which
+// Copies several pieces of `bytes` each. Unless they are kStreamed, other workers read them too, and they stay in L2.
+// It takes kMax of them, or all of fewer. Don't clamp `pieces` first: ptxas 13.0 folds the clamp into the test, which
 // then misfires.
-template <int kMost, int kFromStride, int kToStride, bool kStreamed = false>
+template <int kMax, int kFromStride, int kToStride, bool kStreamed = false>
 MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
   const uint32_t signal = shared_address(barrier), target = shared_address(to);
   const auto expect = [&](uint32_t total) {
@@ -169,32 +170,32 @@ MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pie
                  "l"(static_cast<const char*>(from) + int64_t(piece) * kFromStride), "r"(bytes), "r"(signal)
                  : "memory");
   };
-  if (pieces >= kMost) {
-    expect(bytes * kMost);
+  if (pieces >= kMax) {
+    expect(bytes * kMax);
     MPKC_UNROLL
-    for (int piece = 0; piece < kMost; ++piece) copy(piece);
+    for (int piece = 0; piece < kMax; ++piece) copy(piece);
   } else {
     expect(pieces > 0 ? bytes * pieces : 0);
     MPKC_NO_UNROLL
     for (int piece = 0; piece < pieces; ++piece) copy(piece);
   }
 }
-// Into L2.
+// Prefetches into L2.
 MPKC_DEVICE void prefetch(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
-// Orders ordinary accesses before it with bulk copies after it.
+// Orders ordinary accesses before it with TMA bulk copies after it.
 MPKC_DEVICE void fence_proxy_async() {
   if constexpr (kSinceHopper) asm volatile("fence.proxy.async;" ::: "memory");
 }
-// The same for shared memory alone, which costs far less.
+// This fence orders shared memory alone, which costs far less.
 MPKC_DEVICE void fence_proxy_async_shared() {
   if constexpr (kSinceHopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // ---- Copies before Hopper ----
 
-// Of 16 bytes, from L2.
+// Copies 16 bytes from L2.
 MPKC_DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
@@ -243,7 +244,7 @@ MPKC_DEVICE uint32_t increment_acquire_release(uint32_t* p) {
 MPKC_DEVICE void increment_release(uint32_t* p) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory");
 }
-// The count before; for jobs at load.
+// Returns the count before the increment. Only the jobs that run at load use it.
 MPKC_DEVICE uint32_t take_number(uint32_t* p) { return atomicAdd(p, 1); }
 MPKC_DEVICE void atomic_max(uint64_t* p, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(p), "l"(value) : "memory");
@@ -391,7 +392,7 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-// By a warpgroup: c[64x128] += a[64x16] b[128x16]^T. Each warp has 16 rows, in the fragments of an mma.
+// A warpgroup computes c[64x128] += a[64x16] b[128x16]^T. Each warp has 16 rows, in the fragments of an mma.
 #define MPKC_TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define MPKC_TILES(i) MPKC_TILE(i), MPKC_TILE(i + 1), MPKC_TILE(i + 2), MPKC_TILE(i + 3)
 #define MPKC_SUMS MPKC_TILES(0), MPKC_TILES(4), MPKC_TILES(8), MPKC_TILES(12)
@@ -409,15 +410,16 @@ constexpr bool kHasWgmma = false;
 MPKC_WGMMA(Bf16, "bf16")
 MPKC_WGMMA(Fp16, "f16")
 
-// The same over whole panels of layout.h, whose order is wgmma's 128-byte swizzle. It returns when the sums are there.
+// Multiplies whole panels of layout.h, whose order is wgmma's 128-byte swizzle. It returns when the sums are there.
 template <int kPanels, class T>
 MPKC_DEVICE void multiply_panels(T, float (&c)[16][4], Words4 (*a)[4], const uint8_t* const (&panels)[kPanels]) {
   // In units of 16 bytes, a descriptor has the address, an unused stride, and the stride of 8 rows; then the swizzle.
   constexpr uint64_t kDescriptor = 1ull << 16 | 64ull << 32 | 1ull << 62;
   MPKC_UNROLL
   for (int i = 0; i < 4 * kPanels; ++i) {
-    Words4& own = a[i / 4][i % 4];
-    asm volatile("" : "+r"(own.x), "+r"(own.y), "+r"(own.z), "+r"(own.w));  // written before the fence
+    Words4& fragment = a[i / 4][i % 4];
+    asm volatile(""
+                 : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w));  // written before the fence
   }
   asm volatile("wgmma.fence.sync.aligned;" : MPKC_SUMS::"memory");
   MPKC_UNROLL
@@ -434,16 +436,16 @@ MPKC_DEVICE void multiply_panels(T, float (&c)[16][4], Words4 (*a)[4], const uin
 
 MPKC_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
 MPKC_DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }
-MPKC_DEVICE float widen(Bf16, uint16_t bits) { return __uint_as_float(uint32_t(bits) << 16); }
-MPKC_DEVICE float widen(Fp16, uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
-MPKC_DEVICE uint16_t narrow(Bf16, float value) { return __bfloat16_as_ushort(__float2bfloat16(value)); }
-MPKC_DEVICE uint16_t narrow(Fp16, float value) { return __half_as_ushort(__float2half(value)); }
-MPKC_DEVICE uint32_t narrow_pair(Bf16, float low, float high) {
+MPKC_DEVICE float to_float(Bf16, uint16_t bits) { return __uint_as_float(uint32_t(bits) << 16); }
+MPKC_DEVICE float to_float(Fp16, uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+MPKC_DEVICE uint16_t from_float(Bf16, float value) { return __bfloat16_as_ushort(__float2bfloat16(value)); }
+MPKC_DEVICE uint16_t from_float(Fp16, float value) { return __half_as_ushort(__float2half(value)); }
+MPKC_DEVICE uint32_t from_float_pair(Bf16, float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-MPKC_DEVICE uint32_t narrow_pair(Fp16, float low, float high) {
+MPKC_DEVICE uint32_t from_float_pair(Fp16, float low, float high) {
   uint32_t pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;

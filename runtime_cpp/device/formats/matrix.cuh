@@ -25,7 +25,7 @@ template <WeightFormat kFormat, int kK>
 struct WeightMatrix;
 
 constexpr int kChunkBlocks = kComputeWarps * kUnitBlocks, kChunkColumns = kChunkBlocks * kBlockColumns;
-static_assert(kChunkBlocks * kBlockBytes == kPageBytes);
+static_assert(kChunkBlocks * kBlockBytes == kStageBytes);
 
 template <int kK>
 struct MatrixShape {
@@ -46,7 +46,7 @@ struct FragmentOrder : MatrixShape<kK> {
   // Returns the size of up to kMaxUnits units of a group, from `unit` on. A group may end within a unit.
   template <int kMaxUnits>
   static MPKC_DEVICE uint32_t bytes_from(int unit) {
-    return kGroupBytes % (kMaxUnits * kUnitBytes) ? least(kGroupBytes - unit * kUnitBytes, kMaxUnits * kUnitBytes)
+    return kGroupBytes % (kMaxUnits * kUnitBytes) ? min(kGroupBytes - unit * kUnitBytes, kMaxUnits * kUnitBytes)
                                                   : kMaxUnits * kUnitBytes;
   }
 
@@ -62,8 +62,8 @@ struct FragmentOrder : MatrixShape<kK> {
     for (int chunk = 0; chunk < MatrixShape<kK>::kChunks; ++chunk) {
       const uint32_t bytes = bytes_from<kComputeWarps>(chunk * kComputeWarps);
       MPKC_NO_UNROLL
-      for (int group = 0; group < least(groups, +kGroups); ++group) {
-        if (!loader.load_page(weights + group * uint64_t(kGroupBytes) + chunk * kComputeWarps * kUnitBytes, bytes))
+      for (int group = 0; group < min(groups, +kGroups); ++group) {
+        if (!loader.load_stage(weights + group * uint64_t(kGroupBytes) + chunk * kComputeWarps * kUnitBytes, bytes))
           return false;
       }
     }
@@ -96,8 +96,8 @@ struct WeightMatrix<WeightFormat::kPlain, kK>
     for (int b = 0; b < kUnitBlocks; ++b) blocks[b] = reinterpret_cast<const Words4*>(unit)[b * 32 + lane];
   }
 
-  static MPKC_DEVICE void decode_chunk(Compute& self, Page page, int, Words4 (&blocks)[kUnitBlocks]) {
-    decode(page.data + self.warp * WeightMatrix::kUnitBytes, self.lane, self.launch, blocks);
+  static MPKC_DEVICE void decode_chunk(Compute& self, RingStage stage, int, Words4 (&blocks)[kUnitBlocks]) {
+    decode(stage.data + self.warp * WeightMatrix::kUnitBytes, self.lane, self.launch, blocks);
   }
 
   static MPKC_DEVICE void decode_global(const uint8_t* from, int unit, int lane, const Launch&,
@@ -110,10 +110,10 @@ struct WeightMatrix<WeightFormat::kPlain, kK>
   }
 
   template <int kCount>
-  static MPKC_DEVICE void decode_blocks(Compute& self, Page page, int, Words4 (&blocks)[kCount]) {
+  static MPKC_DEVICE void decode_blocks(Compute& self, RingStage stage, int, Words4 (&blocks)[kCount]) {
     MPKC_UNROLL
     for (int b = 0; b < kCount; ++b)
-      blocks[b] = reinterpret_cast<const Words4*>(page.data)[(self.warp * kCount + b) * 32 + self.lane];
+      blocks[b] = reinterpret_cast<const Words4*>(stage.data)[(self.warp * kCount + b) * 32 + self.lane];
   }
 };
 
@@ -127,12 +127,12 @@ struct WeightMatrix<WeightFormat::kPacked, kK>
     widen_unit(*reinterpret_cast<const PackedUnit*>(unit), lane, launch.spills, blocks);
   }
 
-  static MPKC_DEVICE void decode_chunk(Compute& self, Page page, int chunk, Words4 (&blocks)[kUnitBlocks]) {
+  static MPKC_DEVICE void decode_chunk(Compute& self, RingStage stage, int chunk, Words4 (&blocks)[kUnitBlocks]) {
     if (!WeightMatrix::has_block(self, chunk, 0)) {
       MPKC_UNROLL
       for (int b = 0; b < kUnitBlocks; ++b) blocks[b] = {};
     } else {
-      decode(page.data + self.warp * WeightMatrix::kUnitBytes, self.lane, self.launch, blocks);
+      decode(stage.data + self.warp * WeightMatrix::kUnitBytes, self.lane, self.launch, blocks);
     }
   }
 
@@ -141,9 +141,9 @@ struct WeightMatrix<WeightFormat::kPacked, kK>
     decode(from, lane, launch, blocks);
   }
 
-  static MPKC_DEVICE void decode_blocks(Compute& self, Page page, int chunk, Words4 (&blocks)[kUnitBlocks]) {
+  static MPKC_DEVICE void decode_blocks(Compute& self, RingStage stage, int chunk, Words4 (&blocks)[kUnitBlocks]) {
     if (chunk * kChunkBlocks + self.warp * kUnitBlocks < WeightMatrix::kBlocks)
-      decode(page.data + self.warp * sizeof(PackedUnit), self.lane, self.launch, blocks);
+      decode(stage.data + self.warp * sizeof(PackedUnit), self.lane, self.launch, blocks);
   }
 };
 
@@ -174,18 +174,18 @@ struct WeightMatrix<WeightFormat::kRowMajor, kK> : MatrixShape<kK> {
           if (row >= end) break;
           const uint16_t* from = (group % Op::kProducts ? second : first) + int64_t(row) * kK + column;
           const bool loaded = WeightMatrix::kChunks == 1
-                                  ? loader.load_page(from, least(end - row, +kGroupRows) * kRowBytes)
+                                  ? loader.load_stage(from, min(end - row, +kGroupRows) * kRowBytes)
                                   : loader.load_rows<kGroupRows, kK * 2, kRowBytes>(
-                                        from, least(kK - column, +kChunkColumns) * 2, end - row);
+                                        from, min(kK - column, +kChunkColumns) * 2, end - row);
           if (!loaded) return;
         }
       }
     }
   }
 
-  static MPKC_DEVICE void decode_chunk(Compute& self, Page page, int chunk, Words4 (&blocks)[kUnitBlocks]) {
+  static MPKC_DEVICE void decode_chunk(Compute& self, RingStage stage, int chunk, Words4 (&blocks)[kUnitBlocks]) {
     MPKC_UNROLL
-    for (int b = 0; b < kUnitBlocks; ++b) blocks[b] = read_block(self, page, chunk, b);
+    for (int b = 0; b < kUnitBlocks; ++b) blocks[b] = read_block(self, stage, chunk, b);
   }
 
   // A block's 16 pairs of columns are transposed, as a 4 by 4 matrix.
@@ -196,10 +196,10 @@ struct WeightMatrix<WeightFormat::kRowMajor, kK> : MatrixShape<kK> {
   }
 
  private:
-  static MPKC_DEVICE Words4 read_block(Compute& self, Page page, int chunk, int block) {
+  static MPKC_DEVICE Words4 read_block(Compute& self, RingStage stage, int chunk, int block) {
     const int column = (self.warp * kUnitBlocks + block) * kBlockColumns + self.lane % 4 * 8;
     if (kK % kChunkColumns && chunk * kChunkColumns + column >= kK) return {};
-    return *reinterpret_cast<const Words4*>(page.data + self.lane / 4 * kRowBytes + column * 2);
+    return *reinterpret_cast<const Words4*>(stage.data + self.lane / 4 * kRowBytes + column * 2);
   }
 };
 

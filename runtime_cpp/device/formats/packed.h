@@ -49,7 +49,7 @@ MPKC_ANYWHERE uint32_t join_bytes(uint32_t lows, uint32_t highs) {
 #endif
 }
 
-// A lane's fragments of a unit. It is safe on any bytes, which a worker that has halted may find.
+// Decodes a lane's fragments of a unit. It is safe on any bytes, which a worker that has halted may find.
 MPKC_ANYWHERE void widen_unit(const PackedUnit& unit, int lane, const Spills& spills, Words4 (&blocks)[kUnitBlocks]) {
   const uint32_t head = unit.head, first = head & 0xFF;
   const Words4 front = unit.lows[0][lane], back = unit.lows[1][lane];
@@ -84,7 +84,7 @@ MPKC_ANYWHERE void widen_unit(const PackedUnit& unit, int lane, const Spills& sp
   }
 }
 
-// Packs one unit of a matrix in fragment order. Columns past its depth become anything finite.
+// Packs one unit of a matrix in fragment order. Columns past K become anything finite.
 class UnitPacker {
  public:
   MPKC_ANYWHERE UnitPacker(const uint16_t* matrix, uint32_t depth, uint64_t number) {
@@ -94,15 +94,21 @@ class UnitPacker {
     uint16_t counts[128] = {};
     for (int lane = 0; lane < 32; ++lane) {
       for (int place = 0; place < 32; ++place) {
-        if (exists(lane, place)) ++counts[at(lane, place) >> 8 & 0x7F], ++escapes;
+        if (exists(lane, place)) {
+          ++counts[at(lane, place) >> 8 & 0x7F];
+          ++escapes;
+        }
       }
     }
-    int most = 0;
+    int best = 0;
     for (int last = 0, inside = 0; last < 128; ++last) {
       inside += counts[last] - (last >= 8 ? counts[last - 8] : 0);
-      if (inside > most) most = inside, first_ = last < 7 ? 0 : last - 7;
+      if (inside > best) {
+        best = inside;
+        first_ = last < 7 ? 0 : last - 7;
+      }
     }
-    escapes -= most;
+    escapes -= best;
     if (spills()) first_ = 0;
   }
 
@@ -127,12 +133,15 @@ class UnitPacker {
         uppers[place / 8] |= placed(high & 0x78);
         if (!inside && !spills()) list[listed++] = place | lane << 5 | high >> 3 << 10;
       }
-      unit.lows[0][lane] = {lows[0], lows[1], lows[2], lows[3]},
+      unit.lows[0][lane] = {lows[0], lows[1], lows[2], lows[3]};
       unit.lows[1][lane] = {lows[4], lows[5], lows[6], lows[7]};
       unit.nibbles[lane] = {nibbles[0], nibbles[1], nibbles[2], nibbles[3]};
       if (spills()) spill->lanes[lane] = {uppers[0], uppers[1], uppers[2], uppers[3]};
     }
-    if (spills()) list[1] = index, list[2] = index >> 16;
+    if (spills()) {
+      list[1] = index;
+      list[2] = index >> 16;
+    }
     unit.head = first_ | (spills() ? PackedUnit::kSpilled : escapes) << 8;
     for (int i = 0; i < PackedUnit::kMostEscapes; ++i) unit.escapes[i] = list[i];
   }

@@ -12,7 +12,7 @@ class JitController : Controller {
 
   MPKC_DEVICE void run() {
     for (; begin_step<2>(); ++step_) {
-      if (shared_.jit_pages) {
+      if (shared_.jit_stages) {
         run_with_jit();
       } else {
         run_queue();

@@ -18,7 +18,7 @@ class LoaderSource {
   MPKC_DEVICE explicit LoaderSource(bool is_jit) : is_jit_(is_jit) {}
   MPKC_DEVICE int index() const { return is_jit_; }
   MPKC_DEVICE RingCursor first_cursor(const Shared& shared) const {
-    return RingCursor::of(is_jit_, kHasJit ? shared.jit_pages : 0);
+    return RingCursor::of(is_jit_, kHasJit ? shared.jit_stages : 0);
   }
   MPKC_DEVICE bool await_task(Loader& loader, uint32_t& i) const {
     return is_jit_ ? await_jit_task(loader) : loader.reach(i);
@@ -54,10 +54,10 @@ struct StaticQueue {
   class ComputeSide {
    public:
     MPKC_DEVICE void begin_step(const Compute& self, RingCursor& cursor) {
-      if (self.shared.era_step == self.step) cursor = RingCursor::of(false, 0);
+      if (self.shared.generation_step == self.step) cursor = RingCursor::of(false, 0);
       // The bounds never change. Setting them here lets the compiler treat them as constants.
       cursor.first = 0;
-      cursor.end = kUsedPages;
+      cursor.end = kUsedStages;
       left_ = self.shared.queue_length;
       // The controller waits for this, because it could otherwise replace what was just read.
       if (left_ == 0) Compute::report_done();
@@ -82,18 +82,18 @@ struct JitQueue {
   class ComputeSide {
    public:
     MPKC_DEVICE void begin_step(const Compute& self, RingCursor& cursor) {
-      jit_pages_ = self.shared.jit_pages;
-      if (self.shared.era_step == self.step) {
-        cursor = RingCursor::of(false, jit_pages_);
-        idle_cursor_ = RingCursor::of(true, jit_pages_);
+      jit_stages_ = self.shared.jit_stages;
+      if (self.shared.generation_step == self.step) {
+        cursor = RingCursor::of(false, jit_stages_);
+        idle_cursor_ = RingCursor::of(true, jit_stages_);
       }
       left_ = self.shared.queue_length;
-      if (left_ == 0 && !jit_pages_) Compute::report_done();
+      if (left_ == 0 && !jit_stages_) Compute::report_done();
     }
     MPKC_DEVICE bool has_task(const Shared& shared) {
-      if (!jit_pages_ && !left_) return false;
+      if (!jit_stages_ && !left_) return false;
       running_ = slot_;
-      if (!jit_pages_) return true;
+      if (!jit_stages_) return true;
       ptx::barrier_meet<kGateBarrier, kControlledThreads>();
       running_ = shared.next_slot;
       return running_ != kNone;
@@ -119,7 +119,7 @@ struct JitQueue {
     }
 
     RingCursor idle_cursor_;  // in the part of the ring that the running task doesn't use
-    uint32_t slot_ = 0, left_ = 0, running_ = 0, jit_pages_ = 0;
+    uint32_t slot_ = 0, left_ = 0, running_ = 0, jit_stages_ = 0;
   };
 };
 

@@ -18,9 +18,9 @@ MPKC_DEVICE uint64_t* scheduler_entry(const Launch& launch, uint32_t scheduler, 
 // The capacity is a power of two, and holds a whole step's events.
 MPKC_DEVICE uint64_t lap_of(const Launch& launch, uint32_t turn) { return 1 + !!(turn & launch.scheduler_capacity); }
 
-// By a whole warp: tells each scheduler that has a part in the event.
+// A whole warp calls this, to tell each scheduler that has a part in the event.
 MPKC_DEVICE void announce(const Launch& launch, const JitEvent& event, uint32_t lane) {
-  if (lane < least(event.tasks, launch.schedulers)) {
+  if (lane < min(event.tasks, launch.schedulers)) {
     const uint32_t first = event.first + lane, scheduler = first % launch.schedulers;
     const uint64_t count = (event.tasks - lane + launch.schedulers - 1) / launch.schedulers;
     const uint32_t turn = ptx::increment_relaxed(launch.jit->scheduler_tails[scheduler]) - 1;
@@ -29,13 +29,13 @@ MPKC_DEVICE void announce(const Launch& launch, const JitEvent& event, uint32_t 
   ptx::sync_warp();
 }
 
-// A count of 0 while the turn hasn't come.
+// Returns a count of 0 while the turn hasn't come.
 MPKC_DEVICE Released event_in(const Launch& launch, uint32_t scheduler, uint32_t turn) {
   const uint64_t entry = ptx::load_acquire(scheduler_entry(launch, scheduler, turn));
   return {uint32_t(entry), entry >> 60 == lap_of(launch, turn) ? uint32_t(entry << 4 >> 36) : 0};
 }
 
-MPKC_DEVICE void hand_over(WorkerQueue& queue, uint32_t turn, uint32_t task) {
+MPKC_DEVICE void assign_task(WorkerQueue& queue, uint32_t turn, uint32_t task) {
   ptx::store_release(&queue.entries[turn % kWorkerQueueDepth], uint64_t(turn + 1) << 32 | task);
 }
 

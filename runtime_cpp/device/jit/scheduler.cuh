@@ -24,9 +24,10 @@ MPKC_DEVICE void run_scheduler(const Launch& launch, const Desk& desk, uint32_t 
     const uint32_t lightest = ptx::reduce_min(backlog);
     const bool takes = backlog == lightest && backlog < kWorkerQueueDepth;
     const uint32_t takers = ptx::ballot(takes), rank = ptx::count_bits(takers & ((1u << lane) - 1));
-    if (takes && rank < pending.count) hand_over(queue, handed++, pending.first + rank * launch.schedulers);
-    const uint32_t given = least<uint32_t>(ptx::count_bits(takers), pending.count);
-    pending.first += given * launch.schedulers, pending.count -= given;
+    if (takes && rank < pending.count) assign_task(queue, handed++, pending.first + rank * launch.schedulers);
+    const uint32_t given = min<uint32_t>(ptx::count_bits(takers), pending.count);
+    pending.first += given * launch.schedulers;
+    pending.count -= given;
     if (given == 0) ptx::spin();
   }
 }

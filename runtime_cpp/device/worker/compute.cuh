@@ -6,7 +6,7 @@
 
 namespace mpkc {
 
-struct Page {
+struct RingStage {
   const uint8_t* data;
   uint32_t index;
 };
@@ -18,13 +18,16 @@ class Compute {
   // Reads the thread's place anew, so that the compiler keeps nothing that follows from it in registers until here.
   MPKC_DEVICE void locate() { thread = ptx::thread_index() % kComputeThreads, warp = thread / 32, lane = thread % 32; }
 
-  // The same and the step, in the kernels that spare registers.
+  // On architectures that spare registers, this reads both the place and the step anew.
   MPKC_DEVICE void spare_registers() {
-    if constexpr (ArchTraits::kSparesRegisters) locate(), step = ptx::flag_peek(&shared.steps_planned) - 1;
+    if constexpr (ArchTraits::kSparesRegisters) {
+      locate();
+      step = ptx::flag_peek(&shared.steps_planned) - 1;
+    }
   }
 
   // Returns once the task's event has fired. Every task calls it exactly once; before it, a task may touch
-  // only constants, the plan and its pages.
+  // only constants, the plan and its stages.
   MPKC_DEVICE void await_inputs() {
     ptx::sync_warp();
     ptx::barrier_sync<kGateBarrier, kControlledThreads>();
@@ -39,20 +42,20 @@ class Compute {
     ptx::barrier_sync<kComputeBarrier, kComputeThreads>();
   }
 
-  // Every warp takes and releases every page of the task, and takes them in the order that its `load` filled them.
-  MPKC_DEVICE Page take_page() {
-    wait_until(shared, [&] { return ptx::mbarrier_try_wait(&shared.full[cursor_.page], cursor_.parity); });
-    const Page page = {shared.ring[cursor_.page], cursor_.page};
+  // Every warp takes and releases every stage of the task, and takes them in the order that its `load` filled them.
+  MPKC_DEVICE RingStage take_stage() {
+    wait_until(shared, [&] { return ptx::mbarrier_try_wait(&shared.full[cursor_.stage], cursor_.parity); });
+    const RingStage stage = {shared.ring[cursor_.stage], cursor_.stage};
     cursor_.advance();
-    return page;
+    return stage;
   }
-  template <class... Pages>
-  MPKC_DEVICE void release_pages(Pages... pages) {
+  template <class... Stages>
+  MPKC_DEVICE void release_stages(Stages... stages) {
     // An arrival can overtake the warp's queued reads, and the next copy would then land under them. The
     // emulator can't show that; benchmarks/accuracy.py does, at batch 16.
     ptx::fence_proxy_async_shared();
     ptx::sync_warp();
-    if (lane == 0) (ptx::mbarrier_arrive(&shared.empty[pages.index]), ...);
+    if (lane == 0) (ptx::mbarrier_arrive(&shared.empty[stages.index]), ...);
   }
 
   template <class T>
@@ -60,12 +63,12 @@ class Compute {
     return reinterpret_cast<T*>(shared.warp_scratch[of_warp]);
   }
 
-  // Its waits then fall through, so it must tell nobody that it has results.
+  // The waits of a halted worker fall through, so it must tell nobody that it has results.
   MPKC_DEVICE bool has_halted() const { return ptx::flag_peek(&shared.halted); }
 
   MPKC_DEVICE int rows() const { return shared.plan.rows; }
-  // The end of the task's rows that this step uses; at most `task.row` if it uses none.
-  MPKC_DEVICE int row_end(const Task& task) const { return least<int>(task.row + task.rows, rows()); }
+  // Returns the end of the task's rows that this step uses, which is at most `task.row` if it uses none.
+  MPKC_DEVICE int row_end(const Task& task) const { return min<int>(task.row + task.rows, rows()); }
 
   // `Queue` is a launch policy of jit/policy.cuh, which says in what order the tasks of a step come.
   template <class Program, class Queue>

@@ -69,14 +69,14 @@ class Controller {
     }
   }
 
-  // For a decoder, also whether the next plan has been written.
+  // A decoder's step has ended only once the next plan has been written.
   MPKC_DEVICE bool has_ended(uint32_t step) const {
     if (!launch_.total_rows) return ptx::load_acquire(&launch_.signals->plans_written) > step + 1;
     const GraphView& graph = launch_.graphs[launch_.graph];
     return step == kNone || has_fired(launch_, graph.end_event, graph.end_count, launch_.epoch + step + 1);
   }
 
-  // Waits for the previous step to end everywhere, and shares the new plan. False if it has no rows.
+  // Waits for the previous step to end everywhere, and shares the new plan. It returns false if it has no rows.
   template <int kLoaders>
   MPKC_DEVICE bool begin_step() {
     if (lane_ == 0) {
@@ -93,15 +93,19 @@ class Controller {
       copy_plan();
     } else if (lane_ == 0) {
       const uint32_t rows = launch_.graphs[launch_.graph].rows;
-      plan.rows = least(rows, launch_.total_rows - step_ * rows);
-      plan.graph = launch_.graph, plan.epoch = launch_.epoch + step_ + 1;
+      plan.rows = min(rows, launch_.total_rows - step_ * rows);
+      plan.graph = launch_.graph;
+      plan.epoch = launch_.epoch + step_ + 1;
     }
     ptx::sync_warp();
     const bool running = plan.rows > 0;
-    if (running && plan.graph != graph_) begin_era<kLoaders>();
+    if (running && plan.graph != graph_) begin_generation<kLoaders>();
     epoch_ = plan.epoch;
     if (lane_ == 0 && running) ptx::flag_release(&shared_.steps_planned, step_ + 1);
-    if (lane_ == 0 && !running) ptx::flag_set(&shared_.halted, 1), ptx::flag_release(&shared_.era, kNone);
+    if (lane_ == 0 && !running) {
+      ptx::flag_set(&shared_.halted, 1);
+      ptx::flag_release(&shared_.generation, kNone);
+    }
     ptx::sync_warp();
     ptx::barrier_meet<kGateBarrier, kControlledThreads>();
     return running;
@@ -112,34 +116,46 @@ class Controller {
     static_assert(kPieces > 32 && kPieces <= 64);
     const Words4* from = reinterpret_cast<const Words4*>(&launch_.signals->plan);
     Words4* to = reinterpret_cast<Words4*>(&shared_.plan);
-    const Words4 front = ptx::load(from + lane_), back = ptx::load(from + least(32 + lane_, kPieces - 1));
+    const Words4 front = ptx::load(from + lane_), back = ptx::load(from + min(32 + lane_, kPieces - 1));
     to[lane_] = front;
     if (32 + lane_ < kPieces) to[32 + lane_] = back;
   }
 
   // The loader has run ahead into a step of the old graph. What it loaded is dropped, by starting the ring anew.
   template <int kLoaders>
-  MPKC_DEVICE void begin_era() {
+  MPKC_DEVICE void begin_generation() {
     graph_ = shared_.plan.graph;
     const uint32_t* const start = launch_.queue_start + graph_ * launch_.workers + ptx::block_index();
-    first_ = start[0], length_ = start[1] - first_, ahead_ = 0;
+    first_ = start[0];
+    length_ = start[1] - first_;
+    ahead_ = 0;
     if (lane_ == 0) {
-      const uint32_t era = shared_.era;
-      ptx::flag_set(&shared_.era, era + 1);
-      const auto stopped = [&](int loader) { return ptx::flag_acquire(&shared_.loaders_stopped[loader]) == era; };
+      const uint32_t generation = shared_.generation;
+      ptx::flag_set(&shared_.generation, generation + 1);
+      const auto stopped = [&](int loader) {
+        return ptx::flag_acquire(&shared_.loaders_stopped[loader]) == generation;
+      };
       const bool idle = wait_until(shared_, [&] { return stopped(0) && (kLoaders == 1 || stopped(1)); });
-      for (int page = 0; idle && page < kRingPages; ++page) {
-        if (era) ptx::mbarrier_invalidate(&shared_.full[page]), ptx::mbarrier_invalidate(&shared_.empty[page]);
-        ptx::mbarrier_init(&shared_.full[page], Copies::kArrivals);
-        ptx::mbarrier_init(&shared_.empty[page], kComputeWarps);
+      for (int stage = 0; idle && stage < kNumStages; ++stage) {
+        if (generation) {
+          ptx::mbarrier_invalidate(&shared_.full[stage]);
+          ptx::mbarrier_invalidate(&shared_.empty[stage]);
+        }
+        ptx::mbarrier_init(&shared_.full[stage], Copies::kArrivals);
+        ptx::mbarrier_init(&shared_.empty[stage], kComputeWarps);
       }
       ptx::fence_proxy_async();
-      shared_.era_step = step_, shared_.queue_first = first_, shared_.queue_length = length_;
-      shared_.jit_pages = launch_.graphs[graph_].jit_pages;
-      if (idle) ptx::flag_release(&shared_.era, era + 2);
+      shared_.generation_step = step_;
+      shared_.queue_first = first_;
+      shared_.queue_length = length_;
+      shared_.jit_stages = launch_.graphs[graph_].jit_pages;
+      if (idle) ptx::flag_release(&shared_.generation, generation + 2);
     }
     ptx::sync_warp();
-    if (length_) prefetch(slot_), prefetch(slot_);
+    if (length_) {
+      prefetch(slot_);
+      prefetch(slot_);
+    }
   }
 
   const Launch& launch_;

@@ -1,7 +1,7 @@
-// The loader: one thread that streams weights and cached KV into the ring. In a narrow step it waits for no task but a
+// The loader: one thread that streams weights and cached KV into the ring. In a decode step it waits for no task but a
 // router, so the memory bus stays busy while the compute warps wait. A second loader serves just-in-time tasks.
 //
-// A lone thread waits out the latency of every instruction, and the bus with it, so the path of a page is kept short.
+// A lone thread waits out the latency of every instruction, and the bus with it, so the path of a stage is kept short.
 #pragma once
 
 #include "device/arch/copier.cuh"
@@ -13,44 +13,44 @@ class Loader {
  public:
   MPKC_DEVICE Loader(const Launch& launch, Shared& shared) : launch(launch), shared_(shared) {}
 
-  // Fills the next page with what this worker alone reads.
-  MPKC_DEVICE bool load_page(const void* from, uint32_t bytes) {
+  // Fills the next stage with what this worker alone reads.
+  MPKC_DEVICE bool load_stage(const void* from, uint32_t bytes) {
     if (!await_turn()) return false;
-    Copies::copy(shared_, next_.page, from, bytes);
+    Copies::copy(shared_, next_.stage, from, bytes);
     next_.advance();
     return true;
   }
 
-  // The same from up to kMost rows of a matrix.
-  template <int kMost, int kFromStride, int kToStride>
+  // Fills the next stage from up to kMax rows of a matrix.
+  template <int kMax, int kFromStride, int kToStride>
   MPKC_DEVICE bool load_rows(const void* from, uint32_t bytes, int rows) {
     if (!await_turn()) return false;
-    Copies::gather<kMost, kFromStride, kToStride, true>(shared_, next_.page, from, bytes, rows);
+    Copies::gather<kMax, kFromStride, kToStride, true>(shared_, next_.stage, from, bytes, rows);
     next_.advance();
     return true;
   }
 
-  // Fills the next page with up to kMost pieces for a wide step, however many loads are in flight.
-  template <int kMost = 1, int kFromStride = 0, int kToStride = 0>
-  MPKC_DEVICE bool load_wide(const void* from, uint32_t bytes, int pieces = 1) {
+  // Fills the next stage with up to kMax pieces for a prefill step, however many loads are in flight.
+  template <int kMax = 1, int kFromStride = 0, int kToStride = 0>
+  MPKC_DEVICE bool load_prefill(const void* from, uint32_t bytes, int pieces = 1) {
     if (!await_empty()) return false;
-    Copies::gather<kMost, kFromStride, kToStride, false>(shared_, next_.page, from, bytes, pieces);
+    Copies::gather<kMax, kFromStride, kToStride, false>(shared_, next_.stage, from, bytes, pieces);
     next_.advance();
     return true;
   }
 
-  // The plan of the step being loaded, for loads that depend on it. It is published after the previous step's end
-  // event, so that step's KV is visible too.
+  // Returns the plan of the step being loaded, for loads that depend on it. It is published after the previous step's
+  // end event, so that step's KV is visible too.
   MPKC_DEVICE const StepPlan* await_plan() {
     if (planned_ <= step_) {
       if (!wait([&] { return is_planned(); })) return nullptr;
-      ptx::fence_proxy_async();  // ordinary stores wrote that KV, and bulk copies will read it
+      ptx::fence_proxy_async();  // ordinary stores wrote that KV, and TMA bulk copies will read it
       planned_ = step_ + 1;
     }
     return &shared_.plan;
   }
 
-  // For loads of what this step has computed. It needs the plan.
+  // Waits for the task's event, before loads of what this step has computed. `await_plan` must come first.
   MPKC_DEVICE bool await_inputs() {
     const uint32_t event = descriptor_->wait_event, count = descriptor_->wait_count, epoch = shared_.plan.epoch;
     if (event != kNone && !wait([&] { return has_fired(launch, event, count, epoch); })) return false;
@@ -58,8 +58,9 @@ class Loader {
     return true;
   }
 
-  // The list that the running task's compute warps are about to make. Meanwhile the bus would idle, so it brings bytes
-  // that are needed later into L2, no faster than the bus delivers them: the first expert must not queue behind them.
+  // Waits for the list that the running task's compute warps are about to make. Meanwhile the bus would idle, so it
+  // brings bytes that are needed later into L2, no faster than the bus delivers them: the first expert must not queue
+  // behind them.
   MPKC_DEVICE const Routing* await_routing(const uint8_t* later, uint32_t bytes) {
     constexpr uint32_t kBytes = 4096, kCycles = 300;
     uint32_t* const wanted = &shared_.routing.wanted;
@@ -68,34 +69,37 @@ class Loader {
     const bool listed = wait([&] {
       if (done < bytes && ptx::cycles() - last >= kCycles) {
         last = ptx::cycles();
-        Copies::prefetch(later + done, least(bytes - done, +kBytes)), done += kBytes;
+        Copies::prefetch(later + done, min(bytes - done, +kBytes));
+        done += kBytes;
       }
       return !ptx::flag_acquire(wanted);
     });
     if (!listed) ptx::flag_set(wanted, 0);
     return listed ? &shared_.routing : nullptr;
   }
-  // It stays until the loader asks for the next.
+  // The list stays until the loader asks for the next.
   MPKC_DEVICE const Routing& routing() const { return shared_.routing; }
 
-  // The running task whole. The copy that `load` gets is fetched a task ahead, and each field used takes registers.
+  // Returns the running task's whole descriptor. The copy that `load` gets is fetched a task ahead, and each field used
+  // takes registers.
   MPKC_DEVICE const Task& descriptor() const { return *descriptor_; }
 
   // `Source` is a LoaderSource of jit/policy.cuh, which says what tasks this loader serves.
   template <class Program, class Source>
   MPKC_DEVICE void run(bool is_second) {
     const Source source(is_second);
-    for (era_ = 2; wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.era) >= era_; }) && !halted();
-         era_ += 2) {
+    for (generation_ = 2;
+         wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.generation) >= generation_; }) && !halted();
+         generation_ += 2) {
       next_ = source.first_cursor(shared_);
-      planned_ = step_ = shared_.era_step;
+      planned_ = step_ = shared_.generation_step;
       Task next = *queued(0);
       for (uint32_t i = 0; source.await_task(*this, i); ++i) {
         descriptor_ = source.descriptor(*this, i);
         const Task task = source.follows_queue() ? next : source.handed_task(shared_);
         if (source.follows_queue()) next = *queued(i + 1 < shared_.queue_length ? i + 1 : 0);
         jitter(launch, i);
-        task_pages_ = 0;
+        task_stages_ = 0;
         if (__builtin_expect(launch.no_run_ahead, 0) && !(await_plan() && await_inputs())) break;
         if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_begun);
         Program::dispatch(task.variant, [&](auto kind) { decltype(kind)::load(task, *this); });
@@ -103,7 +107,7 @@ class Loader {
         source.end_task(shared_);
       }
       drain();
-      ptx::flag_release(&shared_.loaders_stopped[source.index()], era_);
+      ptx::flag_release(&shared_.loaders_stopped[source.index()], generation_);
     }
     Copies::close(shared_);
   }
@@ -115,8 +119,8 @@ class Loader {
   friend class LoaderSource;
 
   MPKC_DEVICE bool halted() const { return ptx::flag_peek(&shared_.halted); }
-  // The controller ends the era when the next step has another graph, and when it halts.
-  MPKC_DEVICE bool stopped() const { return ptx::flag_peek(&shared_.era) != era_; }
+  // The controller ends the generation when the next step has another graph, and when it halts.
+  MPKC_DEVICE bool stopped() const { return ptx::flag_peek(&shared_.generation) != generation_; }
   MPKC_DEVICE bool is_planned() const { return ptx::flag_acquire(&shared_.steps_planned) > step_; }
   MPKC_DEVICE const Task* queued(uint32_t index) const { return launch.tasks + shared_.queue_first + index; }
 
@@ -140,33 +144,39 @@ class Loader {
     return !stopped();
   }
 
-  // More loads in flight than the bus needs would only queue ahead of the small, urgent hand-overs.
-  // Past a ring's worth of pages the task's own hand-over is done, and one more keeps the bus full.
+  // More loads in flight than the bus needs would delay the small activation reads on the critical path.
+  // Past a ring's worth of stages the task's own inputs have arrived, and one more keeps the bus full.
   MPKC_DEVICE bool await_turn() {
-    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_pages_ > kUsedPages));
+    const RingCursor earlier = next_.back(launch.loads_in_flight + (++task_stages_ > kUsedStages));
     return await_empty() && wait([&] { return has_landed(earlier); });
   }
   MPKC_DEVICE bool await_empty() const {
-    return wait([&] { return ptx::mbarrier_try_wait(&shared_.empty[next_.page], next_.parity ^ 1); });
+    return wait([&] { return ptx::mbarrier_try_wait(&shared_.empty[next_.stage], next_.parity ^ 1); });
   }
-  // True also of a page that has never been filled.
-  MPKC_DEVICE bool has_landed(RingCursor at) const { return ptx::mbarrier_try_wait(&shared_.full[at.page], at.parity); }
+  // This is true also of a stage that has never been filled.
+  MPKC_DEVICE bool has_landed(RingCursor at) const {
+    return ptx::mbarrier_try_wait(&shared_.full[at.stage], at.parity);
+  }
 
   // A block must not exit with copies into its shared memory under way. The watchdog may be gone by now.
   MPKC_DEVICE void drain() const {
     const uint64_t start = ptx::now_ns();
     for (uint32_t count = next_.end - next_.first; count && ptx::now_ns() - start < launch.deadline_ns + 1000000000;) {
-      has_landed(next_.back(count)) ? void(--count) : ptx::spin();
+      if (has_landed(next_.back(count))) {
+        --count;
+      } else {
+        ptx::spin();
+      }
     }
   }
 
   Shared& shared_;
   const Task* descriptor_ = nullptr;
   RingCursor next_;
-  uint32_t era_ = 0, task_pages_ = 0, step_ = 0, planned_ = 0;
+  uint32_t generation_ = 0, task_stages_ = 0, step_ = 0, planned_ = 0;
 };
 
-// For tasks that take no pages.
+// A task that takes no stages derives from this.
 struct LoadsNothing {
   static MPKC_DEVICE void load(const Task&, Loader&) {}
 };

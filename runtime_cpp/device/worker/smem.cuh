@@ -10,14 +10,14 @@ namespace mpkc {
 
 constexpr int kComputeWarps = 8;
 constexpr int kComputeThreads = 32 * kComputeWarps;
-constexpr int kPageBytes = 16384;
+constexpr int kStageBytes = 16384;
 constexpr int kWarpScratchBytes = 4352;  // 16 rows of 128 activations, padded against bank conflicts
 constexpr int kBlockScratchBytes = 4096;
 
 // The ring takes what the scratch areas and the rest of Shared leave.
-constexpr int kRingPages = (ArchTraits::kSharedBytes - 51 * 1024) / kPageBytes;
-constexpr int kUsedPages = MPKC_RING_PAGES < kRingPages ? MPKC_RING_PAGES : kRingPages;  // just-in-time tasks use all
-static_assert(kRingPages >= 3 && kRingPages <= kMaxRingPages);
+constexpr int kNumStages = (ArchTraits::kSharedBytes - 51 * 1024) / kStageBytes;
+constexpr int kUsedStages = MPKC_RING_PAGES < kNumStages ? MPKC_RING_PAGES : kNumStages;  // just-in-time tasks use all
+static_assert(kNumStages >= 3 && kNumStages <= kMaxRingPages);
 
 // Named barriers. The controller warp joins the compute warps on the last two.
 constexpr int kStartBarrier = 0, kComputeBarrier = 1, kGateBarrier = 2, kDoneBarrier = 3;
@@ -25,44 +25,44 @@ constexpr int kControlledThreads = kComputeThreads + 32;
 
 constexpr uint32_t kJitSlot = 2;
 
-// Which experts a layer's rows have chosen; see tasks/expert_shares.cuh.
+// Which experts a layer's rows have chosen; see tasks/moe/batches.cuh.
 struct Routing {
   struct alignas(4) Batch {
     uint16_t expert;
-    uint16_t rows;  // in a narrow step a bit for each; in a wide one, how many the expert's earlier batches have
+    uint16_t rows;  // in a decode step a bit for each; in a prefill step, how many the expert's earlier batches have
   };
   uint32_t wanted;  // the loader sets it, and the task that then writes the rest clears it
   uint32_t count;
   Batch batches[kMaxExperts + kMaxWideRows * kMaxChosen / kPanelRows];  // by rising expert
-  // In a narrow step.
+  // Only a decode step uses these two.
   uint32_t chosen[kMaxRows][kMaxExperts / 32];
   float weights[kMaxRows][kMaxChosen];
 };
 
-// From the loader to the copier; see copier.cuh.
+// The loader gives these orders to the copier; see copier.cuh.
 struct CopyOrder {
   const uint8_t* from;
-  uint32_t page;  // kNone ends the copier
+  uint32_t stage;  // kNone ends the copier
   uint32_t bytes;
   int32_t pieces;
   uint32_t from_stride, to_stride;
 };
 constexpr uint32_t kCopyOrders = 16;
-static_assert(kCopyOrders > kRingPages);
+static_assert(kCopyOrders > kNumStages);
 
 struct Shared {
-  alignas(128) uint8_t ring[kRingPages][kPageBytes];
+  alignas(128) uint8_t ring[kNumStages][kStageBytes];
   alignas(128) uint8_t warp_scratch[kComputeWarps][kWarpScratchBytes];
   alignas(128) uint8_t block_scratch[kBlockScratchBytes];
   Task tasks[3];  // the queue's running task and its next, alternating; then kJitSlot
   StepPlan plan;
-  uint64_t full[kRingPages], empty[kRingPages];
+  uint64_t full[kNumStages], empty[kNumStages];
   uint32_t steps_planned, steps_loaded;
 
-  // An era is a run of steps with one graph. Its number is even, and is raised by one to stop the loaders.
-  uint32_t era, era_step;
-  uint32_t queue_first, queue_length, jit_pages;
-  uint32_t loaders_stopped[2];  // the last era that each has left
+  // A generation is a run of steps with one graph. Its number is even, and is raised by one to stop the loaders.
+  uint32_t generation, generation_step;
+  uint32_t queue_first, queue_length, jit_stages;
+  uint32_t loaders_stopped[2];  // the last generation that each has left
 
   uint32_t jit_issued, jit_loaded;
   uint32_t next_slot;   // in a graph with just-in-time tasks, which of `tasks` runs; kNone ends the step
@@ -92,23 +92,26 @@ MPKC_DEVICE bool has_fired(const Launch& launch, uint32_t event, uint32_t count,
   return int32_t(ptx::load_acquire(launch.counters + event * kCounterStride) - epoch * count) >= 0;
 }
 
-// A place in the ring. Pages are filled and consumed in queue order, so a page is never held for a task behind one
-// that needs it. Just-in-time tasks jump the queue, so they have the ring's last pages to themselves.
+// A place in the ring. Stages are filled and consumed in queue order, so a stage is never held for a task behind one
+// that needs it. Just-in-time tasks jump the queue, so they have the ring's last stages to themselves.
 struct RingCursor {
-  uint32_t first = 0, end = kRingPages, page = 0, parity = 0;
+  uint32_t first = 0, end = kNumStages, stage = 0, parity = 0;
 
-  static MPKC_DEVICE RingCursor of(bool jit, uint32_t jit_pages) {
-    const uint32_t border = jit_pages ? kRingPages - jit_pages : kUsedPages;
-    return jit ? RingCursor{border, kRingPages, border} : RingCursor{0, border};
+  static MPKC_DEVICE RingCursor of(bool jit, uint32_t jit_stages) {
+    const uint32_t border = jit_stages ? kNumStages - jit_stages : kUsedStages;
+    return jit ? RingCursor{border, kNumStages, border} : RingCursor{0, border};
   }
-  // At most a whole turn.
+  // Goes back by at most a whole turn of the ring.
   MPKC_DEVICE RingCursor back(uint32_t count) const {
-    count = least(count, end - first);
-    return page >= first + count ? RingCursor{first, end, page - count, parity}
-                                 : RingCursor{first, end, page + end - first - count, parity ^ 1};
+    count = min(count, end - first);
+    return stage >= first + count ? RingCursor{first, end, stage - count, parity}
+                                  : RingCursor{first, end, stage + end - first - count, parity ^ 1};
   }
   MPKC_DEVICE void advance() {
-    if (++page == end) page = first, parity ^= 1;
+    if (++stage == end) {
+      stage = first;
+      parity ^= 1;
+    }
   }
 };
 

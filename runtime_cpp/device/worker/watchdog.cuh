@@ -17,7 +17,8 @@ MPKC_DEVICE void run_watchdog(const Launch& launch, Shared& shared) {
       ptx::flag_set(&shared.halted, 1);  // the host may have seen another rank fail
     }
     if (current != place) {
-      place = current, since = now;
+      place = current;
+      since = now;
     } else if (int64_t(now - since) > int64_t(launch.deadline_ns)) {
       ptx::atomic_max(&launch.signals->fault, ~place);
       if (launch.failed) ptx::host_store(launch.failed, 1);

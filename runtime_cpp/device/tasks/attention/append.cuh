@@ -1,16 +1,15 @@
-// Prepares a wide step's attention: normalises and rotates queries and keys, and appends keys and values to the cache.
-// It is a task of its own because rows of one request attend to one another.
+// Append prepares a prefill step's attention. It normalises and rotates queries and keys, and appends keys and values
+// to the cache. It is a task of its own because tokens of one request attend to one another.
 #pragma once
 
 #include "device/tasks/attention/kv_cache.cuh"
+#include "device/tasks/common/pieces.cuh"
 #include "device/tasks/common/segments.cuh"
-#include "device/tasks/common/wide.cuh"
 
 namespace mpkc {
 
-// Op: those of KvCache, and Type, kNorm, kEpsilon.
-// Operands: cache, input, output, rotary table, Q gain, K gain. The output is the queries, each padded with zeros.
-// A task is some rows of one KV head, and a thread takes 8 dimensions of each vector of a row.
+// The output is the rotated queries, each padded with zeros. A task is some tokens of one KV head, and a thread takes 8
+// dimensions of each vector of a token.
 template <class Op>
 struct Append : LoadsNothing {
   using T = typename Op::Type;
@@ -27,16 +26,16 @@ struct Append : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int kv_head = task.column / (Op::kGqaRatio * kPaddedDim), dim = self.thread % kLanes * 8,
               end = self.row_end(task);
-    Vector query_gain = {}, key_gain = {};
+    Vector query_weight = {}, key_weight = {};
     if constexpr (Op::kNorm) {
-      query_gain = load_vector(dim, [&](int at) { return operand(task, Op::kQueryNormWeight) + at; });
-      key_gain = load_vector(dim, [&](int at) { return operand(task, Op::kKeyNormWeight) + at; });
+      query_weight = load_vector(dim, [&](int at) { return operand(task, Op::kQueryNormWeight) + at; });
+      key_weight = load_vector(dim, [&](int at) { return operand(task, Op::kKeyNormWeight) + at; });
     }
     self.await_inputs();
 
     MPKC_NO_UNROLL
     for (int first_row = task.row + self.warp * (32 / kLanes); first_row < end; first_row += kComputeThreads / kLanes) {
-      const int own_row = first_row + self.lane / kLanes, row = least(own_row, end - 1);
+      const int wanted_row = first_row + self.lane / kLanes, row = min(wanted_row, end - 1);
       const Segment& segment = segment_of_row(self.shared.plan, row);
       const int position = position_of(segment, row), page = Cache::page_of(self.launch, segment.slot, position);
       const Angles angles = load_angles(task, position, dim);
@@ -45,9 +44,9 @@ struct Append : LoadsNothing {
         Vector vectors[kBatch];
         MPKC_UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          const int column = kv_head * Cache::kSegment + least(first + i, +kValue) * kDim;
+          const int column = kv_head * Cache::kSegment + min(first + i, +kValue) * kDim;
           vectors[i] = load_vector(dim, [&](int at) {
-            return operand(task, Op::kInput) + wide_offset(row, column + at, Op::kKvHeads * Cache::kSegment);
+            return operand(task, Op::kInput) + panel_offset(row, column + at, Op::kKvHeads * Cache::kSegment);
           });
         }
         MPKC_UNROLL
@@ -55,12 +54,12 @@ struct Append : LoadsNothing {
           const int index = first + i;
           if (index > kValue) break;
           const Words4 piece =
-              index == kValue ? vectors[i].own : rotate(vectors[i], index < kKey ? query_gain : key_gain, angles);
-          if (own_row != row || dim >= kPaddedDim) continue;
+              index == kValue ? vectors[i].dims : rotate(vectors[i], index < kKey ? query_weight : key_weight, angles);
+          if (wanted_row != row || dim >= kPaddedDim) continue;
           constexpr int kWidth = Op::kKvHeads * Op::kGqaRatio * kPaddedDim;
           store_piece(
               index < kKey
-                  ? operand(task, Op::kOutput) + wide_offset(row, task.column + index * kPaddedDim + dim, kWidth)
+                  ? operand(task, Op::kOutput) + panel_offset(row, task.column + index * kPaddedDim + dim, kWidth)
                   : Cache::element_at(Cache::tile_at(task, page, kv_head, position), index == kValue, position, dim),
               piece);
         }
@@ -69,9 +68,9 @@ struct Append : LoadsNothing {
   }
 
  private:
-  // Eight dimensions and their partners, with zeros past the head's end.
+  // A vector holds eight dimensions and their partners, with zeros past the head's end.
   struct Vector {
-    Words4 own, other;
+    Words4 dims, partners;
   };
   struct Angles {
     float cosines[8], sines[8];
@@ -81,10 +80,10 @@ struct Append : LoadsNothing {
   static MPKC_DEVICE Vector load_vector(int dim, Address address) {
     if constexpr (kAligned) {
       if (dim >= kDim) return {};
-      const Words4 own = load_piece(address(dim));
-      if constexpr (!Op::kInterleaved) return {own, load_piece(address(Cache::partner_of(dim)))};
+      const Words4 dims = load_piece(address(dim));
+      if constexpr (!Op::kInterleaved) return {dims, load_piece(address(Cache::partner_of(dim)))};
       const auto swapped = [](uint32_t pair) { return pair << 16 | pair >> 16; };
-      return {own, {swapped(own.x), swapped(own.y), swapped(own.z), swapped(own.w)}};
+      return {dims, {swapped(dims.x), swapped(dims.y), swapped(dims.z), swapped(dims.w)}};
     } else {
       const auto pair = [&](int at, bool partner) {
         const auto one = [&](int d) -> uint32_t {
@@ -108,17 +107,20 @@ struct Append : LoadsNothing {
     return angles;
   }
 
-  static MPKC_DEVICE Words4 rotate(const Vector& vector, const Vector& gain, const Angles& angles) {
+  static MPKC_DEVICE Words4 rotate(const Vector& vector, const Vector& norm_weight, const Angles& angles) {
     float scale = 1;
     if constexpr (Op::kNorm) {
       float squares = 0;
       MPKC_UNROLL
-      for (int i = 0; i < 8; ++i) squares += value_at<T>(vector.own, i) * value_at<T>(vector.own, i);
+      for (int i = 0; i < 8; ++i) squares += value_at<T>(vector.dims, i) * value_at<T>(vector.dims, i);
       scale = ptx::rsqrt(warp_sum<kLanes>(squares) * (1.0f / kDim) + Op::kEpsilon);
     }
     return narrow_piece<T>([&](int i) {
-      float straight = value_at<T>(vector.own, i), across = value_at<T>(vector.other, i);
-      if constexpr (Op::kNorm) straight *= value_at<T>(gain.own, i), across *= value_at<T>(gain.other, i);
+      float straight = value_at<T>(vector.dims, i), across = value_at<T>(vector.partners, i);
+      if constexpr (Op::kNorm) {
+        straight *= value_at<T>(norm_weight.dims, i);
+        across *= value_at<T>(norm_weight.partners, i);
+      }
       return (straight * angles.cosines[i] + across * angles.sines[i]) * scale;
     });
   }

@@ -4,12 +4,11 @@
 #pragma once
 
 #include "device/tasks/attention/kv_cache.cuh"
+#include "device/tasks/common/pieces.cuh"
 #include "device/tasks/common/segments.cuh"
-#include "device/tasks/common/wide.cuh"
 
 namespace mpkc {
 
-// Op: those of KvCache.
 template <class Op>
 struct ExactRow {
   using Cache = KvCache<Op>;
@@ -40,7 +39,7 @@ struct ExactRow {
   }
 };
 
-// Op and operands: as for Append. A task is some rows of one KV head.
+// A task is some tokens of one KV head.
 template <class Op>
 struct ExactAppend : LoadsNothing {
   using Row = ExactRow<Op>;
@@ -48,12 +47,12 @@ struct ExactAppend : LoadsNothing {
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int kv_head = task.column / (Op::kGqaRatio * kDim);
-    Row::template for_each<kValue + 1>(task, self, [&](const Row& own, int index) {
+    Row::template for_each<kValue + 1>(task, self, [&](const Row& token, int index) {
       const float* from =
-          operand<float>(task, Op::kInput) + (own.row * Op::kKvHeads + kv_head) * kSegment + index * kDim;
-      const float* angles = operand<float>(task, Op::kRotaryTable) + uint64_t(own.position) * 2 * Op::kRotaryDims;
-      float* to = index < kKey ? own.head_in(Op::kOutput, kv_head * Op::kGqaRatio + index)
-                               : own.entry(kv_head, own.position, index == kValue);
+          operand<float>(task, Op::kInput) + (token.row * Op::kKvHeads + kv_head) * kSegment + index * kDim;
+      const float* angles = operand<float>(task, Op::kRotaryTable) + uint64_t(token.position) * 2 * Op::kRotaryDims;
+      float* to = index < kKey ? token.head_in(Op::kOutput, kv_head * Op::kGqaRatio + index)
+                               : token.entry(kv_head, token.position, index == kValue);
       float squares = 0;
       for (int dim = self.lane; dim < kDim; dim += 32) squares += from[dim] * from[dim];
       const float scale = 1 / sqrtf(warp_sum(squares) / kDim + Op::kEpsilon);
@@ -72,8 +71,8 @@ struct ExactAppend : LoadsNothing {
   }
 };
 
-// Op: those of KvCache, and kScale. Operands: cache, the queries of ExactAppend, output, slopes. A task is some rows of
-// one KV head. Each lane scores one of 32 keys, and then sums some dimensions of their values.
+// The queries are those of ExactAppend. A task is some tokens of one KV head. Each lane scores one of 32 keys, and then
+// sums some dimensions of their values.
 template <class Op>
 struct ExactAttention : LoadsNothing {
   using Row = ExactRow<Op>;
@@ -82,20 +81,20 @@ struct ExactAttention : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int kv_head = task.column / (Op::kGqaRatio * kDim);
     float* const weights = self.scratch<float>(self.warp);
-    Row::template for_each<Op::kGqaRatio>(task, self, [&](const Row& own, int index) {
-      const float* query = own.head_in(Op::kQueries, kv_head * Op::kGqaRatio + index);
-      const int oldest = Row::Cache::first_seen_from(own.position);
+    Row::template for_each<Op::kGqaRatio>(task, self, [&](const Row& token, int index) {
+      const float* query = token.head_in(Op::kQueries, kv_head * Op::kGqaRatio + index);
+      const int oldest = Row::Cache::first_seen_from(token.position);
       float top = -INFINITY, sum = 0, output[kDimsALane] = {};
       MPKC_NO_UNROLL
-      for (int first = oldest / 32 * 32; first <= own.position; first += 32) {
+      for (int first = oldest / 32 * 32; first <= token.position; first += 32) {
         const int at = first + self.lane;
         float score = -INFINITY;
-        if (at >= oldest && at <= own.position) {
-          const float* key = own.entry(kv_head, at, false);
+        if (at >= oldest && at <= token.position) {
+          const float* key = token.entry(kv_head, at, false);
           score = 0;
           for (int dim = 0; dim < kDim; ++dim) score += query[dim] * key[dim];
           score = Row::Cache::score_of(score, Row::Cache::slope_of(task, kv_head * Op::kGqaRatio + index),
-                                       own.position - at);
+                                       token.position - at);
         }
         ptx::sync_warp();
         const float before = top;
@@ -103,12 +102,12 @@ struct ExactAttention : LoadsNothing {
         const float keep = ptx::exp2(before - top);
         sum = sum * keep + (weights[self.lane] = ptx::exp2(score - top));
         ptx::sync_warp();
-        const float* values = own.entry(kv_head, first, true);
-        const int end = least(own.position - first + 1, 32);
+        const float* values = token.entry(kv_head, first, true);
+        const int end = min(token.position - first + 1, 32);
         MPKC_UNROLL
         for (int i = 0; i < kDimsALane; ++i) {
           output[i] *= keep;
-          const int dim = least(i * 32 + self.lane, kDim - 1);
+          const int dim = min(i * 32 + self.lane, kDim - 1);
           for (int key = first < oldest ? oldest - first : 0; key < end; ++key)
             output[i] += weights[key] * values[key * 2 * kDim + dim];
         }
@@ -118,7 +117,7 @@ struct ExactAttention : LoadsNothing {
       MPKC_UNROLL
       for (int i = 0; i < kDimsALane; ++i) {
         if (i * 32 + self.lane < kDim)
-          own.head_in(Op::kOutput, kv_head * Op::kGqaRatio + index)[i * 32 + self.lane] = output[i] / sum;
+          token.head_in(Op::kOutput, kv_head * Op::kGqaRatio + index)[i * 32 + self.lane] = output[i] / sum;
       }
     });
   }

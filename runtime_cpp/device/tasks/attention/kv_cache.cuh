@@ -1,7 +1,7 @@
 // The paged KV cache, and what else the attention tasks share.
 //
-// The cache is [page][KV head][tile][K, V][8 dimensions at a time][16 positions][8], so a run of tiles is one bulk
-// copy and ldmatrix reads it without bank conflicts.
+// The cache is [page][KV head][tile][K, V][8 dimensions at a time][16 positions][8], so a run of tiles is one TMA
+// bulk copy and ldmatrix reads it without bank conflicts.
 #pragma once
 
 #include "abi/layout.h"
@@ -10,8 +10,8 @@
 
 namespace mpkc {
 
-// Op: kHeadDim, kKvHeads, kGqaRatio (query heads a KV head), kWindow (positions that a query sees; 0 for all),
-//     kRotaryDims, kInterleaved, kCap, kSlopes. The cache is operand 0.
+// KvCacheSettings in mpkc/ops/attention.py describes the settings of Op. A window of 0 means that a query sees all
+// earlier positions.
 template <class Op>
 struct KvCache {
   static constexpr int kDim = Op::kHeadDim, kPaddedDim = round_up(kDim, 16), kSteps = kPaddedDim / 16;
@@ -20,12 +20,12 @@ struct KvCache {
 
   static constexpr int kTilePositions = 16, kKvPageTiles = kKvPagePositions / kTilePositions;
   static constexpr int kKeyBytes = kTilePositions * kPaddedDim * 2, kTileBytes = 2 * kKeyBytes;
-  static_assert(kTileBytes <= kPageBytes, "a head may have 256 dimensions at most");
-  // A span is the tiles that share a page of the ring.
-  static constexpr int kSpanTiles = kTileBytes * 4 <= kPageBytes ? 4 : kTileBytes * 2 <= kPageBytes ? 2 : 1;
+  static_assert(kTileBytes <= kStageBytes, "a head may have 256 dimensions at max");
+  // A span is the tiles that share a stage of the ring.
+  static constexpr int kSpanTiles = kTileBytes * 4 <= kStageBytes ? 4 : kTileBytes * 2 <= kStageBytes ? 2 : 1;
   static constexpr int kSpanPositions = kSpanTiles * kTilePositions;
 
-  static MPKC_DEVICE int first_seen_from(int position) { return Op::kWindow ? most(position - Op::kWindow + 1, 0) : 0; }
+  static MPKC_DEVICE int first_seen_from(int position) { return Op::kWindow ? max(position - Op::kWindow + 1, 0) : 0; }
 
   static MPKC_DEVICE int page_of(const Launch& launch, int slot, int position) {
     return load_int(launch.page_table + slot * launch.pages_per_slot + position / kKvPagePositions);
@@ -49,15 +49,15 @@ struct KvCache {
     for (int position = first - first % kSpanPositions; position < end; position += kSpanPositions) {
       if (position <= first || position % kKvPagePositions == 0) {
         page = next_page;
-        next_page = page_of(launch, slot, least(position + kKvPagePositions, end - 1));
+        next_page = page_of(launch, slot, min(position + kKvPagePositions, end - 1));
       }
-      const int tiles = least(ceil_div(end - position, kTilePositions), +kSpanTiles);
+      const int tiles = min(ceil_div(end - position, kTilePositions), +kSpanTiles);
       if (!load(tile_at(task, page, kv_head, position), tiles * kTileBytes)) return false;
     }
     return true;
   }
 
-  // In powers of two.
+  // Scores are scaled by log2(e), so that the softmax can use exp2.
   static MPKC_DEVICE float score_of(float product, float slope, int distance) {
     const float score =
         Op::kSoftCap != 0 ? tanhf(product * Op::kScale) * (Op::kSoftCap * kLog2E) : product * (Op::kScale * kLog2E);
@@ -67,7 +67,7 @@ struct KvCache {
     return Op::kHasSlopes ? operand<float>(task, Op::kSlopes)[head] * kLog2E : 0;
   }
 
-  // The dimension that RoPE mixes into this one.
+  // Returns the dimension that RoPE mixes into this one.
   static MPKC_DEVICE int partner_of(int dim) {
     constexpr int kHalf = Op::kRotaryDims / 2;
     return dim >= Op::kRotaryDims ? dim : Op::kInterleaved ? dim ^ 1 : dim < kHalf ? dim + kHalf : dim - kHalf;

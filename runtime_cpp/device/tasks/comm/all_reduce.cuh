@@ -5,17 +5,17 @@
 #pragma once
 
 #include "device/ranks.cuh"
-#include "device/tasks/common/wide.cuh"
+#include "device/tasks/common/pieces.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
 
-// Op: kRanks, kWidth, kInPanels. Operands: this rank's part, the inbox, the signals [tile][rank].
+// The signals are [tile][rank].
 template <class Op>
 struct AllReduce : LoadsNothing {
   static constexpr int kPartColumns = round_up(Op::kWidth, kPanelColumns);
 
-  static MPKC_DEVICE uint16_t* own_piece(const Task& task, int index, int row, int column) {
+  static MPKC_DEVICE uint16_t* local_piece(const Task& task, int index, int row, int column) {
     return operand(task, index) + activation_offset<Op::kInPanels>(row, column, Op::kWidth);
   }
   static MPKC_DEVICE uint16_t* inbox_piece(const Task& task, int rank, int row, int column) {
@@ -37,7 +37,7 @@ struct AllReduce : LoadsNothing {
     for (int first = self.thread; first < pieces; first += kBatch * kComputeThreads) {
       decltype(load(0, 0)) loaded[kBatch];
       MPKC_UNROLL
-      for (int i = 0; i < kBatch; ++i) loaded[i] = at(least(first + i * kComputeThreads, pieces - 1), load);
+      for (int i = 0; i < kBatch; ++i) loaded[i] = at(min(first + i * kComputeThreads, pieces - 1), load);
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (const int piece = first + i * kComputeThreads; piece < pieces)
@@ -51,23 +51,23 @@ template <class Op>
 struct Put : AllReduce<Op> {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const Launch& launch = self.launch;
-    const uint32_t own = launch.ranks.own;
+    const uint32_t this_rank = launch.ranks.own;
     self.await_inputs();
-    const auto load = [&](int row, int column) { return load_piece(Put::own_piece(task, Op::kPart, row, column)); };
+    const auto load = [&](int row, int column) { return load_piece(Put::local_piece(task, Op::kPart, row, column)); };
     Put::template for_each_batch<Op::kInPanels ? 8 : 1>(task, self, load, [&](int row, int column, Words4 piece) {
       // Each rank starts with another, so that they don't all store to the same one at once.
       MPKC_UNROLL
       for (int turn = 1; turn < Op::kRanks; ++turn)
-        store_piece(at_rank(launch, Put::inbox_piece(task, own, row, column), (own + turn) % Op::kRanks), piece);
+        store_piece(at_rank(launch, Put::inbox_piece(task, this_rank, row, column), (this_rank + turn) % Op::kRanks),
+                    piece);
     });
     self.sync();
-    if (self.thread < Op::kRanks && uint32_t(self.thread) != own && !self.has_halted())
+    if (self.thread < Op::kRanks && uint32_t(self.thread) != this_rank && !self.has_halted())
       signal_rank(launch, Put::signals_of(task, task.tile), self.thread, self.step);
   }
 };
 
-// Op: also Type, kAllTiles (their number, if it waits for all), kTensors, kVectors, formula().
-// Operands: also the output, what orders it after the put, and those of the formula.
+// The operand kSent only orders a task after the put.
 template <class Op>
 struct RankSum : AllReduce<Op> {
   using T = typename Op::Type;
@@ -75,7 +75,7 @@ struct RankSum : AllReduce<Op> {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     self.await_inputs();
     MPKC_NO_UNROLL
-    for (int i = self.thread; i < most(Op::kAllTiles, 1) * Op::kRanks; i += kComputeThreads) {
+    for (int i = self.thread; i < max(Op::kAllTiles, 1) * Op::kRanks; i += kComputeThreads) {
       const uint64_t* signals = RankSum::signals_of(task, Op::kAllTiles ? i / Op::kRanks : task.tile);
       wait_until(self.shared, [&] { return has_signalled(self.launch, signals, i % Op::kRanks, self.step); });
     }
@@ -84,8 +84,9 @@ struct RankSum : AllReduce<Op> {
       Loaded loaded = {EpiloguePieces<Op, Op::kInPanels>::of(task, row, column)};
       MPKC_UNROLL
       for (uint32_t rank = 0; rank < Op::kRanks; ++rank) {
-        loaded.parts[rank] = load_piece(rank == self.launch.ranks.own ? RankSum::own_piece(task, Op::kPart, row, column)
-                                                                      : RankSum::inbox_piece(task, rank, row, column));
+        loaded.parts[rank] =
+            load_piece(rank == self.launch.ranks.own ? RankSum::local_piece(task, Op::kPart, row, column)
+                                                     : RankSum::inbox_piece(task, rank, row, column));
       }
       return loaded;
     };
@@ -94,7 +95,7 @@ struct RankSum : AllReduce<Op> {
           float sums[8] = {};
           MPKC_UNROLL
           for (int i = 0; i < Op::kRanks * 8; ++i) sums[i % 8] += value_at<T>(loaded.parts[i / 8], i % 8);
-          store_piece(RankSum::own_piece(task, Op::kOutput, row, column),
+          store_piece(RankSum::local_piece(task, Op::kOutput, row, column),
                       narrow_piece<T>([&](int i) { return loaded.operands.apply(i, sums + i); }));
         });
   }

@@ -1,4 +1,4 @@
-// A hand-over without an event: the consumer reads its input until it has been written.
+// Polling is a dependency without an event: the consumer reads its input until it has been written.
 //
 // Until then a polled buffer holds 0xFFFF, a NaN that no conversion gives. Such a wait orders that data alone; see
 // passes/lower_events.py.
@@ -11,7 +11,7 @@ namespace mpkc {
 
 constexpr uint32_t kUnwritten = 0xFFFF;
 
-// For bits that are copied, rather than converted. That NaN loses its sign.
+// Bits that are copied, rather than converted, could equal that NaN. Here it loses its sign.
 MPKC_DEVICE uint32_t as_written(uint32_t pair) {
   return pair ^ (pair % 0x10000 == kUnwritten ? 0x8000u : 0) ^ (pair >> 16 == kUnwritten ? 0x80000000u : 0);
 }
@@ -33,7 +33,7 @@ MPKC_DEVICE void load_when_written(Compute& self, Load load) {
   }
 }
 
-// Makes the polled buffers unwritten again, while the step's token is chosen. Op: kTasks.
+// Makes the polled buffers unwritten again, while the step's token is chosen.
 template <class Op>
 struct Rearm : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {

@@ -25,7 +25,7 @@ struct View {
 
   MPKC_DEVICE auto operator[](int at) const {
     if constexpr (kHalf) {
-      return ptx::widen(T{}, ptx::in_global(data)[at]);
+      return ptx::to_float(T{}, ptx::in_global(data)[at]);
     } else {
       return ptx::in_global(data)[at];
     }
@@ -34,7 +34,7 @@ struct View {
   template <class Value>
   MPKC_DEVICE void store(int at, Value value) const {
     if constexpr (kHalf) {
-      ptx::in_global(data)[at] = ptx::narrow(T{}, value);
+      ptx::in_global(data)[at] = ptx::from_float(T{}, value);
     } else {
       ptx::in_global(data)[at] = T(value);
     }
@@ -64,8 +64,8 @@ template <class T, int kWidth>
 struct PanelRow {
   View<T> whole;
   int row;
-  MPKC_DEVICE float operator[](int at) const { return whole[wide_offset(row, at, kWidth)]; }
-  MPKC_DEVICE void store(int at, float value) const { whole.store(wide_offset(row, at, kWidth), value); }
+  MPKC_DEVICE float operator[](int at) const { return whole[panel_offset(row, at, kWidth)]; }
+  MPKC_DEVICE void store(int at, float value) const { whole.store(panel_offset(row, at, kWidth), value); }
 };
 
 // A store that waits until all loads of its batch are under way, which the compiler couldn't move past it.
@@ -120,7 +120,7 @@ struct Frame {
   MPKC_DEVICE int64_t nonzero(int64_t divisor) const {
     return __builtin_expect(divisor != 0, 1) ? divisor : (report(), 1);
   }
-  // For results, so that a caller who doesn't wait for the report can't take them for right.
+  // A result is poisoned, so that a caller who doesn't wait for the report can't take it for right.
   MPKC_DEVICE float poisoned(float value) const {
     return ptx::load_relaxed(reinterpret_cast<const uint32_t*>(&self.launch.signals->bad_value)) ? NAN : value;
   }
@@ -141,7 +141,7 @@ MPKC_DEVICE void store_in_batches(Make make, Wanted wanted) {
   for (int first = 0; first < kCount; first += kBatch) {
     decltype(make(0)) pending[kBatch];
     MPKC_UNROLL
-    for (int i = 0; i < kBatch; ++i) pending[i] = make(least(first + i, kCount - 1));
+    for (int i = 0; i < kBatch; ++i) pending[i] = make(min(first + i, kCount - 1));
     MPKC_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       if (first + i < kCount && wanted(first + i)) pending[i].commit();

@@ -5,7 +5,7 @@
 
 namespace mpkc {
 
-// Over every kStep-th term from `first` on. Several are loaded before the first is used.
+// Reduces every kStep-th term from `first` on. Several are loaded before the first is used.
 template <class Reduction, int kTerms, int kStep, class Term>
 MPKC_DEVICE Reduction reduce_some(int first, Term term) {
   Reduction reduction;
@@ -40,18 +40,18 @@ struct Lanes {
 
   template <class Reduction, int kTerms, class Term>
   MPKC_DEVICE auto reduce(Term term) const {
-    Reduction own = reduce_some<Reduction, kTerms, kLanes>(lane(), term);
+    Reduction partial = reduce_some<Reduction, kTerms, kLanes>(lane(), term);
     MPKC_UNROLL
-    for (int mask = least(kLanes, 32) / 2; mask; mask /= 2) own.merge(exchanged(own, mask));
+    for (int mask = min(kLanes, 32) / 2; mask; mask /= 2) partial.merge(exchanged(partial, mask));
     if constexpr (kLanes > 32) {
       self.sync();
-      if (self.lane == 0) *self.scratch<Reduction>(self.warp) = own;
+      if (self.lane == 0) *self.scratch<Reduction>(self.warp) = partial;
       self.sync();
-      own = *self.scratch<Reduction>(0);
+      partial = *self.scratch<Reduction>(0);
       MPKC_UNROLL
-      for (int warp = 1; warp < kComputeWarps; ++warp) own.merge(*self.scratch<Reduction>(warp));
+      for (int warp = 1; warp < kComputeWarps; ++warp) partial.merge(*self.scratch<Reduction>(warp));
     }
-    return own.result();
+    return partial.result();
   }
 
   template <int kCount, class Target, class Place, class Value>
@@ -77,8 +77,8 @@ struct Lanes {
   }
 };
 
-// Op: kLanes, kItems, kSteps, compute(frame, lanes, item). Operands: output, then the expression's sources.
-// With kSteps a task takes all items of some rows of the step. Otherwise its columns are its items.
+// Op has the generated function compute(frame, lanes, item). With kSteps a task takes all items of some tokens of the
+// step. Otherwise its columns are its items.
 template <class Op>
 struct Generated : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -87,9 +87,9 @@ struct Generated : LoadsNothing {
     MPKC_NO_UNROLL
     for (int first = Op::kLanes > 32 ? 0 : self.warp * (32 / Op::kLanes); first < items;
          first += kComputeThreads / Op::kLanes) {
-      const int own = first + self.lane / Op::kLanes, item = least(own, items - 1);
+      const int wanted = first + self.lane / Op::kLanes, item = min(wanted, items - 1);
       const Frame frame = {task, self, Op::kSteps ? int(task.row) + item / Op::kItems : 0};
-      Op::compute(frame, Lanes<Op::kLanes>{self, own == item}, Op::kSteps ? item % Op::kItems : task.column + item);
+      Op::compute(frame, Lanes<Op::kLanes>{self, wanted == item}, Op::kSteps ? item % Op::kItems : task.column + item);
     }
   }
 };

@@ -1,4 +1,4 @@
-// DecodeAttention with generated queries, keys, values and scores, and so with any mask or bias.
+// Attention with generated queries, keys, values and scores, and so with any mask or bias.
 //
 // A unit is 16 queries and Op::kChunk columns of the values. Warps take tiles of 16 keys in turn, each with its own
 // running softmax, and are merged in a fixed order. Operands go straight to registers, as in matmul.cuh.
@@ -8,8 +8,8 @@
 
 namespace mpkc {
 
-// Op: Type, kQueries, kKeys, kHeadDim, kWidth, kChunk, kZeroIfMasked, kZeroIfNan, query(), key(), value(), score(),
-//     hidden(), store(). A task's columns are its units.
+// Op has the generated functions query(), key(), value(), score(), hidden() and store(). A task's columns are its
+// units.
 template <class Op>
 struct MaskedAttention : LoadsNothing {
   using T = typename Op::Type;
@@ -40,16 +40,16 @@ struct MaskedAttention : LoadsNothing {
   struct Unit {
     Frame frame;
     int batch, query, column;
-    MPKC_DEVICE int query_at(int offset) const { return least(query + offset, Op::kQueries - 1); }
+    MPKC_DEVICE int query_at(int offset) const { return min(query + offset, Op::kQueries - 1); }
   };
-  static MPKC_DEVICE int key_at(int tile, int offset) { return least(tile * 16 + offset, Op::kKeys - 1); }
+  static MPKC_DEVICE int key_at(int tile, int offset) { return min(tile * 16 + offset, Op::kKeys - 1); }
 
   // A lane has parts of two queries, 8 apart. Column n of output[half][j] is that of the values' piece n, element j.
   struct Softmax {
     float top[2] = {-INFINITY, -INFINITY}, sum[2] = {}, output[kHalves][8][4] = {};
   };
 
-  // As the two accumulators of a tile hold them: by half of the keys, then by query, then by key.
+  // Scores are ordered as the two accumulators of a tile hold them: by half of the keys, then by query, then by key.
   static MPKC_DEVICE int query_of(const Compute& self, int score) { return self.lane / 4 + score % 4 / 2 * 8; }
   static MPKC_DEVICE int key_of(const Compute& self, int score) {
     return score / 4 * 8 + self.lane % 4 * 2 + score % 2;
@@ -123,7 +123,8 @@ struct MaskedAttention : LoadsNothing {
     for (int row = 0; row < 2; ++row) {
       top[row] = warp_max<4>(top[row]);
       keep[row] = weight_of(softmax.top[row], top[row]);
-      softmax.top[row] = top[row], softmax.sum[row] *= keep[row];
+      softmax.top[row] = top[row];
+      softmax.sum[row] *= keep[row];
     }
     MPKC_UNROLL
     for (int i = 0; i < 8; ++i) softmax.sum[i % 4 / 2] += scores[i] = weight_of(scores[i], top[i % 4 / 2]);
@@ -131,7 +132,10 @@ struct MaskedAttention : LoadsNothing {
     MPKC_UNROLL
     for (int i = 0; i < 8 * kHalves; ++i) {
       float (&output)[4] = softmax.output[i / 8][i % 8];
-      output[0] *= keep[0], output[1] *= keep[0], output[2] *= keep[1], output[3] *= keep[1];
+      output[0] *= keep[0];
+      output[1] *= keep[0];
+      output[2] *= keep[1];
+      output[3] *= keep[1];
       const auto pair = [&](int key) {
         return bits_at(values[i / 8][key], i % 8) | bits_at(values[i / 8][key + 1], i % 8) << 16;
       };
@@ -139,7 +143,7 @@ struct MaskedAttention : LoadsNothing {
     }
   }
 
-  // The difference comes first, because a mask may be the least float.
+  // The difference comes first, because a mask may be the lowest float.
   static MPKC_DEVICE float weight_of(float score, float top) {
     return ptx::exp2((score - (top == -INFINITY ? 0 : top)) * kLog2E);
   }
@@ -151,7 +155,10 @@ struct MaskedAttention : LoadsNothing {
       MPKC_UNROLL
       for (int i = 0; i < 16; ++i) mine[self.lane % 4 * 16 + i] = softmax.output[half][i % 8][row * 2 + i / 8];
       const float sum = warp_sum<4>(softmax.sum[row]);
-      if (self.lane % 4 == 0) mine[64] = softmax.top[row], mine[65] = sum;
+      if (self.lane % 4 == 0) {
+        mine[64] = softmax.top[row];
+        mine[65] = sum;
+      }
     }
   }
 
@@ -168,11 +175,12 @@ struct MaskedAttention : LoadsNothing {
           MPKC_UNROLL
           for (int warp = 0; warp < kWarps; ++warp) {
             const float weight = weight_of(partial(warp, 64), top);
-            sum += weight * partial(warp, 65), value += weight * partial(warp, column);
+            sum += weight * partial(warp, 65);
+            value += weight * partial(warp, column);
           }
           const bool zeroed = (Op::kZeroIfMasked && sum == 0) || (Op::kZeroIfNan && sum != sum);
           return Op::store(unit.frame, unit.batch, unit.query_at(row_of(turn)),
-                           least(first_column + column, Op::kValueDim - 1), zeroed ? 0 : value * ptx::reciprocal(sum));
+                           min(first_column + column, Op::kValueDim - 1), zeroed ? 0 : value * ptx::reciprocal(sum));
         },
         [&](int turn) { return unit.query + row_of(turn) < Op::kQueries && first_column + column < Op::kValueDim; });
   }

@@ -1,7 +1,7 @@
 // A batched matmul of two generated operands, with a generated epilogue.
 //
-// Operands go from global memory straight to registers. A lane loads 8 neighbouring elements along the depth, which
-// isn't the order in which mma takes them, but both operands are permuted alike. Op::kSplitK warps divide the depth of
+// Operands go from global memory straight to registers. A lane loads 8 neighbouring elements along K, which
+// isn't the order in which mma takes them, but both operands are permuted alike. Op::kSplitK warps divide K for
 // a unit, and add their sums in a fixed order.
 #pragma once
 
@@ -9,8 +9,8 @@
 
 namespace mpkc {
 
-// Op: Type, kRows, kColumns, kK, kBlockRows, kBlockColumns, kSplit, kExact, kSteps, left(), right(), store().
-// A task's columns are its units. With kSteps, the rows are the step's, and its columns are those of the output.
+// Op has the generated functions left(), right() and store(). A task's columns are its units. With kSteps, M is the
+// step's tokens, and a task's columns are those of the output.
 template <class Op>
 struct Matmul : LoadsNothing {
   static constexpr int kHeight = Op::kBlockM, kWidth = Op::kBlockN, kOutputs = kHeight * kWidth;
@@ -47,12 +47,12 @@ struct Matmul : LoadsNothing {
     const Compute& self;
     int batch, row, column, rows;
 
-    MPKC_DEVICE int row_at(int offset) const { return least(row + offset, rows - 1); }
-    MPKC_DEVICE int column_at(int offset) const { return least(column + offset, Op::kN - 1); }
+    MPKC_DEVICE int row_at(int offset) const { return min(row + offset, rows - 1); }
+    MPKC_DEVICE int column_at(int offset) const { return min(column + offset, Op::kN - 1); }
     MPKC_DEVICE Frame frame(int offset) const { return {task, self, row_at(offset)}; }
   };
 
-  // Leaves [kHeight][kWidth] sums in the warp's scratch.
+  // This leaves [kHeight][kWidth] sums in the warp's scratch.
   static MPKC_DEVICE void multiply(Compute& self, const Unit& unit) {
     constexpr int kPieces = ceil_div(Op::kK, 8), kTurns = ceil_div(kPieces, 4 * Op::kSplitK);
     constexpr int kBatch = ceil_div(kTurns, ceil_div(kTurns, 4));
@@ -63,14 +63,15 @@ struct Matmul : LoadsNothing {
       Words4 left[kBatch][kHeight / 8], right[kBatch][kWidth / 8];
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const int own = ((turn + i) * Op::kSplitK + self.warp % Op::kSplitK) * 4 + self.lane % 4;
-        const bool inside = kPieces % (4 * Op::kSplitK * kBatch) == 0 || own < kPieces;
+        const int k_index = ((turn + i) * Op::kSplitK + self.warp % Op::kSplitK) * 4 + self.lane % 4;
+        const bool inside = kPieces % (4 * Op::kSplitK * kBatch) == 0 || k_index < kPieces;
         MPKC_UNROLL
         for (int m = 0; m < kHeight / 8; ++m)
-          left[i][m] = inside ? Op::left(frame, unit.batch, unit.row_at(m * 8 + self.lane / 4), own) : Words4{};
+          left[i][m] = inside ? Op::left(frame, unit.batch, unit.row_at(m * 8 + self.lane / 4), k_index) : Words4{};
         MPKC_UNROLL
         for (int n = 0; n < kWidth / 8; ++n)
-          right[i][n] = inside ? Op::right(frame, unit.batch, unit.column_at(n * 8 + self.lane / 4), own) : Words4{};
+          right[i][n] =
+              inside ? Op::right(frame, unit.batch, unit.column_at(n * 8 + self.lane / 4), k_index) : Words4{};
       }
       ptx::sync_warp();
       MPKC_UNROLL
@@ -87,7 +88,7 @@ struct Matmul : LoadsNothing {
     }
   }
 
-  // Leaves [lane][kOutputs] sums there.
+  // This leaves [lane][kOutputs] sums in the warp's scratch.
   static MPKC_DEVICE void multiply_exactly(Compute& self, const Unit& unit) {
     constexpr int kTurns = ceil_div(Op::kK, kUnitThreads), kBatch = ceil_div(kTurns, ceil_div(kTurns, 8));
     float sums[kOutputs] = {};
@@ -96,14 +97,14 @@ struct Matmul : LoadsNothing {
       float left[kBatch][kHeight], right[kBatch][kWidth];
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const int own = (turn + i) * kUnitThreads + self.thread % kUnitThreads;
-        const bool inside = Op::kK % (kUnitThreads * kBatch) == 0 || own < Op::kK;
+        const int k_index = (turn + i) * kUnitThreads + self.thread % kUnitThreads;
+        const bool inside = Op::kK % (kUnitThreads * kBatch) == 0 || k_index < Op::kK;
         MPKC_UNROLL
         for (int m = 0; m < kHeight; ++m)
-          left[i][m] = inside ? Op::left(unit.frame(m), unit.batch, unit.row_at(m), own) : 0;
+          left[i][m] = inside ? Op::left(unit.frame(m), unit.batch, unit.row_at(m), k_index) : 0;
         MPKC_UNROLL
         for (int n = 0; n < kWidth; ++n)
-          right[i][n] = inside ? Op::right(unit.frame(0), unit.batch, unit.column_at(n), own) : 0;
+          right[i][n] = inside ? Op::right(unit.frame(0), unit.batch, unit.column_at(n), k_index) : 0;
       }
       MPKC_UNROLL
       for (int i = 0; i < kBatch * kOutputs; ++i)
@@ -123,10 +124,10 @@ struct Matmul : LoadsNothing {
           MPKC_UNROLL
           for (int part = 0; part < Op::kSplitK; ++part) {
             const float* sums = self.scratch<float>(self.warp - self.warp % Op::kSplitK + part);
-            float own = Op::kExact ? 0 : sums[m * kStride + n];
+            float partial = Op::kExact ? 0 : sums[m * kStride + n];
             MPKC_UNROLL
-            for (int lane = 0; lane < (Op::kExact ? 32 : 0); ++lane) own += sums[lane * kStride + item];
-            product += own;
+            for (int lane = 0; lane < (Op::kExact ? 32 : 0); ++lane) partial += sums[lane * kStride + item];
+            product += partial;
           }
           return Op::store(unit.frame(m), unit.batch, unit.row_at(m), unit.column_at(n), product);
         },

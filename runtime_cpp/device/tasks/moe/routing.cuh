@@ -1,14 +1,15 @@
-// Chooses a row's experts from the router's logits, and weighs them.
+// The MoE router chooses a token's experts from the router's logits, and weighs them.
 #pragma once
 
-#include "device/tasks/common/wide.cuh"
+#include "device/tasks/common/pieces.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
 
-// By one warp, whose lanes take the experts in turn. Whatever the logits hold, it chooses kChosen different experts.
-// Op: Type, kExperts, kChosen, kSigmoid (or else softmax), kRenormalised, kBiased (a bias on the scores counts for the
-//     choice alone), kFloatLogits.
+// One warp routes a token, and its lanes take the experts in turn. Whatever the logits hold, it chooses kChosen
+// different experts.
+// RouterSettings in mpkc/ops/routing.py describes the settings of Op. With kBiased, a bias on the scores counts for the
+// choice alone.
 template <class Op>
 class RowChoice {
  public:
@@ -18,12 +19,12 @@ class RowChoice {
   MPKC_DEVICE void load(const void* logits, bool in_panels, int row, int lane) {
     MPKC_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      const int expert = least(i * 32 + lane, Op::kExperts - 1), place = row * row_stride(Op::kExperts) + expert;
+      const int expert = min(i * 32 + lane, Op::kExperts - 1), place = row * row_stride(Op::kExperts) + expert;
       if constexpr (Op::kFloatLogits) {
         values_[i] = load_float(static_cast<const float*>(logits) + place);
       } else {
-        const uint64_t at = in_panels ? wide_offset(row, expert, Op::kExperts) : place;
-        values_[i] = ptx::widen(typename Op::Type{}, ptx::load(static_cast<const uint16_t*>(logits) + at));
+        const uint64_t at = in_panels ? panel_offset(row, expert, Op::kExperts) : place;
+        values_[i] = ptx::to_float(typename Op::Type{}, ptx::load(static_cast<const uint16_t*>(logits) + at));
       }
     }
   }
@@ -31,7 +32,7 @@ class RowChoice {
   // Among equals the lower expert wins. NaN wins over all, and so reaches the result.
   MPKC_DEVICE void choose(const float* bias, int lane) {
     if (Op::kBiased) score(lane);
-    uint32_t ranks[kWords];  // the best has the least
+    uint32_t ranks[kWords];  // the best has the lowest
     MPKC_UNROLL
     for (int i = 0; i < kWords; ++i) {
       const float key = values_[i] + (Op::kBiased && exists(i, lane) ? load_float(bias + i * 32 + lane) : 0);
@@ -42,7 +43,10 @@ class RowChoice {
       uint32_t rank = ranks[0], expert = lane;
       MPKC_UNROLL
       for (int i = 1; i < kWords; ++i) {
-        if (ranks[i] < rank) rank = ranks[i], expert = i * 32 + lane;
+        if (ranks[i] < rank) {
+          rank = ranks[i];
+          expert = i * 32 + lane;
+        }
       }
       expert = ptx::reduce_min(rank == ptx::reduce_min(rank) ? expert : kNone);
       MPKC_UNROLL
@@ -103,8 +107,7 @@ class RowChoice {
   float values_[kWords];  // logits, and then scores
 };
 
-// Stores each row's experts and then their weights, as float32. A narrow step's expert tasks do without it.
-// Op: as for RowChoice, with kInPanels. Operands: logits, output, bias.
+// Stores each row's experts and then their weights, as float32. A decode step's MoE tasks do without it.
 template <class Op>
 struct Route : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -114,7 +117,8 @@ struct Route : LoadsNothing {
       choice.load(task.operands[Op::kRouterLogits], Op::kInPanels, row, self.lane);
       choice.choose(operand<float>(task, Op::kRouterBias), self.lane);
       choice.weigh(self.lane, [&](int slot, int expert, float weight) {
-        route[slot] = expert, route[Op::kChosen + slot] = weight;
+        route[slot] = expert;
+        route[Op::kChosen + slot] = weight;
       });
     });
   }

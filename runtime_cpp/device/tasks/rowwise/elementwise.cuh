@@ -1,7 +1,7 @@
 // Tasks that treat each element alone: a generated formula, and the copies from and to the caller's tensors.
 #pragma once
 
-#include "device/tasks/common/formula.cuh"
+#include "device/tasks/common/epilogue.cuh"
 #include "device/tasks/generic/frame.cuh"
 
 namespace mpkc {
@@ -15,7 +15,6 @@ MPKC_DEVICE void for_each_element(const Task& task, Compute& self, Visit visit) 
   }
 }
 
-// Op: Type, kWidth, kTensors, kVectors, formula(). Operands: output, then those of the formula.
 template <class Op>
 struct Elementwise : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -23,7 +22,7 @@ struct Elementwise : LoadsNothing {
       EpilogueOperands<Op> operands;
       operands.load(task, row, column);
       operand(task, Op::kOutput)[row * row_stride(Op::kWidth) + column] =
-          ptx::narrow(typename Op::Type{}, operands.apply(nullptr));
+          ptx::from_float(typename Op::Type{}, operands.apply(nullptr));
     });
   }
 };
@@ -32,7 +31,6 @@ MPKC_DEVICE uint64_t port_index(const Compute& self, int row, int column, int wi
   return (uint64_t(self.step) * self.launch.graphs[self.launch.graph].rows + row) * width + column;
 }
 
-// Op: Type, kWidth, kPort, kFloat. Operands: output.
 template <class Op>
 struct Input : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -44,7 +42,6 @@ struct Input : LoadsNothing {
   }
 };
 
-// Op: Type, kWidth, kPort, kFloat. Operands: input.
 template <class Op>
 struct Output : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {

@@ -2,15 +2,14 @@
 #pragma once
 
 #include "device/formats/matrix.cuh"
+#include "device/tasks/common/pieces.cuh"
 #include "device/tasks/common/polling.cuh"
 #include "device/tasks/common/segments.cuh"
-#include "device/tasks/common/wide.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
 
-// By kThreads threads. Each takes what a lane has of a unit: pairs of columns, 8 columns apart.
-// Op: kWidth, kPacked. Operands: table, output.
+// kThreads threads copy a row. Each takes what a lane has of a unit: pairs of columns, 8 columns apart.
 template <class Op, bool kInPanels, int kThreads>
 MPKC_DEVICE void embed_row(const Task& task, const Compute& self, int row, int token) {
   using Table = WeightMatrix<Op::kWeightFormat, Op::kWidth>;

@@ -1,13 +1,12 @@
 // LayerNorm or RMSNorm of one row, where no linear task can absorb it.
 #pragma once
 
-#include "device/tasks/common/formula.cuh"
+#include "device/tasks/common/epilogue.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
 
-// Op: Type, kWidth, kCentered, kEpsilon, kTensors, kVectors, formula() of the normalised value.
-// Operands: input, output, then those of the formula.
+// The epilogue gets the normalised value as its product.
 template <class Op>
 struct Norm : LoadsNothing {
   using T = typename Op::Type;
@@ -16,9 +15,9 @@ struct Norm : LoadsNothing {
     self.await_inputs();
     if (int(task.row) >= self.rows()) return;
     const int offset = task.row * row_stride(Op::kWidth);
-    const auto input = [&](int column) { return ptx::widen(T{}, operand(task, Op::kInput)[offset + column]); };
+    const auto input = [&](int column) { return ptx::to_float(T{}, operand(task, Op::kInput)[offset + column]); };
 
-    // Two passes: the mean of squares minus the squared mean would cancel when the mean is large.
+    // The row takes two passes, because the mean of squares minus the squared mean would cancel when the mean is large.
     const float mean = Op::kCentered ? mean_of(self, 0, input) : 0;
     const float variance =
         mean_of(self, 1, [&](int column) { return (input(column) - mean) * (input(column) - mean); });
@@ -27,7 +26,7 @@ struct Norm : LoadsNothing {
       EpilogueOperands<Op> operands;
       operands.load(task, task.row, column);
       const float normalised = (input(column) - mean) * scale;
-      operand(task, Op::kOutput)[offset + column] = ptx::narrow(T{}, operands.apply(&normalised));
+      operand(task, Op::kOutput)[offset + column] = ptx::from_float(T{}, operands.apply(&normalised));
     }
   }
 

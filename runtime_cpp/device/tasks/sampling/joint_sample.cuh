@@ -9,7 +9,6 @@
 
 namespace mpkc {
 
-// Op and operands: as for Sample, with kRanks.
 template <class Op>
 struct JointSample : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -25,8 +24,8 @@ struct JointSample : LoadsNothing {
   }
 
  private:
-  // Completes the row's logits, if it has any. In a narrow step it also gives the best of all ranks.
-  static MPKC_DEVICE Candidate collect(Compute& self, int output, float* logits, Candidate own) {
+  // Completes the row's logits, if it has any. In a decode step it also gives the best of all ranks.
+  static MPKC_DEVICE Candidate collect(Compute& self, int output, float* logits, Candidate best) {
     const Launch& launch = self.launch;
     const Exchange::Offers& offers = launch.ranks.exchange->offers[output];
     if (self.thread < Op::kRanks)
@@ -40,10 +39,10 @@ struct JointSample : LoadsNothing {
     }
     if (self.lane > 0 && self.lane < Op::kRanks && !launch.ranks.alone) {
       const Words2 key = ptx::load(reinterpret_cast<const Words2*>(offers.best + self.lane));
-      own.key = uint64_t(key.y) << 32 | ~(~key.x + first_token_of(launch, self.lane));
+      best.key = uint64_t(key.y) << 32 | ~(~key.x + first_token_of(launch, self.lane));
     }
-    own.keep_best_of_warp();
-    return own;
+    best.keep_best_of_warp();
+    return best;
   }
 };
 

@@ -1,9 +1,9 @@
-// One row of logits in global memory, worked on by all compute threads: the best token, a draw, the log-softmax.
+// One row of logits in global memory, worked on by all compute threads: the best token, a sample, the log-softmax.
 //
 // Every sum that decides a token is of integers, so no order of the threads changes a result.
 #pragma once
 
-#include "device/tasks/sampling/draw.cuh"
+#include "device/tasks/sampling/sampler.cuh"
 
 namespace mpkc {
 
@@ -29,8 +29,9 @@ class Logits {
 
   // Applies the temperature, then top-k, then top-p to what is left; tokens that tie with the last one kept stay too.
   // No logit below `floor` can stay.
-  MPKC_DEVICE int draw(float top, float floor, const Sampling& sampling, int position) {
-    top_ = top, slope_ = fminf(kLog2E / sampling.temperature, 1e30f);
+  MPKC_DEVICE int sample(float top, float floor, const Sampling& sampling, int position) {
+    top_ = top;
+    slope_ = fminf(kLog2E / sampling.temperature, 1e30f);
     if (floor > -INFINITY) {
       last_rank_ = rank_of(floor);
       self_.sync();
@@ -40,12 +41,12 @@ class Logits {
     }
     MPKC_NO_UNROLL
     for (int by_mass = 0; by_mass < 2; ++by_mass) {
-      if (by_mass ? sampling.top_p < 1 : Draw::has_top_k(sampling, count_)) cut(by_mass, sampling);
+      if (by_mass ? sampling.top_p < 1 : Sampler::has_top_k(sampling, count_)) cut(by_mass, sampling);
     }
-    const Draw draw(sampling, position);
+    const Sampler sampler(sampling, position);
     Candidate best;
     for_each([&](float logit, int token) {
-      if (rank_of(logit) <= last_rank_) best.keep_best(draw.candidate(logit, token));
+      if (rank_of(logit) <= last_rank_) best.keep_best(sampler.candidate(logit, token));
     });
     return best_of_block(best).token();
   }
@@ -61,16 +62,16 @@ class Logits {
   };
   static_assert(sizeof(Work) <= kComputeWarps * kWarpScratchBytes);
 
-  // Rises with the distance from the best logit, as finely as a float does. Distances above 65,534 all tie.
+  // A rank rises with the distance from the best logit, as finely as a float does. Distances above 65,534 all tie.
   MPKC_DEVICE uint32_t rank_of(float logit) const {
     return ptx::bits_of(fminf(top_ - logit + 1, 65535.0f)) - ptx::bits_of(1.0f);
   }
 
-  // Over the tokens that are still in question, and perhaps others.
+  // Visits the tokens that are still in question, and perhaps others.
   template <class Visit>
   MPKC_DEVICE void for_each(Visit visit) const {
     // The row's unaligned ends come singly, as listed tokens do.
-    const int front = least<int>(-reinterpret_cast<uintptr_t>(row_) / 4 % 4, count_), quads = (count_ - front) / 4;
+    const int front = min<int>(-reinterpret_cast<uintptr_t>(row_) / 4 % 4, count_), quads = (count_ - front) / 4;
     MPKC_NO_UNROLL
     for (int i = self_.thread; i < (listed_ ? listed_ : count_ - 4 * quads); i += kComputeThreads) {
       const int token = listed_ ? work_.list[i].y : i < front ? i : i + 4 * quads;
@@ -82,7 +83,7 @@ class Logits {
       Words4 loaded[kBatch];
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i)
-        loaded[i] = load_piece(row_ + front + 4 * least(first + i * kComputeThreads, quads - 1));
+        loaded[i] = load_piece(row_ + front + 4 * min(first + i * kComputeThreads, quads - 1));
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (first + i * kComputeThreads >= quads) break;
@@ -113,17 +114,21 @@ class Logits {
 
       const auto amount_in = [&](int bin) { return uint64_t(work_.high[bin]) << 32 | work_.low[bin]; };
       const int first = self_.thread * kBinsAThread;
-      uint64_t own = 0, total;
-      for (int bin = first; bin < first + kBinsAThread; ++bin) own += amount_in(bin);
-      uint64_t above = sum_below(own, total);
-      if (by_mass && shift == kRankBits - 11) goal = most<uint64_t>(double(total) * sampling.top_p, 1);
+      uint64_t amount = 0, total;
+      for (int bin = first; bin < first + kBinsAThread; ++bin) amount += amount_in(bin);
+      uint64_t above = sum_below(amount, total);
+      if (by_mass && shift == kRankBits - 11) goal = max<uint64_t>(double(total) * sampling.top_p, 1);
       for (int bin = first; bin < first + kBinsAThread && above < goal; above += amount_in(bin++)) {
-        if (above + amount_in(bin) >= goal) work_.bin = bin, work_.above = above;
+        if (above + amount_in(bin) >= goal) {
+          work_.bin = bin;
+          work_.above = above;
+        }
       }
       if (self_.thread == 0) work_.listed = 0;
       self_.sync();
-      start += work_.bin << shift, goal -= work_.above;
-      last_rank_ = least(last_rank_, start + (1u << shift) - 1);
+      start += work_.bin << shift;
+      goal -= work_.above;
+      last_rank_ = min(last_rank_, start + (1u << shift) - 1);
       if (!listed_ && shift == kRankBits - 11) make_list();
     }
   }
@@ -139,7 +144,7 @@ class Logits {
     if (work_.listed <= kListed) listed_ = work_.listed;
   }
 
-  // Over the threads below this one.
+  // Sums over the threads below this one.
   MPKC_DEVICE uint64_t sum_below(uint64_t value, uint64_t& total) {
     ptx::sync_warp();
     uint64_t below = running_sum(value, self_.lane);
@@ -148,7 +153,8 @@ class Logits {
     self_.sync();
     total = 0;
     for (int warp = 0; warp < kComputeWarps; ++warp) {
-      total += work_.of_warp[warp], below += warp < self_.warp ? work_.of_warp[warp] : 0;
+      total += work_.of_warp[warp];
+      below += warp < self_.warp ? work_.of_warp[warp] : 0;
     }
     return below - value;
   }

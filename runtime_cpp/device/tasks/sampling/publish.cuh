@@ -5,14 +5,14 @@
 
 namespace mpkc {
 
-// Op: Type, kWidth, kInPanels, kFloat. Operands: logits, then one Candidate a row. A task's rows are those of the head.
+// The output is one Candidate a row. A task's rows are those of the head.
 template <class Op>
 struct Publish : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     self.await_inputs();
     const StepPlan& plan = self.shared.plan;
     MPKC_NO_UNROLL
-    for (int output = task.row; output < least<int>(task.row + task.rows, plan.outputs); ++output) {
+    for (int output = task.row; output < min<int>(task.row + task.rows, plan.outputs); ++output) {
       const Segment* segment = segment_of_output(plan, output);
       if (!segment) continue;
       const int within = output - segment->output;

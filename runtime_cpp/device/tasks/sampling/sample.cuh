@@ -1,16 +1,15 @@
 // The last tasks of a decoder's step: each checks rows of logits, and chooses their tokens for the planner.
 #pragma once
 
+#include "device/tasks/common/pieces.cuh"
 #include "device/tasks/common/segments.cuh"
-#include "device/tasks/common/wide.cuh"
 #include "device/tasks/sampling/logits.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
 
-// Op: kTiles, kWorkers, kDraws (the head is a linear, whose tiles may draw). Operands: the candidates of a narrow
-// step's head, which spare a pass over the logits. A step has a task for each row, or for each worker if those are
-// fewer.
+// In a decode step the head's tiles have left candidates, which spare a pass over the logits. A step has a task for
+// each row of the head, or for each worker if those are fewer.
 template <class Op>
 struct Sample : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -31,10 +30,10 @@ struct Sample : LoadsNothing {
 
       const int within = output - segment.output, position = segment.position + segment.rows - segment.outputs + within;
       float* const row = segment.logits + int64_t(within) * self.launch.vocabulary;
-      const bool wide = task.rows > kMaxRows;
-      Candidate best = complete(self, output, row, wide ? Candidate{} : best_of_tiles(task, self, output));
+      const bool is_prefill = task.rows > kMaxRows;
+      Candidate best = complete(self, output, row, is_prefill ? Candidate{} : best_of_tiles(task, self, output));
       Logits logits(self, row, self.launch.vocabulary);
-      if (wide) best = logits.best();
+      if (is_prefill) best = logits.best();
       Choice& choice = self.launch.serving->choices[segment.slot];
       if (!best.finite() || best.token() >= uint32_t(self.launch.vocabulary)) {
         if (self.thread == 0) ptx::atomic_max(&choice.not_finite, ~uint64_t(position));
@@ -42,14 +41,17 @@ struct Sample : LoadsNothing {
         logits.to_log_probabilities(best.logit());
       } else if (purpose == Purpose::kTokens) {
         int32_t token = best.token();
-        if (Op::kTilesSample && !wide && Draw::is_by_tiles(self.launch, segment)) {
+        if (Op::kTilesSample && !is_prefill && Sampler::is_by_tiles(self.launch, segment)) {
           token = best_of_tiles(task, self, output, Op::kTiles).token();
         } else if (temperature > 0) {
-          const float floor = wide ? -INFINITY : floor_of(task, self, output, sampling.top_k);
-          token = logits.draw(best.logit(), floor, sampling, position);
+          const float floor = is_prefill ? -INFINITY : floor_of(task, self, output, sampling.top_k);
+          token = logits.sample(best.logit(), floor, sampling, position);
         }
         const bool stops = ptx::ballot(token == stop_token);
-        if (self.thread == 0) choice.token = token, choice.stops = stops;
+        if (self.thread == 0) {
+          choice.token = token;
+          choice.stops = stops;
+        }
       }
     });
     if (!waited) self.await_inputs();
@@ -59,7 +61,7 @@ struct Sample : LoadsNothing {
   static MPKC_DEVICE void for_each_output(const Task& task, const Compute& self, Visit visit) {
     const StepPlan& plan = self.shared.plan;
     MPKC_NO_UNROLL
-    for (int output = task.tile; output < plan.outputs; output += least<int>(task.rows, Op::kWorkers)) {
+    for (int output = task.tile; output < plan.outputs; output += min<int>(task.rows, Op::kWorkers)) {
       if (const Segment* segment = segment_of_output(plan, output)) visit(output, *segment);
     }
   }
@@ -68,7 +70,7 @@ struct Sample : LoadsNothing {
     Candidate best;
     MPKC_UNROLL
     for (int tile = 0; tile < Op::kTiles; tile += 32)
-      best.keep_best(candidate_at(task, row, first + least(tile + self.lane, Op::kTiles - 1)));
+      best.keep_best(candidate_at(task, row, first + min(tile + self.lane, Op::kTiles - 1)));
     best.keep_best_of_warp();
     return best;
   }
@@ -79,7 +81,7 @@ struct Sample : LoadsNothing {
     return {uint64_t(words.y) << 32 | words.x};
   }
 
-  // The greatest logit that the best of `top_k` tiles reach, so that at least as many tokens do.
+  // Returns the greatest logit that the best of `top_k` tiles reach, so that at least as many tokens do.
   static MPKC_DEVICE float floor_of(const Task& task, Compute& self, int row, int top_k) {
     if (top_k <= 0 || top_k > Op::kTiles) return -INFINITY;
     uint32_t keys[ceil_div(Op::kTiles, 32)], floor = 0;

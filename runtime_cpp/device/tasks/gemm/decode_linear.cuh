@@ -1,14 +1,13 @@
-// output = formula(norm(input) W^T, ...) for 1 to 16 rows.
+// A decode linear computes output = epilogue(norm(input) W^T, ...) for 1 to 16 tokens.
 #pragma once
 
-#include "device/tasks/gemm/narrow_pass.cuh"
-#include "device/tasks/sampling/draw.cuh"
+#include "device/tasks/gemm/decode_pass.cuh"
+#include "device/tasks/sampling/sampler.cuh"
 
 namespace mpkc {
 
-// Op and operands: as for DecodePass, with kFixed (the rows are the task's own, not the step's), kFloat (the output is
-// float32), kArgmax and kTiles.
-// With kArgmax the output is Candidates [row][best, drawn][tile], and logits are stored only where a row asks.
+// DecodeLinearSettings in mpkc/ops/linear.py describes the settings of Op. With kArgmax the output is Candidates
+// [token][best, sampled][tile], and logits are stored only where a request asks for them.
 template <class Op>
 struct DecodeLinear {
   using Pass = DecodePass<Op>;
@@ -26,8 +25,8 @@ struct DecodeLinear {
                      : Op::kFixed ? task.rows
                                   : self.rows(),
               groups = Weights::template groups_of<Op::kProducts>(task);
-    const float gain_bound = Pass::bound_gains(task, self);
-    // A step's buffers have all kRows. Loading them spares registers; see ArchTraits::kSkipsLoads.
+    const float norm_bound = Pass::bound_norm_weights(task, self);
+    // A step's buffers have all kM rows. Loading them spares registers; see ArchTraits::kSkipsLoads.
     const auto is_live = [&](int row) { return (!ArchTraits::kSkipsLoads && !Op::kFixed) || row < rows; };
     Candidate best[kItems];
     float squares[Op::kM] = {};
@@ -35,10 +34,14 @@ struct DecodeLinear {
     MPKC_NO_UNROLL
     for (int group = 0; group < groups; group += Pass::kGroups) {
       const int column = task.column + group * kGroupRows / Op::kProducts;
-      const int outputs = least<int>(task.column + task.columns - column, +kPassOutputs);
+      const int outputs = min<int>(task.column + task.columns - column, +kPassOutputs);
       typename Pass::Operands operands[kItems] = {};
-      Pass::run(task, self, first_row(task), rows, is_live, groups - group, group == 0, gain_bound, squares, [&] {
-        group == 0 ? self.await_inputs() : self.sync();
+      Pass::run(task, self, first_row(task), rows, is_live, groups - group, group == 0, norm_bound, squares, [&] {
+        if (group == 0) {
+          self.await_inputs();
+        } else {
+          self.sync();
+        }
         Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
           operands[i].template load<Op::kPolls>(task, first_row(task) + row, column + at);
         });
@@ -53,7 +56,7 @@ struct DecodeLinear {
         } else if constexpr (Op::kFloatOutput) {
           operand<float>(task, Op::kOutput)[place] = value;
         } else {
-          ptx::store_polled(operand(task, Op::kOutput) + place, ptx::narrow(typename Op::Type{}, value));
+          ptx::store_polled(operand(task, Op::kOutput) + place, ptx::from_float(typename Op::Type{}, value));
         }
       });
     }
@@ -73,26 +76,26 @@ struct DecodeLinear {
       winner.keep_best_of_warp();
       Candidate* const to = operand<Candidate>(task, Op::kOutput) + row * row_stride(2 * Op::kTiles) + task.tile;
       if (self.lane == 0) *to = winner;
-      if (const Segment& segment = self.shared.plan.segments[row]; Draw::is_by_tiles(self.launch, segment)) {
-        const Candidate drawn = draw_in_tile(task, self, segment);
-        if (self.lane == 0) to[Op::kTiles] = drawn;
+      if (const Segment& segment = self.shared.plan.segments[row]; Sampler::is_by_tiles(self.launch, segment)) {
+        const Candidate sampled = sample_in_tile(task, self, segment);
+        if (self.lane == 0) to[Op::kTiles] = sampled;
       }
     }
   }
 
-  // By a warp, from the logits that this task has stored.
-  static MPKC_DEVICE Candidate draw_in_tile(const Task& task, Compute& self, const Segment& segment) {
+  // One warp samples a token from the logits that this task has stored.
+  static MPKC_DEVICE Candidate sample_in_tile(const Task& task, Compute& self, const Segment& segment) {
     constexpr int kBatch = 8;
-    const Draw draw(self.launch.serving->sampling[segment.slot], segment.position);
+    const Sampler sampler(self.launch.serving->sampling[segment.slot], segment.position);
     const int last = task.column + task.columns - 1;
     Candidate best;
     MPKC_NO_UNROLL
     for (int first = task.column + self.lane; first <= last; first += 32 * kBatch) {
       float logits[kBatch];
       MPKC_UNROLL
-      for (int i = 0; i < kBatch; ++i) logits[i] = load_float(segment.logits + least(first + 32 * i, last));
+      for (int i = 0; i < kBatch; ++i) logits[i] = load_float(segment.logits + min(first + 32 * i, last));
       MPKC_UNROLL
-      for (int i = 0; i < kBatch; ++i) best.keep_best(draw.candidate(logits[i], least(first + 32 * i, last)));
+      for (int i = 0; i < kBatch; ++i) best.keep_best(sampler.candidate(logits[i], min(first + 32 * i, last)));
     }
     ptx::sync_warp();
     best.keep_best_of_warp();

@@ -1,4 +1,4 @@
-// How expert tasks learn a step's work, and divide it.
+// How MoE tasks learn a step's work, and divide it.
 //
 // Every worker has one of a layer's gate/up tasks. It lists the step's batches in its worker's shared memory, where the
 // loader and the layer's down task find them. All workers make the same list, so none has to be told its share.
@@ -8,7 +8,7 @@
 
 namespace mpkc {
 
-// By the warp that has listed them, once the loader has left the last layer's list.
+// The warp that has listed the batches calls this, once the loader has left the last layer's list.
 MPKC_DEVICE void publish_batches(const Task& task, Compute& self, uint32_t count) {
   ptx::sync_warp();
   if (self.lane == 0) {
@@ -36,7 +36,7 @@ MPKC_DEVICE void for_each_share(const Routing& routing, uint32_t tile, Visit vis
     const Routing::Batch batch = routing.batches[index];
     const int start = (Op::kStatic ? batch.expert : index) * kUnits;
     if (start >= end) return;
-    const int from = most(first - start, 0), to = least(end - start, +kUnits);
+    const int from = max(first - start, 0), to = min(end - start, +kUnits);
     if (from < to && !visit(batch, from, to)) return;
   }
 }

@@ -1,5 +1,5 @@
-// A draw is the token whose weight divided by exponential noise is greatest. The noise is a hash of the token's number,
-// so any threads may try any tokens, in any order.
+// The sampler takes the token whose weight divided by exponential noise is greatest. The noise is a hash of the token's
+// number, so any threads may try any tokens, in any order.
 #pragma once
 
 #include "abi/serving.h"
@@ -7,9 +7,9 @@
 
 namespace mpkc {
 
-class Draw {
+class Sampler {
  public:
-  MPKC_DEVICE Draw(const Sampling& sampling, int position)
+  MPKC_DEVICE Sampler(const Sampling& sampling, int position)
       : stream_(mix(mix(sampling.seed) + position)),
         // Only their ratio counts, and neither overflows a score.
         logit_scale_(fminf(kLog2E / sampling.temperature, 1)),
@@ -18,12 +18,12 @@ class Draw {
   static MPKC_DEVICE bool has_top_k(const Sampling& sampling, int vocabulary) {
     return sampling.top_k > 0 && sampling.top_k < vocabulary;
   }
-  // Whether it is over all tokens, so that the tiles of a narrow step's head can each try their own.
+  // Says whether sampling is over all tokens, so that the tiles of a decode step's head can each try their own.
   static MPKC_DEVICE bool is_by_tiles(const Launch& launch, const Segment& segment) {
     if (!segment.logits || launch.ranks.count > 1) return false;
-    const Sampling& own = launch.serving->sampling[segment.slot];
-    return own.purpose == Purpose::kTokens && own.temperature > 0 && own.top_p >= 1 &&
-           !has_top_k(own, launch.vocabulary);
+    const Sampling& sampling = launch.serving->sampling[segment.slot];
+    return sampling.purpose == Purpose::kTokens && sampling.temperature > 0 && sampling.top_p >= 1 &&
+           !has_top_k(sampling, launch.vocabulary);
   }
 
   MPKC_DEVICE Candidate candidate(float logit, int token) const {
@@ -36,11 +36,14 @@ class Draw {
 
  private:
   static MPKC_DEVICE uint32_t mix(uint32_t x) {
-    x = (x ^ x >> 16) * 0x85EBCA6Bu, x = (x ^ x >> 13) * 0xC2B2AE35u;
+    x = (x ^ x >> 16) * 0x85EBCA6Bu;
+    x = (x ^ x >> 13) * 0xC2B2AE35u;
     return x ^ x >> 16;
   }
   static MPKC_DEVICE uint64_t mix(uint64_t x) {
-    x += 0x9E3779B97F4A7C15ull, x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull, x = (x ^ x >> 27) * 0x94D049BB133111EBull;
+    x += 0x9E3779B97F4A7C15ull;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBull;
     return x ^ x >> 31;
   }
 

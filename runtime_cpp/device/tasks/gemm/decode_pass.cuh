@@ -1,114 +1,113 @@
-// Multiplies 1 to 16 rows by up to Op::kGroups groups of weight rows, on tensor cores. Linears and experts work in such
-// passes.
+// The GEMM of a decode step: M is 1 to 16 tokens, and a pass multiplies them by up to Op::kGroups groups of weight rows
+// on tensor cores. Linears and MoE tasks work in such passes.
 //
-// A page is one group of 8 weight rows by a chunk of 1024 columns, and each warp takes 128 of those columns.
-// Within a pass:
-//   a round moves up to 8 pages from the ring to registers. The first round comes before the event, which
-//     takes those reads off the critical path and frees the pages for the loader;
-//   a stage copies the warp's own columns of the input to its scratch, 16 (row, chunk) slots at most, so no
-//     block barrier precedes the matmul and any depth fits;
-//   at the end the warps' partial sums are added in a fixed order, and the formula is applied.
+// A stage of the ring holds one group of 8 weight rows by a chunk of 1024 columns. Each warp takes 128 of those
+// columns, so the warps split K. Within a pass:
+//   a round moves up to 8 stages from the ring to registers. The first round comes before the event, which
+//     takes those reads off the critical path and frees the stages for the loader;
+//   each warp copies its own columns of the input to its scratch, 16 (token, chunk) slots at most at a time, so no
+//     block barrier precedes the matmul and any K fits;
+//   at the end the warps' partial sums are added in a fixed order, and the epilogue is applied.
 #pragma once
 
 #include <type_traits>
 
 #include "device/formats/matrix.cuh"
-#include "device/tasks/common/formula.cuh"
+#include "device/tasks/common/epilogue.cuh"
 #include "device/tasks/common/polling.cuh"
 #include "device/tasks/gemm/moments.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
 
-// Op: Type, kM (a power of two), kK, kWidth, kGroups, kProducts (weight rows an output: 2 when gated),
-//     kBorrowed, kPacked, kPolls, kNorm (RMS), kLayerNorm, kEpsilon, kTensors, kVectors, formula().
-// Operands: weights, input, output, gain, then those of the formula, a second borrowed matrix, a LayerNorm's bias.
+// DecodePassSettings in mpkc/ops/linear.py describes the settings of Op.
 template <class Op>
 struct DecodePass {
   using T = typename Op::Type;
   using Operands = EpilogueOperands<Op>;
   using Weights = WeightMatrix<Op::kWeightFormat, Op::kK>;
-  static constexpr int kRoundPages = ArchTraits::kDecodeRoundStages;
-  // Where they don't hold a round and a stage at once, the weights wait in the ring.
-  static constexpr bool kStagesFirst = Op::kM > ArchTraits::kMaxMWithWeightsHeld;
-  static constexpr int kM = Op::kM, kGroups = Op::kGroups < kRoundPages ? Op::kGroups : kRoundPages;
+  static constexpr int kRoundStages = ArchTraits::kDecodeRoundStages;
+  // Where the registers don't hold a round and the input at once, the weights wait in the ring.
+  static constexpr bool kCopiesInputFirst = Op::kM > ArchTraits::kMaxMWithWeightsHeld;
+  static constexpr int kM = Op::kM, kGroups = Op::kGroups < kRoundStages ? Op::kGroups : kRoundStages;
 
   static constexpr int kBlocks = Weights::kBlocks, kChunks = Weights::kChunks;
 
   static constexpr int kSlotBytes = kUnitBlocks * kBlockColumns * 2 + 16;
-  static constexpr int kSlotsOfOneRow = Op::kLayerNorm ? 4 : Op::kNorm ? 8 : 16;  // gains take registers too
-  static constexpr int kMostSlots = kM == 1 ? kSlotsOfOneRow : kM <= 8 ? ArchTraits::kDecodeInputSlots : 16;
-  static constexpr int kStageChunks = kChunks < kMostSlots / kM ? kChunks : kMostSlots / kM;
+  static constexpr int kSlotsOfOneToken = Op::kLayerNorm ? 4 : Op::kNorm ? 8 : 16;  // norm weights take registers too
+  static constexpr int kMaxSlots = kM == 1 ? kSlotsOfOneToken : kM <= 8 ? ArchTraits::kDecodeInputSlots : 16;
+  static constexpr int kInputChunks = kChunks < kMaxSlots / kM ? kChunks : kMaxSlots / kM;
   static constexpr int kRoundChunks = [] {
-    int chunks = kStageChunks < kRoundPages / kGroups ? kStageChunks : kRoundPages / kGroups;
-    while (kStageChunks < kChunks && kStageChunks % chunks) --chunks;
+    int chunks = kInputChunks < kRoundStages / kGroups ? kInputChunks : kRoundStages / kGroups;
+    while (kInputChunks < kChunks && kInputChunks % chunks) --chunks;
     return chunks;
   }();
-  // Independent accumulators for each group, so that one mma needn't wait for the last.
+  // Each group has independent accumulators, so that one mma needn't wait for the last.
   static constexpr int kChains = Op::kGroups == 1 ? 4 : Op::kGroups < 4 ? 2 : 1;
 
   static constexpr int kPassOutputs = kGroups * kGroupRows / Op::kProducts;
   static constexpr int kItems = ceil_div(kM * kPassOutputs, kComputeThreads);
   static constexpr int kSquaresColumn = kGroups * kGroupRows, kPartialStride = kSquaresColumn + 4;
   // When the whole input fits beside the partial sums, later passes reuse it. Otherwise they overwrite it.
-  static constexpr int kStageBytes = kStageChunks * kM * kSlotBytes, kPartialBytes = kM * kPartialStride * 4;
-  static constexpr bool kStagedOnce = kStageChunks == kChunks && kStageBytes + kPartialBytes <= kWarpScratchBytes;
-  static constexpr int kPartialOffset = kStagedOnce ? kStageBytes / 4 : 0;
-  static_assert(kStageBytes <= kWarpScratchBytes && kPartialBytes <= kWarpScratchBytes,
+  static constexpr int kInputBytes = kInputChunks * kM * kSlotBytes, kPartialBytes = kM * kPartialStride * 4;
+  static constexpr bool kCopiesInputOnce = kInputChunks == kChunks && kInputBytes + kPartialBytes <= kWarpScratchBytes;
+  static constexpr int kPartialOffset = kCopiesInputOnce ? kInputBytes / 4 : 0;
+  static_assert(kInputBytes <= kWarpScratchBytes && kPartialBytes <= kWarpScratchBytes,
                 "a pass must fit a warp's registers and scratch");
 
-  // Input times gain is rounded before 1/rms is known, and could overflow fp16. So there the warp's gains are
-  // divided by this power of two above them all, and its partial sums are multiplied by it.
-  static constexpr bool kBoundsGains = Op::kNorm && std::is_same_v<T, Fp16>;
-  static MPKC_DEVICE float bound_gains(const Task& task, Compute& self) {
-    if constexpr (!kBoundsGains) return 1;
+  // Input times norm weight is rounded before 1/rms is known, and could overflow fp16. So there the warp's norm weights
+  // are divided by this power of two above them all, and its partial sums are multiplied by it.
+  static constexpr bool kBoundsNormWeights = Op::kNorm && std::is_same_v<T, Fp16>;
+  static MPKC_DEVICE float bound_norm_weights(const Task& task, Compute& self) {
+    if constexpr (!kBoundsNormWeights) return 1;
     float top = 0x1p-14f;
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const Words2 gain = load_columns(operand(task, Op::kNormWeight), self, chunk);
-      top = fmaxf(top, fmaxf(fabsf(low_half<T>(gain.x)), fabsf(high_half<T>(gain.x))));
-      top = fmaxf(top, fmaxf(fabsf(low_half<T>(gain.y)), fabsf(high_half<T>(gain.y))));
+      const Words2 norm_weight = load_columns(operand(task, Op::kNormWeight), self, chunk);
+      top = fmaxf(top, fmaxf(fabsf(low_half<T>(norm_weight.x)), fabsf(high_half<T>(norm_weight.x))));
+      top = fmaxf(top, fmaxf(fabsf(low_half<T>(norm_weight.y)), fabsf(high_half<T>(norm_weight.y))));
     }
     return ptx::float_of((ptx::bits_of(warp_max(top)) + 0x7FFFFF) & 0x7F800000);
   }
 
-  // Leaves the partial sums in scratch. It calls `begin` before it touches the input or scratch; in a later pass that
-  // must wait until the last one's sums have been read. Only the rows that are live are loaded.
+  // A pass leaves the partial sums in scratch. It calls `begin` before it touches the input or scratch; in a later pass
+  // that must wait until the last one's sums have been read. Only the rows that are live are loaded.
   template <class IsLive, class Begin>
   static MPKC_DEVICE void run(const Task& task, Compute& self, int first_row, int rows, IsLive is_live, int groups,
-                              bool is_first, float gain_bound, float (&squares)[kM], Begin begin) {
-    const bool stages = is_first || !kStagedOnce;
+                              bool is_first, float norm_bound, float (&squares)[kM], Begin begin) {
+    const bool copies_input = is_first || !kCopiesInputOnce;
     float sums[kGroups][kChains][4] = {};
-    if (stages) {
+    if (copies_input) {
       MPKC_UNROLL
       for (int row = 0; row < kM; ++row) squares[row] = 0;
     }
     MPKC_NO_UNROLL
     for (int chunk = 0; chunk < kChunks; chunk += kRoundChunks) {
       self.spare_registers();
-      const bool new_stage = stages && chunk % kStageChunks == 0;
-      Words2 gains[kStageChunks] = {}, biases[kStageChunks] = {};
+      const bool copies_now = copies_input && chunk % kInputChunks == 0;
+      Words2 norm_weights[kInputChunks] = {}, biases[kInputChunks] = {};
       Words4 weights[kRoundChunks][kGroups][kUnitBlocks];
-      if ((Op::kNorm || Op::kLayerNorm) && new_stage) load_vector(operand(task, Op::kNormWeight), self, chunk, gains);
-      if (Op::kLayerNorm && new_stage) load_vector(operand(task, Op::kNormBias), self, chunk, biases);
-      if (!kStagesFirst) take_weights(self, chunk, groups, weights);
+      if ((Op::kNorm || Op::kLayerNorm) && copies_now)
+        load_vector(operand(task, Op::kNormWeight), self, chunk, norm_weights);
+      if (Op::kLayerNorm && copies_now) load_vector(operand(task, Op::kNormBias), self, chunk, biases);
+      if (!kCopiesInputFirst) take_weights(self, chunk, groups, weights);
       if (chunk == 0) begin();
-      if (new_stage) {
-        stage(operand(task, Op::kInput) + first_row * row_stride(Op::kK), self, rows, is_live, chunk, is_first, gains,
-              biases, ptx::reciprocal(gain_bound), squares);
+      if (copies_now) {
+        copy_input(operand(task, Op::kInput) + first_row * row_stride(Op::kK), self, rows, is_live, chunk, is_first,
+                   norm_weights, biases, ptx::reciprocal(norm_bound), squares);
       }
-      if (kStagesFirst) take_weights(self, chunk, groups, weights);
+      if (kCopiesInputFirst) take_weights(self, chunk, groups, weights);
       multiply(self, chunk, weights, sums);
     }
     self.spare_registers();
-    share_partials(self, rows, sums, gain_bound, stages, squares);
+    share_partials(self, rows, sums, norm_bound, copies_input, squares);
     self.sync();
   }
 
   static MPKC_DEVICE void share_partials(Compute& self, int rows, const float (&sums)[kGroups][kChains][4],
-                                         float gain_bound, bool staged, const float (&squares)[kM]) {
+                                         float norm_bound, bool copied_input, const float (&squares)[kM]) {
     float* partials = self.scratch<float>(self.warp) + kPartialOffset;
-    ptx::sync_warp();  // they may replace the staged input
-    if (Op::kNorm && staged) {
+    ptx::sync_warp();  // they may replace the copy of the input
+    if (Op::kNorm && copied_input) {
       MPKC_UNROLL
       for (int row = 0; row < kM; ++row) {
         const float total = warp_sum(squares[row]);
@@ -123,7 +122,7 @@ struct DecodePass {
         float sum = sums[g][0][i];
         MPKC_UNROLL
         for (int chain = 1; chain < kChains; ++chain) sum += sums[g][chain][i];
-        if (kBoundsGains) sum *= gain_bound;
+        if (kBoundsNormWeights) sum *= norm_bound;
         if (row < rows) partials[row * kPartialStride + g * kGroupRows + self.lane % 4 * 2 + i % 2] = sum;
       }
     }
@@ -139,7 +138,7 @@ struct DecodePass {
     }
   }
 
-  // Over the warps, for one weight row of the pass.
+  // Adds the partial sums of all warps for one token and one weight row of the pass.
   static MPKC_DEVICE float total(Compute& self, int row, int column) {
     const auto of = [&](int warp) { return self.scratch<float>(warp)[kPartialOffset + row * kPartialStride + column]; };
     return ((of(0) + of(1)) + (of(2) + of(3))) + ((of(4) + of(5)) + (of(6) + of(7)));
@@ -162,11 +161,11 @@ struct DecodePass {
     return kChunks % kRoundChunks == 0 || first + offset < kChunks;
   }
 
-  // The thread's four columns of a chunk, with zeros past the depth: padding may hold anything.
+  // Returns the thread's four columns of a chunk. Those past K are zeros, because padding may hold anything.
   template <bool kPolls = false>
   static MPKC_DEVICE Words2 load_columns(const uint16_t* row, Compute& self, int chunk) {
     const int column = chunk * kChunkColumns + self.thread * 4;
-    const bool is_past = Op::kK % (kChunkColumns * kStageChunks) != 0 && column >= Op::kK;
+    const bool is_past = Op::kK % (kChunkColumns * kInputChunks) != 0 && column >= Op::kK;
     if (ArchTraits::kSkipsLoads && is_past) return {0, 0};
     const Words2* from = reinterpret_cast<const Words2*>(row + (is_past ? 0 : column));
     Words2 words = kPolls ? ptx::load_polled(from) : ptx::load(from);
@@ -178,9 +177,9 @@ struct DecodePass {
     return words;
   }
 
-  static MPKC_DEVICE void load_vector(const uint16_t* vector, Compute& self, int first, Words2 (&words)[kStageChunks]) {
+  static MPKC_DEVICE void load_vector(const uint16_t* vector, Compute& self, int first, Words2 (&words)[kInputChunks]) {
     MPKC_UNROLL
-    for (int c = 0; c < kStageChunks; ++c) words[c] = load_columns(vector, self, first + c);
+    for (int c = 0; c < kInputChunks; ++c) words[c] = load_columns(vector, self, first + c);
   }
 
   static MPKC_DEVICE void take_weights(Compute& self, int first, int groups,
@@ -190,9 +189,9 @@ struct DecodePass {
       MPKC_UNROLL
       for (int g = 0; g < kGroups; ++g) {
         if (has_chunk(first, c) && (g == 0 || g < groups)) {
-          const Page page = self.take_page();
-          Weights::decode_chunk(self, page, first + c, weights[c][g]);
-          self.release_pages(page);
+          const RingStage stage = self.take_stage();
+          Weights::decode_chunk(self, stage, first + c, weights[c][g]);
+          self.release_stages(stage);
         } else {
           MPKC_UNROLL
           for (int b = 0; b < kUnitBlocks; ++b) weights[c][g][b] = {};
@@ -201,19 +200,22 @@ struct DecodePass {
     }
   }
 
-  static MPKC_DEVICE uint32_t apply_gain(uint32_t pair, uint32_t gain, float gain_scale, float& squares) {
+  static MPKC_DEVICE uint32_t apply_norm_weight(uint32_t pair, uint32_t norm_weight, float norm_scale, float& squares) {
     float low = low_half<T>(pair), high = high_half<T>(pair);
     squares += low * low + high * high;
-    if (kBoundsGains) low *= gain_scale, high *= gain_scale;
-    return ptx::narrow_pair(T{}, low * low_half<T>(gain), high * high_half<T>(gain));
+    if (kBoundsNormWeights) {
+      low *= norm_scale;
+      high *= norm_scale;
+    }
+    return ptx::from_float_pair(T{}, low * low_half<T>(norm_weight), high * high_half<T>(norm_weight));
   }
 
   template <int kFirst = 0, class IsLive>
-  static MPKC_DEVICE void stage(const uint16_t* input, Compute& self, int rows, IsLive is_live, int first,
-                                bool is_first_pass, const Words2 (&gains)[kStageChunks],
-                                const Words2 (&biases)[kStageChunks], float gain_scale, float (&squares)[kM]) {
-    constexpr int kStageSlots = kStageChunks * kM, kEnd = least(kFirst + ArchTraits::kDecodeInputSlots, kStageSlots);
-    Words2 slots[kStageSlots] = {};
+  static MPKC_DEVICE void copy_input(const uint16_t* input, Compute& self, int rows, IsLive is_live, int first,
+                                     bool is_first_pass, const Words2 (&norm_weights)[kInputChunks],
+                                     const Words2 (&biases)[kInputChunks], float norm_scale, float (&squares)[kM]) {
+    constexpr int kInputSlots = kInputChunks * kM, kEnd = min(kFirst + ArchTraits::kDecodeInputSlots, kInputSlots);
+    Words2 slots[kInputSlots] = {};
     load_when_written<Op::kPolls>(self, [&] {
       uint32_t top = 0;
       MPKC_UNROLL
@@ -227,24 +229,25 @@ struct DecodePass {
     });
     using Moments = RowMoments<T, kM, Op::kK>;
     if (Op::kLayerNorm && is_first_pass && first == 0 && kFirst == 0) Moments::measure(self, input, rows);
-    ptx::sync_warp();  // the last stage has been read
+    ptx::sync_warp();  // the last copy has been read
     MPKC_UNROLL
     for (int slot = kFirst; slot < kEnd; ++slot) {
       Words2 words = slots[slot];
       if constexpr (Op::kNorm) {
-        words.x = apply_gain(words.x, gains[slot / kM].x, gain_scale, squares[slot % kM]);
-        words.y = apply_gain(words.y, gains[slot / kM].y, gain_scale, squares[slot % kM]);
+        words.x = apply_norm_weight(words.x, norm_weights[slot / kM].x, norm_scale, squares[slot % kM]);
+        words.y = apply_norm_weight(words.y, norm_weights[slot / kM].y, norm_scale, squares[slot % kM]);
       }
       if constexpr (Op::kLayerNorm) {
         const Moments moments(self, slot % kM, Op::kEpsilon);
-        const Words2 gain = gains[slot / kM], bias = biases[slot / kM];
-        words = {moments.normalised(words.x, gain.x, bias.x), moments.normalised(words.y, gain.y, bias.y)};
+        const Words2 norm_weight = norm_weights[slot / kM], bias = biases[slot / kM];
+        words = {moments.normalised(words.x, norm_weight.x, bias.x),
+                 moments.normalised(words.y, norm_weight.y, bias.y)};
       }
       Weights::store_input(self.scratch<uint8_t>(self.warp) + slot * kSlotBytes, self.lane, words);
     }
     ptx::sync_warp();
-    if constexpr (kEnd < kStageSlots)
-      stage<kEnd>(input, self, rows, is_live, first, is_first_pass, gains, biases, gain_scale, squares);
+    if constexpr (kEnd < kInputSlots)
+      copy_input<kEnd>(input, self, rows, is_live, first, is_first_pass, norm_weights, biases, norm_scale, squares);
   }
 
   static MPKC_DEVICE void multiply(Compute& self, int first,
@@ -252,20 +255,21 @@ struct DecodePass {
                                    float (&sums)[kGroups][kChains][4]) {
     // Up to 8 rows, one ldmatrix holds a whole block's A fragments; rows past kM repeat earlier ones.
     constexpr int kLanesAcrossRows = kM > 8 ? 16 : 8;
-    const uint8_t* staged = self.scratch<uint8_t>(self.warp) +
-                            (first % kStageChunks * kM + self.lane % kM) * kSlotBytes +
-                            self.lane / kLanesAcrossRows * 16;
+    const uint8_t* input = self.scratch<uint8_t>(self.warp) +
+                           (first % kInputChunks * kM + self.lane % kM) * kSlotBytes +
+                           self.lane / kLanesAcrossRows * 16;
     MPKC_UNROLL
     for (int c = 0; c < kRoundChunks; ++c) {
       MPKC_UNROLL
       for (int b = 0; b < kUnitBlocks; ++b) {
         if (!has_chunk(first, c) || !Weights::has_block(self, first + c, b)) continue;
-        const uint8_t* block = staged + c * kM * kSlotBytes + b * kBlockColumns * 2;
+        const uint8_t* block = input + c * kM * kSlotBytes + b * kBlockColumns * 2;
         Words4 front = ptx::load_matrices(block), back;
         if constexpr (kM > 8) {
           back = ptx::load_matrices(block + 32);
         } else {
-          back = {front.z, 0, front.w, 0}, front = {front.x, 0, front.y, 0};
+          back = {front.z, 0, front.w, 0};
+          front = {front.x, 0, front.y, 0};
         }
         MPKC_UNROLL
         for (int g = 0; g < kGroups; ++g) {

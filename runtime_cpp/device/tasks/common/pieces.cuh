@@ -1,4 +1,4 @@
-// What the tasks of wide steps share. They move activations in pieces of 8 columns, and columns past an activation's
+// What the tasks of prefill steps share. They move activations in pieces of 8 columns, and columns past an activation's
 // width may hold anything.
 #pragma once
 
@@ -12,11 +12,11 @@ template <class Visit>
 MPKC_DEVICE void for_each_row(const Task& task, Compute& self, int used_rows, Visit visit) {
   self.await_inputs();
   MPKC_NO_UNROLL
-  for (int row = task.row + self.warp; row < least<int>(task.row + task.rows, used_rows); row += kComputeWarps)
+  for (int row = task.row + self.warp; row < min<int>(task.row + task.rows, used_rows); row += kComputeWarps)
     visit(row);
 }
 
-// Over a row, by one warp. Several loads are under way before the first is used.
+// One warp visits the pieces of a row. Several loads are under way before the first is used.
 template <int kWidth, class Load, class Use>
 MPKC_DEVICE void for_each_piece(const Compute& self, Load load, Use use) {
   constexpr int kTurns = ceil_div(kWidth, 256), kBatch = kTurns < 8 ? kTurns : 8;
@@ -24,7 +24,7 @@ MPKC_DEVICE void for_each_piece(const Compute& self, Load load, Use use) {
   for (int first = self.lane * 8; first < kWidth; first += kBatch * 256) {
     decltype(load(0)) loaded[kBatch];
     MPKC_UNROLL
-    for (int i = 0; i < kBatch; ++i) loaded[i] = load(least(first + i * 256, row_stride(kWidth) - 8));
+    for (int i = 0; i < kBatch; ++i) loaded[i] = load(min(first + i * 256, row_stride(kWidth) - 8));
     MPKC_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * 256 < kWidth) use(first + i * 256, loaded[i]);
@@ -32,30 +32,31 @@ MPKC_DEVICE void for_each_piece(const Compute& self, Load load, Use use) {
   }
 }
 
-// EpilogueOperands for a piece. Float32 activations always lie by rows, and a piece of one takes two loads.
+// This is EpilogueOperands for a whole piece. Float32 activations always lie by rows, and a piece of one takes two
+// loads.
 template <class Op, bool kInPanels = true>
 struct EpiloguePieces {
   static constexpr int kCount = Op::kTensors + Op::kVectors;
   Words4 pieces[kCount + 1][Op::kFloatOperands ? 2 : 1];
 
   static MPKC_DEVICE EpiloguePieces of(const Task& task, int row, int column) {
-    EpiloguePieces own = {};
+    EpiloguePieces loaded = {};
     MPKC_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if constexpr (Op::kFloatOperands != 0) {
         if (Op::kFloatOperands >> i & 1) {
           const float* from =
               operand<float>(task, Op::kEpilogueOperands + i) + (i < Op::kTensors ? row * row_stride(Op::kWidth) : 0);
-          own.pieces[i][0] = ptx::load(reinterpret_cast<const Words4*>(from + column));
-          own.pieces[i][1] = ptx::load(reinterpret_cast<const Words4*>(from + column + 4));
+          loaded.pieces[i][0] = ptx::load(reinterpret_cast<const Words4*>(from + column));
+          loaded.pieces[i][1] = ptx::load(reinterpret_cast<const Words4*>(from + column + 4));
           continue;
         }
       }
-      own.pieces[i][0] =
+      loaded.pieces[i][0] =
           load_piece(operand(task, Op::kEpilogueOperands + i) +
                      (i < Op::kTensors ? activation_offset<kInPanels>(row, column, Op::kWidth) : column));
     }
-    return own;
+    return loaded;
   }
 
   MPKC_DEVICE float apply(int index, const float* products) const {

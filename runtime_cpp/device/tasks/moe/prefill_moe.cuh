@@ -1,16 +1,15 @@
-// A mixture of experts for a wide step. A batch is up to a panel of the rows that chose one expert, and a unit of work
-// is one pass over a batch. The compute warps gather its rows while the loader streams its weights.
+// A mixture of experts (MoE) for a prefill step. A batch is up to a panel of the rows that chose one expert, and a unit
+// of work is one pass over a batch. The compute warps gather its rows while the loader streams its weights.
 //
-// Weights and slots are those of experts.cuh, and the router's result is that of a Route.
+// Weights and slots are those of decode_moe.cuh, and the router's result is that of a Route.
 #pragma once
 
-#include "device/tasks/gemm/wide_pass.cuh"
-#include "device/tasks/moe/expert_shares.cuh"
+#include "device/tasks/gemm/prefill_pass.cuh"
+#include "device/tasks/moe/batches.cuh"
 
 namespace mpkc {
 
-// What both operators do. An expert has kOutputs of them, and the input is kInputWidth wide.
-// Op: as for PrefillPass, with kExperts, kChosen, kSlotWidth, kTasks, kStatic.
+// Both operators work in these passes. An expert has kOutputs outputs, and the input is kInputWidth wide.
 template <class Op, int kOutputs, int kInputWidth, bool kReadsSlots>
 class ExpertPasses {
  public:
@@ -18,7 +17,7 @@ class ExpertPasses {
   static constexpr int kPassOutputs = Pass::kGroups * kGroupRows / Op::kProducts,
                        kPasses = ceil_div(kOutputs, kPassOutputs);
 
-  // A row of a batch.
+  // A member is a token of a batch.
   struct Member {
     uint16_t row, slot;
     float weight;
@@ -72,32 +71,37 @@ class ExpertPasses {
   }
 
  private:
-  // In the order of the step's rows. Returns their number.
+  // Lists a batch's members in the order of the step's tokens, and returns their number.
   static MPKC_DEVICE int find_members(const Task& task, Compute& self, Routing::Batch batch) {
-    Members& own = members(self);
+    Members& list = members(self);
     int found = -batch.rows;
     self.locate();
     MPKC_NO_UNROLL
     for (int first = 0; first < self.rows() && found < kPanelRows; first += kComputeThreads) {
       const int row = first + self.thread;
-      const float* route = route_of(task, least(row, self.rows() - 1));
+      const float* route = route_of(task, min(row, self.rows() - 1));
       Member member = {uint16_t(row), Op::kChosen, 0};
       MPKC_UNROLL
       for (int slot = 0; slot < Op::kChosen; ++slot) {
         const float expert = ptx::in_global(route)[slot], weight = ptx::in_global(route)[Op::kChosen + slot];
-        if (expert == batch.expert && row < self.rows()) member.slot = slot, member.weight = weight;
+        if (expert == batch.expert && row < self.rows()) {
+          member.slot = slot;
+          member.weight = weight;
+        }
       }
       const uint32_t votes = ptx::ballot(member.slot < Op::kChosen);
-      if (self.lane == 0) own.counts[self.warp] = ptx::count_bits(votes);
+      if (self.lane == 0) list.counts[self.warp] = ptx::count_bits(votes);
       self.sync();
       int place = found + ptx::count_bits(votes & ((1u << self.lane) - 1));
       MPKC_UNROLL
-      for (int warp = 0; warp < kComputeWarps; ++warp)
-        place += warp < self.warp ? own.counts[warp] : 0, found += own.counts[warp];
-      if (member.slot < Op::kChosen && place >= 0 && place < kPanelRows) own.of[place] = member;
+      for (int warp = 0; warp < kComputeWarps; ++warp) {
+        place += warp < self.warp ? list.counts[warp] : 0;
+        found += list.counts[warp];
+      }
+      if (member.slot < Op::kChosen && place >= 0 && place < kPanelRows) list.of[place] = member;
       self.sync();
     }
-    return least(found, +kPanelRows);
+    return min(found, +kPanelRows);
   }
 
   // A round's panels pass through registers into the warps' scratch. Where there are registers for it, they are
@@ -112,13 +116,13 @@ class ExpertPasses {
       uint16_t* const panels = self.scratch<uint16_t>(0);
       if (round) self.sync();
       for_each_piece(self, round, [&](int i, int row, int column) {
-        store_piece(panels + wide_offset(row, column % kUnitColumns, kUnitColumns),
+        store_piece(panels + panel_offset(row, column % kUnitColumns, kUnitColumns),
                     kFetchesAhead ? pieces_[i] : load(self, row, column));
       });
-      ptx::fence_proxy_async_shared();  // wgmma reads as bulk copies do
+      ptx::fence_proxy_async_shared();  // wgmma reads as TMA bulk copies do
       if constexpr (kFetchesAhead) fetch(self, round + 1);
       self.sync();
-      return {self.scratch<uint8_t>(0), self.scratch<uint8_t>(0) + kPageBytes};
+      return {self.scratch<uint8_t>(0), self.scratch<uint8_t>(0) + kStageBytes};
     }
     MPKC_DEVICE void release(Compute&, int) const {}
     // The sums pass through the same scratch.
@@ -141,7 +145,7 @@ class ExpertPasses {
     MPKC_DEVICE Words4 load(Compute& self, int row, int column) const {
       const Member& member = members(self).of[row];
       const int start = kReadsSlots ? member.slot * Op::kSlotWidth : 0;
-      return load_piece(operand(task_, Op::kInput) + wide_offset(member.row, start + column, kInputWidth));
+      return load_piece(operand(task_, Op::kInput) + panel_offset(member.row, start + column, kInputWidth));
     }
     MPKC_DEVICE void fetch(Compute& self, int round) {
       for_each_piece(self, round, [&](int i, int row, int column) { pieces_[i] = load(self, row, column); });
@@ -153,7 +157,6 @@ class ExpertPasses {
   };
 };
 
-// Op: as for ExpertPasses, with kWidth, kTensors, kVectors, formula(). Operands: as for DecodeMoeUp.
 template <class Op>
 struct PrefillMoeUp {
   using Passes = ExpertPasses<Op, Op::kSlotWidth, Op::kK, false>;
@@ -170,7 +173,7 @@ struct PrefillMoeUp {
     const auto finish = [&](typename Passes::Member member, int column, const float* products,
                             const Operands& operands) {
       store_piece(
-          operand(task, Op::kOutput) + wide_offset(member.row, member.slot * Op::kSlotWidth + column, Op::kWidth),
+          operand(task, Op::kOutput) + panel_offset(member.row, member.slot * Op::kSlotWidth + column, Op::kWidth),
           narrow_piece<typename Op::Type>(
               [&](int i) { return operands.apply(i, products + i * Op::kProducts) * member.weight; }));
     };
@@ -196,10 +199,10 @@ struct PrefillMoeUp {
       uint32_t count = 0;
       MPKC_NO_UNROLL
       for (int expert = self.lane; expert < round_up(Op::kExperts, 32); expert += 32) {
-        const uint32_t own = expert < Op::kExperts ? ceil_div(counts[expert], kPanelRows) : 0;
-        const uint32_t end = count + running_sum(own, self.lane);
-        for (uint32_t i = 0; i < own; ++i)
-          self.shared.routing.batches[end - own + i] = {uint16_t(expert), uint16_t(i * kPanelRows)};
+        const uint32_t batches = expert < Op::kExperts ? ceil_div(counts[expert], kPanelRows) : 0;
+        const uint32_t end = count + running_sum(batches, self.lane);
+        for (uint32_t i = 0; i < batches; ++i)
+          self.shared.routing.batches[end - batches + i] = {uint16_t(expert), uint16_t(i * kPanelRows)};
         count = ptx::shuffle(end, 31);
       }
       publish_batches(task, self, count);
@@ -209,8 +212,7 @@ struct PrefillMoeUp {
 };
 
 // A pass stores its rows' terms. The last pass to give a row one adds them all, in the order of their slots.
-// Op: as for PrefillMoeUp, with kHasBias.
-// Operands: as for DecodeMoeDown, and at the end the terms [row][slot][column] and their counts [row][pass].
+// The terms are [token][slot][column], and their counts are [token][pass].
 template <class Op>
 struct PrefillMoeDown {
   using T = typename Op::Type;
@@ -259,7 +261,7 @@ struct PrefillMoeDown {
       float sums[8] = {};
       MPKC_UNROLL
       for (int i = 0; i < Op::kChosen * 8; ++i) sums[i % 8] += value_at<T>(terms[i / 8], i % 8);
-      store_piece(operand(task, Op::kOutput) + wide_offset(row, column, Op::kWidth),
+      store_piece(operand(task, Op::kOutput) + panel_offset(row, column, Op::kWidth),
                   narrow_piece<T>([&](int i) { return operands.apply(i, sums + i); }));
     }
     self.sync();

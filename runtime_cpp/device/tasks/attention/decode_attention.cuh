@@ -1,20 +1,20 @@
-// Causal grouped-query attention for a narrow step, with Q/K norm, RoPE and the KV append.
+// Causal grouped-query attention (GQA) for a decode step, with Q/K norm, RoPE and the KV append.
 //
-// A task has up to Op::kHeads query heads of one KV head, which are the rows of operand A, and a share of the step's
-// contexts. Warps take tiles in turn, each with its own running softmax. Where tasks share a context, each stores its
-// partial result, and the last to do so merges them all, in a fixed order.
+// A task has up to Op::kHeads query heads of one KV head, which are the rows of operand A, and one split of the step's
+// contexts (split-KV). Warps take tiles in turn, each with its own running softmax. Where tasks share a context, each
+// stores its partial result, and the last to do so merges them all, in a fixed order.
 //
-// Rows of a narrow step belong to different requests, so the only key of this step that a row needs is its own.
+// The tokens of a decode step belong to different requests, so the only key of this step that a token needs is its own.
 #pragma once
 
-#include "device/tasks/attention/shares.cuh"
+#include "device/tasks/attention/split_kv.cuh"
 #include "device/tasks/common/polling.cuh"
 
 namespace mpkc {
 
-// Op: those of KvCache, and Type, kHeads, kShares, kLeastSpans, kScale, kNorm, kEpsilon, kPolls.
-// Operands: cache, input, output, rotary table [position][cos, signed sin][kRotaryDims], Q gain, K gain,
-//           partial results [heads' task][share + row][kHeads][kStride], their counts [heads' task][row], slopes.
+// DecodeAttentionSettings in mpkc/ops/attention.py describes the settings of Op. The rotary table is
+// [position][cos, signed sin][kRotaryDims]. The partial results are [heads' task][split + token][kHeads][kStride], and
+// their counts are [heads' task][token].
 template <class Op>
 struct DecodeAttention {
   using T = typename Op::Type;
@@ -22,7 +22,7 @@ struct DecodeAttention {
   static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kSteps = Cache::kSteps;
   static constexpr int kTilePositions = Cache::kTilePositions, kSpanTiles = Cache::kSpanTiles;
 
-  // The new vectors in block scratch: queries, key, value. A partial result has the same stride, with its maximum
+  // Block scratch holds the new queries, key and value. A partial result has the same stride, with its maximum
   // and sum in the padding.
   static constexpr int kKey = Op::kHeads, kValue = kKey + 1, kStride = kPaddedDim + 8;
   static constexpr int kVectorsAWarp = ceil_div(kValue + 1, kComputeWarps), kDimsALane = ceil_div(kPaddedDim, 32);
@@ -35,9 +35,9 @@ struct DecodeAttention {
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
     const StepPlan* plan = loader.await_plan();
     if (!plan) return;
-    const auto load = [&](const void* from, uint32_t bytes) { return loader.load_page(from, bytes); };
-    Share<Op> share(*plan, task.tile % Op::kKvSplits);
-    for (Part part = {}; share.next(part);) {
+    const auto load = [&](const void* from, uint32_t bytes) { return loader.load_stage(from, bytes); };
+    KvSplit<Op> split(*plan, task.tile % Op::kKvSplits);
+    for (Part part = {}; split.next(part);) {
       const int slot = plan->segments[part.row].slot;
       if (!Cache::load_spans(task, loader.launch, slot, kv_head_of(task), part.first, part.end, load)) return;
     }
@@ -45,9 +45,9 @@ struct DecodeAttention {
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int heads = Op::kGqaRatio % Op::kHeads == 0 ? Op::kHeads : task.columns / kDim;
-    Share<Op> share(self.shared.plan, task.tile % Op::kKvSplits);
+    KvSplit<Op> split(self.shared.plan, task.tile % Op::kKvSplits);
     bool waited = false;
-    for (Part part = {}; share.next(part); waited = true) {
+    for (Part part = {}; split.next(part); waited = true) {
       self.spare_registers();
       prepare_vectors(task, self, part, heads, waited);
       self.sync();
@@ -56,7 +56,7 @@ struct DecodeAttention {
       self.sync();
       self.spare_registers();
       merge_warps(task, self, part, heads);
-      if (part.first_share != part.last_share && is_last_to_store(task, self, part))
+      if (part.first_split != part.last_split && is_last_to_store(task, self, part))
         merge_parts(task, self, part, heads);
     }
     if (!waited) self.await_inputs();
@@ -74,18 +74,19 @@ struct DecodeAttention {
     const int position = row.position, page = Cache::page_of(self.launch, row.slot, position);
     const float* angles = operand<float>(task, Op::kRotaryTable) + uint64_t(position) * 2 * Op::kRotaryDims;
     float cosines[kDimsALane], sines[kDimsALane];
-    uint16_t gains[kVectorsAWarp][kDimsALane][2];
+    uint16_t norm_weights[kVectorsAWarp][kDimsALane][2];
     MPKC_UNROLL
     for (int i = 0; i < kDimsALane; ++i) {
-      const int dim = least(i * 32 + self.lane, kDim - 1);
+      const int dim = min(i * 32 + self.lane, kDim - 1);
       cosines[i] = dim < Op::kRotaryDims ? load_float(angles + dim) : 1;
       sines[i] = dim < Op::kRotaryDims ? load_float(angles + Op::kRotaryDims + dim) : 0;
       if constexpr (Op::kNorm) {
         MPKC_UNROLL
         for (int v = 0; v < kVectorsAWarp; ++v) {
-          const uint16_t* gain =
+          const uint16_t* norm_weight =
               operand(task, v * kComputeWarps + self.warp < kKey ? Op::kQueryNormWeight : Op::kKeyNormWeight);
-          gains[v][i][0] = ptx::load(gain + dim), gains[v][i][1] = ptx::load(gain + Cache::partner_of(dim));
+          norm_weights[v][i][0] = ptx::load(norm_weight + dim);
+          norm_weights[v][i][1] = ptx::load(norm_weight + Cache::partner_of(dim));
         }
       }
     }
@@ -101,7 +102,7 @@ struct DecodeAttention {
       const int index = v * kComputeWarps + self.warp;
       if (index > kValue || (index >= heads && index < kKey)) continue;
       const uint16_t* source = segment + (index < kKey ? first_head + index : Op::kGqaRatio + index - kKey) * kDim;
-      uint16_t own[kDimsALane], other[kDimsALane];
+      uint16_t bits_at_dim[kDimsALane], bits_at_partner[kDimsALane];
       load_when_written<Op::kPolls>(self, [&] {
         const auto load = [&](int dim) {
           return Op::kPolls ? ptx::load_polled(source + dim) : ptx::load(source + dim);
@@ -109,11 +110,12 @@ struct DecodeAttention {
         uint32_t top = 0;
         MPKC_UNROLL
         for (int i = 0; i < kDimsALane; ++i) {
-          const int dim = least(i * 32 + self.lane, kDim - 1);
-          own[i] = load(dim), other[i] = load(Cache::partner_of(dim));
+          const int dim = min(i * 32 + self.lane, kDim - 1);
+          bits_at_dim[i] = load(dim);
+          bits_at_partner[i] = load(Cache::partner_of(dim));
         }
         MPKC_UNROLL
-        for (int i = 0; i < kDimsALane; ++i) top = most<uint32_t>(top, most(own[i], other[i]));
+        for (int i = 0; i < kDimsALane; ++i) top = max<uint32_t>(top, max(bits_at_dim[i], bits_at_partner[i]));
         return top;
       });
       float scale = 1;
@@ -121,7 +123,8 @@ struct DecodeAttention {
         float squares = 0;
         MPKC_UNROLL
         for (int i = 0; i < kDimsALane; ++i) {
-          if (i * 32 + self.lane < kDim) squares += ptx::widen(T{}, own[i]) * ptx::widen(T{}, own[i]);
+          if (i * 32 + self.lane < kDim)
+            squares += ptx::to_float(T{}, bits_at_dim[i]) * ptx::to_float(T{}, bits_at_dim[i]);
         }
         scale = ptx::rsqrt(warp_sum(squares) * (1.0f / kDim) + Op::kEpsilon);
       }
@@ -129,10 +132,13 @@ struct DecodeAttention {
       MPKC_UNROLL
       for (int i = 0; i < kDimsALane; ++i) {
         const int dim = i * 32 + self.lane;
-        float straight = ptx::widen(T{}, own[i]), across = ptx::widen(T{}, other[i]);
-        if constexpr (Op::kNorm) straight *= ptx::widen(T{}, gains[v][i][0]), across *= ptx::widen(T{}, gains[v][i][1]);
-        const uint16_t rotated = ptx::narrow(T{}, (straight * cosines[i] + across * sines[i]) * scale);
-        const uint16_t bits = dim >= kDim ? 0 : index == kValue ? own[i] : rotated;
+        float straight = ptx::to_float(T{}, bits_at_dim[i]), across = ptx::to_float(T{}, bits_at_partner[i]);
+        if constexpr (Op::kNorm) {
+          straight *= ptx::to_float(T{}, norm_weights[v][i][0]);
+          across *= ptx::to_float(T{}, norm_weights[v][i][1]);
+        }
+        const uint16_t rotated = ptx::from_float(T{}, (straight * cosines[i] + across * sines[i]) * scale);
+        const uint16_t bits = dim >= kDim ? 0 : index == kValue ? bits_at_dim[i] : rotated;
         if (dim < kPaddedDim) {
           vector_at(self, index)[dim] = bits;
           if (appends && index >= kKey) *Cache::element_at(tile, index == kValue, position, dim) = bits;
@@ -151,24 +157,24 @@ struct DecodeAttention {
   static MPKC_DEVICE void attend(const Task& task, Compute& self, const Part& part, int heads) {
     const int head = self.lane / 4, position = self.shared.plan.segments[part.row].position;
     Words2 queries[kSteps];
-    const uint32_t* query = reinterpret_cast<const uint32_t*>(vector_at(self, least(head, heads - 1))) + self.lane % 4;
+    const uint32_t* query = reinterpret_cast<const uint32_t*>(vector_at(self, min(head, heads - 1))) + self.lane % 4;
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) queries[step] = {query[step * 8], query[step * 8 + 4]};
 
-    Softmax softmax = {Cache::slope_of(task, task.column / kDim + least(head, heads - 1))};
+    Softmax softmax = {Cache::slope_of(task, task.column / kDim + min(head, heads - 1))};
     const uint32_t first_tile = part.first / kTilePositions, end_tile = ceil_div(part.end, kTilePositions);
     MPKC_NO_UNROLL
     for (uint32_t span = first_tile - first_tile % kSpanTiles; span < end_tile; span += kSpanTiles) {
       self.spare_registers();
-      const Page page = self.take_page();
+      const RingStage stage = self.take_stage();
       const uint32_t within = self.warp % kSpanTiles, tile = span + within;
       if (int(tile % kComputeWarps) == self.warp && tile >= first_tile && tile < end_tile) {
         const int start = tile * kTilePositions;
         ptx::sync_warp();
-        attend_tile(self, page.data + within * Cache::kTileBytes, part.first - start, position - start, queries,
+        attend_tile(self, stage.data + within * Cache::kTileBytes, part.first - start, position - start, queries,
                     softmax);
       }
-      self.release_pages(page);
+      self.release_stages(stage);
     }
 
     const float sum = warp_sum<4>(softmax.sum);
@@ -179,7 +185,10 @@ struct DecodeAttention {
       reinterpret_cast<Words2*>(partial)[n * 4 + self.lane % 4] = {ptx::bits_of(softmax.output(n)[0]),
                                                                    ptx::bits_of(softmax.output(n)[1])};
     }
-    if (self.lane % 4 == 0) partial[kPaddedDim] = softmax.top, partial[kPaddedDim + 1] = sum;
+    if (self.lane % 4 == 0) {
+      partial[kPaddedDim] = softmax.top;
+      partial[kPaddedDim + 1] = sum;
+    }
   }
 
   // `oldest` is the first position seen and `newest` is this step's, both counted from the tile's first.
@@ -216,10 +225,13 @@ struct DecodeAttention {
     softmax.top = top;
     softmax.sum = softmax.sum * keep + ((scores[0] + scores[1]) + (scores[2] + scores[3]));
 
-    const Words4 weights = {ptx::narrow_pair(T{}, scores[0], scores[1]), 0, ptx::narrow_pair(T{}, scores[2], scores[3]),
-                            0};
+    const Words4 weights = {ptx::from_float_pair(T{}, scores[0], scores[1]), 0,
+                            ptx::from_float_pair(T{}, scores[2], scores[3]), 0};
     MPKC_UNROLL
-    for (int n = 0; n < 2 * kSteps; ++n) softmax.output(n)[0] *= keep, softmax.output(n)[1] *= keep;
+    for (int n = 0; n < 2 * kSteps; ++n) {
+      softmax.output(n)[0] *= keep;
+      softmax.output(n)[1] *= keep;
+    }
     const Words4 folded = kFold > 1 ? Words4{0, weights.x, 0, weights.z} : weights;
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -232,9 +244,9 @@ struct DecodeAttention {
   static MPKC_DEVICE uint16_t* output_of(const Task& task, const Part& part) {
     return operand(task, Op::kOutput) + part.row * row_stride(Op::kKvHeads * Op::kGqaRatio * kDim) + task.column;
   }
-  // Rows and shares rise together, so their sum tells the parts apart.
-  static MPKC_DEVICE float* partial_of(const Task& task, const Part& part, int share) {
-    const int index = task.tile / Op::kKvSplits * (Op::kKvSplits + kMaxRows) + share + part.row;
+  // Tokens and splits rise together, so their sum tells the parts apart.
+  static MPKC_DEVICE float* partial_of(const Task& task, const Part& part, int split) {
+    const int index = task.tile / Op::kKvSplits * (Op::kKvSplits + kMaxRows) + split + part.row;
     return operand<float>(task, Op::kPartials) + index * Op::kHeads * kStride;
   }
 
@@ -253,23 +265,26 @@ struct DecodeAttention {
         sum += weight * partial(warp, kPaddedDim + 1);
         value += weight * partial(warp, dim);
       }
-      if (part.first_share == part.last_share) {
-        ptx::store_polled(output_of(task, part) + item, ptx::narrow(T{}, value * ptx::reciprocal(sum)));
+      if (part.first_split == part.last_split) {
+        ptx::store_polled(output_of(task, part) + item, ptx::from_float(T{}, value * ptx::reciprocal(sum)));
       } else {
         float* stored = partial_of(task, part, task.tile % Op::kKvSplits) + head * kStride;
         stored[dim] = value;
-        if (dim == 0) stored[kPaddedDim] = top, stored[kPaddedDim + 1] = sum;
+        if (dim == 0) {
+          stored[kPaddedDim] = top;
+          stored[kPaddedDim + 1] = sum;
+        }
       }
     }
   }
 
-  // The last one leaves the count at zero for the next step.
+  // The last task to store leaves the count at zero for the next step.
   static MPKC_DEVICE bool is_last_to_store(const Task& task, Compute& self, const Part& part) {
     uint32_t& is_last = *reinterpret_cast<uint32_t*>(vector_at(self, kValue + 1));
     self.sync();
     if (self.thread == 0) {
       uint32_t* count = operand<uint32_t>(task, Op::kCounts) + task.tile / Op::kKvSplits * kMaxRows + part.row;
-      is_last = int(ptx::increment_acquire_release(count)) == part.last_share - part.first_share + 1;
+      is_last = int(ptx::increment_acquire_release(count)) == part.last_split - part.first_split + 1;
       if (is_last) ptx::store_relaxed(count, 0);
     }
     self.sync();
@@ -283,33 +298,39 @@ struct DecodeAttention {
       const int head = item / kQuads, dim = item % kQuads * 4;
       float top = -INFINITY, sum = 0, values[4] = {};
       MPKC_NO_UNROLL
-      for (int first = part.first_share; first <= part.last_share; first += kBatch) {
+      for (int first = part.first_split; first <= part.last_split; first += kBatch) {
         Words2 totals[kBatch];
         Words4 quads[kBatch];
         MPKC_UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          const float* stored = partial_of(task, part, least(first + i, part.last_share)) + head * kStride;
-          totals[i] = ptx::load(reinterpret_cast<const Words2*>(stored + kPaddedDim)),
+          const float* stored = partial_of(task, part, min(first + i, part.last_split)) + head * kStride;
+          totals[i] = ptx::load(reinterpret_cast<const Words2*>(stored + kPaddedDim));
           quads[i] = load_piece(stored + dim);
         }
         const float before = top;
         MPKC_UNROLL
         for (int i = 0; i < kBatch; ++i) top = fmaxf(top, ptx::float_of(totals[i].x));
         const float keep = ptx::exp2(before - top);
-        sum *= keep, values[0] *= keep, values[1] *= keep, values[2] *= keep, values[3] *= keep;
+        sum *= keep;
+        values[0] *= keep;
+        values[1] *= keep;
+        values[2] *= keep;
+        values[3] *= keep;
         MPKC_UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          const float weight = first + i <= part.last_share ? ptx::exp2(ptx::float_of(totals[i].x) - top) : 0;
+          const float weight = first + i <= part.last_split ? ptx::exp2(ptx::float_of(totals[i].x) - top) : 0;
           sum += weight * ptx::float_of(totals[i].y);
-          values[0] += weight * ptx::float_of(quads[i].x), values[1] += weight * ptx::float_of(quads[i].y);
-          values[2] += weight * ptx::float_of(quads[i].z), values[3] += weight * ptx::float_of(quads[i].w);
+          values[0] += weight * ptx::float_of(quads[i].x);
+          values[1] += weight * ptx::float_of(quads[i].y);
+          values[2] += weight * ptx::float_of(quads[i].z);
+          values[3] += weight * ptx::float_of(quads[i].w);
         }
       }
       MPKC_UNROLL
       for (int i = 0; i < 4; ++i) {
         if (dim + i < kDim)
           ptx::store_polled(output_of(task, part) + head * kDim + dim + i,
-                            ptx::narrow(T{}, values[i] * ptx::reciprocal(sum)));
+                            ptx::from_float(T{}, values[i] * ptx::reciprocal(sum)));
       }
     }
   }

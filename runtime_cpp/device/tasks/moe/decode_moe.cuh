@@ -1,17 +1,16 @@
-// A mixture of experts for 1 to 16 rows. Each chosen expert is one batch, so its weights are read once.
+// A mixture of experts (MoE) for 1 to 16 tokens. Each chosen expert is one batch, so its weights are read once.
 //
 // The experts' matrices lie one after another, each padded to whole groups. Between the two operators, a row has a slot
 // of Op::kSlotWidth columns for each of its experts, which is already multiplied by that expert's weight.
 #pragma once
 
-#include "device/tasks/gemm/narrow_pass.cuh"
-#include "device/tasks/moe/expert_shares.cuh"
+#include "device/tasks/gemm/decode_pass.cuh"
+#include "device/tasks/moe/batches.cuh"
 
 namespace mpkc {
 
-// Routes the rows, and multiplies its share of the chosen experts' gate and up matrices.
-// Op: as for DecodePass and RowChoice, with kSlotWidth, kTasks, kStatic, kAheadBytes.
-// Operands: as for DecodePass, and at the end the logits, their bias, and a matrix that is needed soon.
+// A task routes the tokens, and multiplies its share of the chosen experts' gate and up matrices.
+// The operand kAhead is a matrix that is needed soon, which the loader prefetches while the router runs.
 template <class Op>
 struct DecodeMoeUp {
   using Pass = DecodePass<Op>;
@@ -31,7 +30,7 @@ struct DecodeMoeUp {
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int rows = Op::kM == 1 ? 1 : self.rows();
-    const float gain_bound = Pass::bound_gains(task, self);
+    const float norm_bound = Pass::bound_norm_weights(task, self);
     const Routing& routing = self.shared.routing;
     route(task, self, rows);
     float squares[Op::kM] = {};
@@ -41,11 +40,11 @@ struct DecodeMoeUp {
       const auto chose = [&](int row) { return Op::kM == 1 || batch.rows >> row & 1; };
       // Where the input stays in scratch, other experts will need the other rows.
       const auto is_live = [&](int row) {
-        return !ArchTraits::kSkipsLoads || (Pass::kStagedOnce ? row < rows : chose(row));
+        return !ArchTraits::kSkipsLoads || (Pass::kCopiesInputOnce ? row < rows : chose(row));
       };
       typename Pass::Operands operands[Pass::kItems] = {};
       int slot = 0;  // with more rows there is no register to find it early
-      Pass::run(task, self, 0, rows, is_live, groups, is_first, gain_bound, squares, [&] {
+      Pass::run(task, self, 0, rows, is_live, groups, is_first, norm_bound, squares, [&] {
         if (!is_first) self.sync();
         Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
           operands[i].load(task, 0, batch.expert * Op::kSlotWidth + column + at);
@@ -57,7 +56,7 @@ struct DecodeMoeUp {
         if (Op::kM > 1) slot = ExpertChoice::slot_of(routing.chosen[row], batch.expert);
         const float value = Pass::finish(self, row, at, operands[i]) * routing.weights[row][slot];
         operand(task, Op::kOutput)[row * Op::kWidth + slot * Op::kSlotWidth + column + at] =
-            ptx::narrow(typename Op::Type{}, value);
+            ptx::from_float(typename Op::Type{}, value);
       });
       is_first = false;
       return true;
@@ -70,18 +69,18 @@ struct DecodeMoeUp {
     for_each_share<Op, kExpertGroups>(routing, tile, [&](Routing::Batch batch, int first, int end) {
       MPKC_NO_UNROLL
       for (int group = first; group < end; group += Pass::kGroups) {
-        if (!visit(batch, group, least(end - group, +Pass::kGroups))) return false;
+        if (!visit(batch, group, min(end - group, +Pass::kGroups))) return false;
       }
       return true;
     });
   }
 
-  // Every task does this for itself, which is quicker than another hand-over. The loader waits for the choice alone, so
-  // the weights come after it.
+  // Every task does this for itself, which is quicker than another sync between workers. The loader waits for the
+  // choice alone, so the weights come after it.
   static MPKC_DEVICE void route(const Task& task, Compute& self, int rows) {
     Routing& routing = self.shared.routing;
     ExpertChoice choices[ceil_div(Op::kM, kComputeWarps)] = {};
-    const auto for_own_rows = [&](auto visit) {
+    const auto for_warp_rows = [&](auto visit) {
       MPKC_UNROLL
       for (int i = 0; i < ceil_div(Op::kM, kComputeWarps); ++i) {
         if (const int row = i * kComputeWarps + self.warp; row < rows) visit(choices[i], row);
@@ -89,16 +88,20 @@ struct DecodeMoeUp {
     };
     await_loader(self);
     self.await_inputs();
-    for_own_rows(
+    for_warp_rows(
         [&](ExpertChoice& choice, int row) { choice.load(task.operands[Op::kRouterLogits], false, row, self.lane); });
-    for_own_rows([&](ExpertChoice& choice, int row) {
+    for_warp_rows([&](ExpertChoice& choice, int row) {
       choice.choose(operand<float>(task, Op::kRouterBias), self.lane);
       MPKC_UNROLL
       for (int i = 0; i < ExpertChoice::kWords; ++i) routing.chosen[row][i] = choice.chosen[i];
     });
-    Op::kM > 1 ? self.sync() : ptx::sync_warp();
+    if constexpr (Op::kM > 1) {
+      self.sync();
+    } else {
+      ptx::sync_warp();
+    }
     if (self.warp == 0) list_batches(task, self, rows);
-    for_own_rows([&](ExpertChoice& choice, int row) {
+    for_warp_rows([&](ExpertChoice& choice, int row) {
       choice.weigh(self.lane, [&](int slot, int, float weight) { routing.weights[row][slot] = weight; });
     });
     self.sync();
@@ -123,10 +126,8 @@ struct DecodeMoeUp {
   }
 };
 
-// Takes its columns of every chosen expert, so all tasks stream the same bytes, and the sum over a row's experts stays
-// in registers. They are added in rising order, and other rows' experts add zeros.
-// Op: as for DecodePass, where kK is an expert's; with kChosen, kSlotWidth, kHasBias.
-// Operands: weights, input, output, the experts' biases, then those of the formula.
+// A task takes its columns of every chosen expert, so all tasks stream the same bytes, and the sum over a row's experts
+// stays in registers. They are added in rising order, and other rows' experts add zeros. Op::kK is the K of one expert.
 template <class Op>
 struct DecodeMoeDown {
   using T = typename Op::Type;
@@ -154,7 +155,7 @@ struct DecodeMoeDown {
     self.await_inputs();
     MPKC_NO_UNROLL
     for (int column = task.column; column < end; column += Pass::kPassOutputs) {
-      const int outputs = least(end - column, +Pass::kPassOutputs);
+      const int outputs = min(end - column, +Pass::kPassOutputs);
       typename Pass::Operands operands[Pass::kItems] = {};
       float biases[Pass::kItems] = {}, sums[Pass::kGroups][Pass::kChains][4] = {};
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
@@ -169,7 +170,7 @@ struct DecodeMoeDown {
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
         const float product = Pass::total(self, row, at) + biases[i];
         ptx::store_polled(operand(task, Op::kOutput) + row * row_stride(Op::kWidth) + column + at,
-                          ptx::narrow(T{}, operands[i].apply(&product)));
+                          ptx::from_float(T{}, operands[i].apply(&product)));
       });
     }
   }
@@ -179,7 +180,7 @@ struct DecodeMoeDown {
       Pass::kChunks > 1 ? kUnitBlocks : round_up(ceil_div(Pass::kBlocks, kComputeWarps), Weights::kMinBlocks);
   static constexpr int kHalves = Op::kM > 8 ? 2 : 1;  // a lane has a row in each half of an mma's 16
   // A unit is a chunk of one expert. The inputs of several are loaded at once, so that they wait for L2 together.
-  static constexpr int kRoundUnits = least(ArchTraits::kMoeRoundInputs / kHalves, Pass::kGroups* kHalves > 4 ? 2 : 4);
+  static constexpr int kRoundUnits = min(ArchTraits::kMoeRoundInputs / kHalves, Pass::kGroups* kHalves > 4 ? 2 : 4);
 
   static MPKC_DEVICE float bias_of(const Task& task, const Routing& routing, int row, int column) {
     float sum = 0;
@@ -187,12 +188,13 @@ struct DecodeMoeDown {
       const Routing::Batch batch = routing.batches[index];
       if (!(batch.rows >> row & 1)) continue;
       sum += routing.weights[row][slot++] *
-             ptx::widen(T{}, operand(task, Op::kBias)[batch.expert * kPaddedWidth + column]);
+             ptx::to_float(T{}, operand(task, Op::kBias)[batch.expert * kPaddedWidth + column]);
     }
     return sum;
   }
 
-  // A lane's A fragments of a block. The loads are ordinary ones, so that L1 serves the halves of a sector from one.
+  // Returns a lane's A fragments of a block. The loads are ordinary ones, so that L1 serves the halves of a sector from
+  // one.
   static MPKC_DEVICE Words4 gather(const uint16_t* slot, int column, bool chose) {
     const auto pair = [&](int at) -> uint32_t {
       if (!chose || (Op::kK % (kComputeWarps * kWarpBlocks * kBlockColumns) && at >= Op::kK)) return 0;
@@ -232,16 +234,16 @@ struct DecodeMoeDown {
     }
   }
 
-  static MPKC_DEVICE int block_of(const Compute& self, int chunk, int own) {
-    return chunk * kChunkBlocks + self.warp * kWarpBlocks + own;
+  static MPKC_DEVICE int block_of(const Compute& self, int chunk, int block) {
+    return chunk * kChunkBlocks + self.warp * kWarpBlocks + block;
   }
 
   static MPKC_DEVICE void multiply(Compute& self, int chunk, const Words4 (&inputs)[kWarpBlocks][2],
                                    float (&sums)[Pass::kChains][4]) {
-    const Page page = self.take_page();
+    const RingStage stage = self.take_stage();
     Words4 weights[kWarpBlocks] = {};
-    Weights::decode_blocks(self, page, chunk, weights);
-    self.release_pages(page);
+    Weights::decode_blocks(self, stage, chunk, weights);
+    self.release_stages(stage);
     MPKC_UNROLL
     for (int b = 0; b < kWarpBlocks; ++b) {
       if (Pass::kBlocks % (kComputeWarps * kWarpBlocks) == 0 || block_of(self, chunk, b) < Pass::kBlocks)

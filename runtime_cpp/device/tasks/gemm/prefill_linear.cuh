@@ -1,13 +1,13 @@
-// output = formula(input W^T, ...) for a wide step. The loader brings both operands.
+// A prefill linear computes output = epilogue(input W^T, ...). The loader brings both operands.
 #pragma once
 
 #include "device/tasks/common/segments.cuh"
-#include "device/tasks/gemm/wide_pass.cuh"
+#include "device/tasks/gemm/prefill_pass.cuh"
 
 namespace mpkc {
 
-// Op: as for PrefillPass, with kWidth, kFloat, kLogits, kTensors, kVectors, formula().
-// Operands: as for DecodeLinear, with no gain. With kLogits the rows are the head's, and go where their segments say.
+// PrefillLinearSettings in mpkc/ops/wide.py describes the settings of Op. With kIsHead the rows are the head's, and go
+// where their segments say.
 template <class Op>
 struct PrefillLinear {
   using Pass = PrefillPass<Op>;
@@ -15,7 +15,7 @@ struct PrefillLinear {
 
   static MPKC_DEVICE int groups_of(const Task& task) { return ceil_div(task.columns * Op::kProducts, kGroupRows); }
   static MPKC_DEVICE int end_row(const Task& task, const StepPlan& plan) {
-    return least<int>(task.row + task.rows, Op::kIsHead ? plan.outputs : plan.rows);
+    return min<int>(task.row + task.rows, Op::kIsHead ? plan.outputs : plan.rows);
   }
 
   static MPKC_DEVICE void load(const Task&, Loader& loader) {
@@ -28,13 +28,13 @@ struct PrefillLinear {
     bool waited = false;
     MPKC_NO_UNROLL
     for (int row = task.row; row < end; row += kPanelRows) {
-      const uint32_t panel_bytes = least(end - row, +kPanelRows) * Pass::kPanelRowBytes;
+      const uint32_t panel_bytes = min(end - row, +kPanelRows) * Pass::kPanelRowBytes;
       MPKC_NO_UNROLL
       for (int group = 0; group < groups; group += Pass::kGroups) {
-        const uint16_t* panel = operand(task, Op::kInput) + wide_offset(row, 0, Op::kK);
+        const uint16_t* panel = operand(task, Op::kInput) + panel_offset(row, 0, Op::kK);
         const auto load_input = [&] {
           if (!waited && !(waited = loader.await_inputs())) return false;
-          const bool loaded = loader.load_wide(panel, panel_bytes);
+          const bool loaded = loader.load_prefill(panel, panel_bytes);
           panel += kPanelRows * kPanelColumns;
           return loaded;
         };
@@ -56,20 +56,25 @@ struct PrefillLinear {
           store(task, self, first_row + row, first + column,
                 [&](int i) { return operands.apply(i, products + i * Op::kProducts); });
         };
-        Pass::run(self, end - first_row, task.column + task.columns - first, PagedInput{}, prepare, finish);
+        Pass::run(self, end - first_row, task.column + task.columns - first, RingInput{}, prepare, finish);
       }
     }
   }
 
  private:
-  struct PagedInput {
-    Page front, back;
+  struct RingInput {
+    RingStage front, back;
     MPKC_DEVICE Panels take(Compute& self, int round) {
-      front = self.take_page(), back = Pass::has_back_panel(round) ? self.take_page() : front;
+      front = self.take_stage();
+      back = Pass::has_back_panel(round) ? self.take_stage() : front;
       return {front.data, back.data};
     }
     MPKC_DEVICE void release(Compute& self, int round) const {
-      Pass::has_back_panel(round) ? self.release_pages(front, back) : self.release_pages(front);
+      if (Pass::has_back_panel(round)) {
+        self.release_stages(front, back);
+      } else {
+        self.release_stages(front);
+      }
     }
     MPKC_DEVICE void close(Compute&) const {}
   };
@@ -87,7 +92,7 @@ struct PrefillLinear {
         if (column + i < int(task.column + task.columns)) to[column + i] = value(i);
       }
     } else {
-      store_piece(operand(task, Op::kOutput) + wide_offset(row, column, Op::kWidth),
+      store_piece(operand(task, Op::kOutput) + panel_offset(row, column, Op::kWidth),
                   narrow_piece<typename Op::Type>(value));
     }
   }

@@ -1,31 +1,31 @@
-// Tiled causal attention for a wide step, whose keys and values are all in the cache by now.
+// Tiled causal attention for a prefill step, whose keys and values are all in the cache by now.
 //
-// A query is a row and a head of one KV head's group. Each segment's queries are cut into blocks of 128, and the tasks
-// of that KV head take the blocks in turn. A warp keeps 16 queries in registers while the context streams past.
+// A query is a token and a head of one KV head's group. Each segment's queries are cut into blocks of 128, and the
+// tasks of that KV head take the blocks in turn. A warp keeps 16 queries in registers while the context streams past.
 #pragma once
 
 #include "device/tasks/attention/kv_cache.cuh"
-#include "device/tasks/common/wide.cuh"
+#include "device/tasks/common/pieces.cuh"
 
 namespace mpkc {
 
-// Op: those of KvCache, and Type, kShares, kScale. Operands: cache, the queries of Append, output, slopes.
+// The queries are those that Append has rotated.
 template <class Op>
 struct PrefillAttention {
   using T = typename Op::Type;
   using Cache = KvCache<Op>;
   static constexpr int kDim = Cache::kDim, kPaddedDim = Cache::kPaddedDim, kSteps = Cache::kSteps;
   static constexpr int kSpan = Cache::kSpanPositions;
-  // Tiles of a span whose scores are in registers together.
+  // This many tiles of a span have their scores in registers together.
   static constexpr int kTiles = kPaddedDim > ArchTraits::kMaxDimOfWholeStage ? 1 : Cache::kSpanTiles,
-                       kStretch = 16 * kTiles;
+                       kTilesPositions = 16 * kTiles;
   static constexpr int kWarpQueries = 16, kBlockQueries = kWarpQueries * kComputeWarps,
                        kHeads = Op::kKvHeads * Op::kGqaRatio;
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
     const StepPlan* plan = loader.await_plan();
     if (!plan || !loader.await_inputs()) return;
-    const auto load = [&](const void* from, uint32_t bytes) { return loader.load_wide(from, bytes); };
+    const auto load = [&](const void* from, uint32_t bytes) { return loader.load_prefill(from, bytes); };
     for_each_block(task, *plan, [&](const Queries& block) {
       return Cache::load_spans(task, loader.launch, block.segment.slot, task.tile / Op::kHeadTasks, block.first_seen(),
                                block.end_seen(), load);
@@ -42,12 +42,12 @@ struct PrefillAttention {
   }
 
  private:
-  // Counted within the segment, by row and then by head.
+  // Queries are counted within the segment, by token and then by head.
   struct Queries {
     const Segment& segment;
     int first, end;
 
-    MPKC_DEVICE int position_of(int query) const { return segment.position + least(query, end - 1) / Op::kGqaRatio; }
+    MPKC_DEVICE int position_of(int query) const { return segment.position + min(query, end - 1) / Op::kGqaRatio; }
     MPKC_DEVICE int first_seen() const { return Cache::first_seen_from(position_of(first)); }
     MPKC_DEVICE int end_seen() const { return position_of(end) + 1; }
   };
@@ -60,9 +60,9 @@ struct PrefillAttention {
       const int queries = segment->rows * Op::kGqaRatio;
       MPKC_NO_UNROLL
       for (int first = 0; first < queries; first += kBlockQueries, turn = (turn + 1) % (2 * Op::kHeadTasks)) {
-        // Back and forth, so that a task with an early, short block also gets a late one.
-        if (least(turn, 2 * Op::kHeadTasks - 1 - turn) != int(task.tile % Op::kHeadTasks)) continue;
-        if (!visit(Queries{*segment, first, least(first + kBlockQueries, queries)})) return;
+        // Tasks take turns back and forth, so that a task with an early, short block also gets a late one.
+        if (min(turn, 2 * Op::kHeadTasks - 1 - turn) != int(task.tile % Op::kHeadTasks)) continue;
+        if (!visit(Queries{*segment, first, min(first + kBlockQueries, queries)})) return;
       }
     }
   }
@@ -80,7 +80,7 @@ struct PrefillAttention {
 
   static MPKC_DEVICE void attend(const Task& task, Compute& self, const Queries& block) {
     const int first = block.first + self.warp * kWarpQueries, mine = first + self.lane / 4;
-    const Queries own = {block.segment, first, least(first + kWarpQueries, block.end)};
+    const Queries warp_queries = {block.segment, first, min(first + kWarpQueries, block.end)};
     const auto row_of = [&](int query) { return block.segment.row + query / Op::kGqaRatio; };
     const auto head_of = [&](int query) { return task.tile / Op::kHeadTasks * Op::kGqaRatio + query % Op::kGqaRatio; };
 
@@ -88,39 +88,40 @@ struct PrefillAttention {
     MPKC_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const auto pair = [&](int half, int offset) {
-        const int query = least(mine + 8 * half, block.end - 1);
+        const int query = min(mine + 8 * half, block.end - 1);
         const int column = head_of(query) * kPaddedDim + step * 16 + offset + self.lane % 4 * 2;
         return ptx::load(reinterpret_cast<const uint32_t*>(operand(task, Op::kQueries) +
-                                                           wide_offset(row_of(query), column, kHeads * kPaddedDim)));
+                                                           panel_offset(row_of(query), column, kHeads * kPaddedDim)));
       };
       Words4& query = step < kParkedSteps ? parked(self, step) : queries[step];
       query = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
     }
 
     Softmax softmax = {{Cache::slope_of(task, head_of(mine)), Cache::slope_of(task, head_of(mine + 8))}};
-    const int positions[2] = {own.position_of(mine), own.position_of(mine + 8)};
-    const int own_first = own.first_seen(), own_end = first < block.end ? own.end_seen() : 0, end = block.end_seen();
+    const int positions[2] = {warp_queries.position_of(mine), warp_queries.position_of(mine + 8)};
+    const int warp_first = warp_queries.first_seen(), warp_end = first < block.end ? warp_queries.end_seen() : 0,
+              end = block.end_seen();
     // Between these, every query of the warp sees every key.
-    const int plain_first = Cache::first_seen_from(own_end - 1), plain_end = own.position_of(first) + 1;
+    const int plain_first = Cache::first_seen_from(warp_end - 1), plain_end = warp_queries.position_of(first) + 1;
     MPKC_NO_UNROLL
     for (int start = block.first_seen() / kSpan * kSpan; start < end; start += kSpan) {
-      const Page page = self.take_page();
+      const RingStage stage = self.take_stage();
       const auto attend_from = [&](int at, const uint8_t* tiles) {
-        if (at + kStretch > own_first && at < own_end) {
-          const bool masked = at < plain_first || at + kStretch > plain_end;
+        if (at + kTilesPositions > warp_first && at < warp_end) {
+          const bool masked = at < plain_first || at + kTilesPositions > plain_end;
           const int newest[2] = {positions[0] - at, positions[1] - at};
           ptx::sync_warp();
-          attend_tiles(self, tiles, own_end - 1 - at, masked, newest, queries, softmax);
+          attend_tiles(self, tiles, warp_end - 1 - at, masked, newest, queries, softmax);
         }
       };
-      if constexpr (kStretch == kSpan) {
-        attend_from(start, page.data);
+      if constexpr (kTilesPositions == kSpan) {
+        attend_from(start, stage.data);
       } else {
         MPKC_NO_UNROLL
         for (int tile = 0; tile < Cache::kSpanTiles; ++tile)
-          attend_from(start + 16 * tile, page.data + tile * Cache::kTileBytes);
+          attend_from(start + 16 * tile, stage.data + tile * Cache::kTileBytes);
       }
-      self.release_pages(page);
+      self.release_stages(stage);
     }
 
     self.spare_registers();
@@ -130,13 +131,13 @@ struct PrefillAttention {
       const int query = mine + 8 * half;
       if (query >= block.end) continue;
       const auto output = [&](int dim) {
-        return operand(task, Op::kOutput) + wide_offset(row_of(query), head_of(query) * kDim + dim, kHeads * kDim);
+        return operand(task, Op::kOutput) + panel_offset(row_of(query), head_of(query) * kDim + dim, kHeads * kDim);
       };
       MPKC_UNROLL
       for (int n = 0; n < 2 * kSteps; ++n) {
         const int dim = n * 8 + self.lane % 4 * 2;
         const uint32_t pair =
-            ptx::narrow_pair(T{}, softmax.output[n][2 * half] * scale, softmax.output[n][2 * half + 1] * scale);
+            ptx::from_float_pair(T{}, softmax.output[n][2 * half] * scale, softmax.output[n][2 * half + 1] * scale);
         if constexpr (kDim % 2 == 0) {
           if (dim < kDim) *reinterpret_cast<uint32_t*>(output(dim)) = pair;
         } else {
@@ -154,7 +155,7 @@ struct PrefillAttention {
     const uint8_t* keys[kTiles];
     MPKC_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
-      const uint32_t at = least(tile * 16 + self.lane % 16, last);
+      const uint32_t at = min(tile * 16 + self.lane % 16, last);
       keys[tile] = tiles + at / 16 * Cache::kTileBytes + (self.lane / 16 * 16 + at % 16) * 16;
     }
     float scores[2 * kTiles][4] = {};

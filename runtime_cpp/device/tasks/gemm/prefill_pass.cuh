@@ -1,13 +1,13 @@
-// Multiplies a panel of 128 rows by up to Op::kGroups groups of weight rows, over the whole depth, on the weights that
-// narrow steps use.
+// The GEMM of a prefill step. A pass multiplies a panel of 128 tokens by up to Op::kGroups groups of weight rows, over
+// all of K. It reads the same weights as a decode step does.
 //
-// A round is 128 columns: two panels of the input, and up to four pages with a unit of 8 groups each. The two
-// warpgroups take those pages in turn, and each warp two of the groups. The weights are multiplied from registers, so
-// each is widened once; while one warpgroup does that, the other has the tensor cores.
+// A round is 128 columns: two panels of the input, and up to four stages with a unit of 8 groups each. The two
+// warpgroups take those stages in turn, and each warp two of the groups. The weights are multiplied from registers, so
+// each is decoded once; while one warpgroup does that, the other has the tensor cores.
 #pragma once
 
 #include "device/formats/matrix.cuh"
-#include "device/tasks/common/wide.cuh"
+#include "device/tasks/common/pieces.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
@@ -16,16 +16,16 @@ struct Panels {
   const uint8_t *front, *back;
 };
 
-// Op: Type, kK, kPacked, kGroups (16 or 32), kProducts.
+// GemmSettings in mpkc/ops/linear.py describes the settings of Op. Op::kGroups is 16 or 32.
 template <class Op>
 struct PrefillPass {
   using T = typename Op::Type;
   using Weights = WeightMatrix<Op::kWeightFormat, Op::kK>;
-  // With 32 groups it holds four pages at once, and 128 sums, which leave no registers for masking an odd depth.
+  // With 32 groups it holds four stages at once, and 128 sums, which leave no registers for masking an odd K.
   static constexpr int kGroups =
-      kRingPages < 5 || Op::kK % kPanelColumns ? 16 : least(Op::kGroups, ArchTraits::kPrefillGroups);
-  static constexpr int kPageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
-  static constexpr int kTurns = kGroups / (2 * kPageGroups), kGroupBytes = Weights::kGroupBytes;
+      kNumStages < 5 || Op::kK % kPanelColumns ? 16 : min(Op::kGroups, ArchTraits::kPrefillGroups);
+  static constexpr int kStageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
+  static constexpr int kTurns = kGroups / (2 * kStageGroups), kGroupBytes = Weights::kGroupBytes;
   static_assert(kGroups == 16 || kGroups == 32);
 
   static MPKC_DEVICE bool has_back_panel(int round) {
@@ -39,11 +39,11 @@ struct PrefillPass {
     for (int round = 0; round < Weights::kUnits; ++round, from += Weights::kUnitBytes) {
       const uint32_t bytes = Weights::template bytes_from<1>(round);
       MPKC_NO_UNROLL
-      for (int first = 0; first < kGroups; first += kPageGroups) {
-        if (first < groups && !loader.load_wide<kPageGroups, kGroupBytes, Weights::kUnitBytes>(
+      for (int first = 0; first < kGroups; first += kStageGroups) {
+        if (first < groups && !loader.load_prefill<kStageGroups, kGroupBytes, Weights::kUnitBytes>(
                                   from + uint64_t(first) * kGroupBytes, bytes, groups - first))
           return false;
-        if (first == kPageGroups && !(load_panel() && (!has_back_panel(round) || load_panel()))) return false;
+        if (first == kStageGroups && !(load_panel() && (!has_back_panel(round) || load_panel()))) return false;
       }
     }
     return true;
@@ -63,7 +63,7 @@ struct PrefillPass {
       Panels panels;
       MPKC_UNROLL
       for (int turn = 0; turn < kTurns; ++turn) {
-        const int left = groups - turn * 2 * kPageGroups;
+        const int left = groups - turn * 2 * kStageGroups;
         if (turn && left <= 0) break;
         Words4 weights[2][kUnitBlocks];
         take_weights(self, left, weights);
@@ -74,22 +74,23 @@ struct PrefillPass {
     }
     input.close(self);
     MPKC_NO_UNROLL
-    for (int first = 0; first < least(rows, +kPanelRows); first += kStageRows) {
+    for (int first = 0; first < min(rows, +kPanelRows); first += kScratchRows) {
       self.locate();
       finish_rows(self, first, rows, columns, sums, prepare, finish);
     }
   }
 
  private:
-  // Of each 8 rows of the input with the warp's 16 weight rows; without wgmma, of each 16 with each of its two groups.
+  // These are the products of each 8 tokens with the warp's 16 weight rows. Without wgmma, they are those of each 16
+  // tokens with each of the warp's two groups.
   using Sums = float[kTurns][kPanelRows / 8][4];
-  static constexpr int kStageRows = 32, kStageColumns = 32;
-  // wgmma can't mask the input past its depth, which may hold anything.
+  static constexpr int kScratchRows = 32, kScratchColumns = 32;
+  // wgmma can't mask the input past K, which may hold anything.
   static constexpr bool kByWarpgroups = ptx::kHasWgmma && Op::kK % kPanelColumns == 0;
 
   static MPKC_DEVICE void take_weights(Compute& self, int groups, Words4 (&weights)[2][kUnitBlocks]) {
-    const bool has_two = groups > kPageGroups;
-    const Page first = self.take_page(), second = has_two ? self.take_page() : first;
+    const bool has_two = groups > kStageGroups;
+    const RingStage first = self.take_stage(), second = has_two ? self.take_stage() : first;
     const uint8_t* units =
         self.shared.ring[self.warp < 4 ? first.index : second.index] + self.warp % 4 * 2 * Weights::kUnitBytes;
     MPKC_UNROLL
@@ -101,14 +102,18 @@ struct PrefillPass {
         for (Words4& block : weights[g]) block = {};
       }
     }
-    has_two ? self.release_pages(first, second) : self.release_pages(first);
+    if (has_two) {
+      self.release_stages(first, second);
+    } else {
+      self.release_stages(first);
+    }
   }
 
   // Rows that weren't loaded give sums that nobody reads.
   static MPKC_DEVICE void multiply(Compute& self, int round, int rows, int groups,
                                    const Words4 (&weights)[2][kUnitBlocks], Panels panels,
                                    float (&sums)[kPanelRows / 8][4]) {
-    if ((kByWarpgroups ? self.warp / 4 * kPageGroups : 2 * self.warp) >= groups) return;
+    if ((kByWarpgroups ? self.warp / 4 * kStageGroups : 2 * self.warp) >= groups) return;
     if constexpr (kByWarpgroups) {
       multiply_by_warpgroup(round, weights, panels, sums);
     } else {
@@ -160,20 +165,20 @@ struct PrefillPass {
   }
 
   // Sums pass through scratch, so that a lane gets 8 neighbouring outputs. This order spreads them over the banks.
-  static MPKC_DEVICE float* staged(Compute& self, int row, int column) {
-    return self.scratch<float>(self.warp) + row * kStageColumns + (column ^ row % 8 * 4);
+  static MPKC_DEVICE float* in_scratch(Compute& self, int row, int column) {
+    return self.scratch<float>(self.warp) + row * kScratchColumns + (column ^ row % 8 * 4);
   }
 
-  static MPKC_DEVICE void stage(Compute& self, int first_row, const Sums& sums) {
+  static MPKC_DEVICE void to_scratch(Compute& self, int first_row, const Sums& sums) {
     ptx::sync_warp();
     MPKC_UNROLL
     for (int tile = 0; tile < kPanelRows / 8; ++tile) {
-      if (tile * 8 / kStageRows * kStageRows != first_row) continue;
+      if (tile * 8 / kScratchRows * kScratchRows != first_row) continue;
       MPKC_UNROLL
       for (int i = 0; i < 4 * kTurns; ++i) {
         const int down = i % 4 / 2 * 8 + self.lane / 4, across = self.lane % 4 * 2 + i % 2;
-        const int row = kByWarpgroups ? tile * 8 % kStageRows + across : tile / 2 * 16 % kStageRows + down;
-        *staged(self, row, i / 4 * 16 + (kByWarpgroups ? down : tile % 2 * 8 + across)) = sums[i / 4][tile][i % 4];
+        const int row = kByWarpgroups ? tile * 8 % kScratchRows + across : tile / 2 * 16 % kScratchRows + down;
+        *in_scratch(self, row, i / 4 * 16 + (kByWarpgroups ? down : tile % 2 * 8 + across)) = sums[i / 4][tile][i % 4];
       }
     }
     ptx::sync_warp();
@@ -184,7 +189,7 @@ struct PrefillPass {
                                       Prepare prepare, Finish finish) {
     constexpr int kPieceSums = 8 * Op::kProducts, kRowPieces = 16 * kTurns / kPieceSums;
     const int place = self.lane % kRowPieces * kPieceSums;
-    const int column = (place / 16 * 2 * kPageGroups * kGroupRows + self.warp * 16 + place % 16) / Op::kProducts;
+    const int column = (place / 16 * 2 * kStageGroups * kGroupRows + self.warp * 16 + place % 16) / Op::kProducts;
     const auto for_each_item = [&](auto visit) {
       MPKC_UNROLL
       for (int i = 0; i < kRowPieces; ++i) {
@@ -194,14 +199,16 @@ struct PrefillPass {
     };
     decltype(prepare(0, 0)) prepared[kRowPieces] = {};
     for_each_item([&](int i, int row) { prepared[i] = prepare(first_row + row, column); });
-    stage(self, first_row, sums);
+    to_scratch(self, first_row, sums);
     for_each_item([&](int i, int row) {
       float products[kPieceSums];
       MPKC_UNROLL
       for (int at = 0; at < kPieceSums; at += 4) {
-        const Words4 quad = *reinterpret_cast<const Words4*>(staged(self, row, place + at));
-        products[at] = ptx::float_of(quad.x), products[at + 1] = ptx::float_of(quad.y);
-        products[at + 2] = ptx::float_of(quad.z), products[at + 3] = ptx::float_of(quad.w);
+        const Words4 quad = *reinterpret_cast<const Words4*>(in_scratch(self, row, place + at));
+        products[at] = ptx::float_of(quad.x);
+        products[at + 1] = ptx::float_of(quad.y);
+        products[at + 2] = ptx::float_of(quad.z);
+        products[at + 3] = ptx::float_of(quad.w);
       }
       finish(first_row + row, column, products, prepared[i]);
     });

@@ -1,4 +1,4 @@
-// The operands of a generated elementwise formula, for one element.
+// The operands of a generated epilogue, for one element.
 #pragma once
 
 #include <type_traits>
@@ -29,7 +29,8 @@ struct EpilogueOperands {
     }
   }
 
-  // After a load that polls. They come from earlier operators than the input does, so they are rarely late.
+  // This follows a load that polls. The operands come from earlier operators than the input does, so they are rarely
+  // late.
   MPKC_DEVICE void await(const Task& task, const Compute& self, int row, int column) {
     wait_until(self.shared, [&] {
       bool is_there = true;
@@ -44,7 +45,7 @@ struct EpilogueOperands {
     float values[kCount + 1];
     MPKC_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      values[i] = Op::kFloatOperands >> i & 1 ? ptx::float_of(bits[i]) : ptx::widen(typename Op::Type{}, bits[i]);
+      values[i] = Op::kFloatOperands >> i & 1 ? ptx::float_of(bits[i]) : ptx::to_float(typename Op::Type{}, bits[i]);
     }
     return Op::epilogue(products, values, values + Op::kTensors);
   }

@@ -1,13 +1,12 @@
-// The tasks of a wide step that take a row at a time: norms, formulas, and the choice of the head's rows.
+// The tasks of a prefill step that take a row at a time: norms, formulas, and the choice of the head's rows.
 #pragma once
 
+#include "device/tasks/common/pieces.cuh"
 #include "device/tasks/common/segments.cuh"
-#include "device/tasks/common/wide.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
 
-// Op and operands: as for Norm.
 template <class Op>
 struct PrefillNorm : LoadsNothing {
   using T = typename Op::Type;
@@ -15,7 +14,7 @@ struct PrefillNorm : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     for_each_row(task, self, self.rows(), [&](int row) {
       const auto input = [&](int column) {
-        return load_piece(operand(task, Op::kInput) + wide_offset(row, column, Op::kWidth));
+        return load_piece(operand(task, Op::kInput) + panel_offset(row, column, Op::kWidth));
       };
       const auto mean_of = [&](auto term) {
         float sum = 0;
@@ -31,7 +30,7 @@ struct PrefillNorm : LoadsNothing {
 
       const auto load = [&](int column) { return Loaded{input(column), EpiloguePieces<Op>::of(task, row, column)}; };
       for_each_piece<Op::kWidth>(self, load, [&](int column, const Loaded& loaded) {
-        store_piece(operand(task, Op::kOutput) + wide_offset(row, column, Op::kWidth), narrow_piece<T>([&](int i) {
+        store_piece(operand(task, Op::kOutput) + panel_offset(row, column, Op::kWidth), narrow_piece<T>([&](int i) {
                       const float normalised = (value_at<T>(loaded.input, i) - mean) * scale;
                       return loaded.operands.apply(i, &normalised);
                     }));
@@ -46,7 +45,6 @@ struct PrefillNorm : LoadsNothing {
   };
 };
 
-// Op and operands: as for Elementwise.
 template <class Op>
 struct PrefillElementwise : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -54,14 +52,14 @@ struct PrefillElementwise : LoadsNothing {
       MPKC_NO_UNROLL
       for (int column = self.lane * 8; column < Op::kWidth; column += 256) {
         const auto operands = EpiloguePieces<Op>::of(task, row, column);
-        store_piece(operand(task, Op::kOutput) + wide_offset(row, column, Op::kWidth),
+        store_piece(operand(task, Op::kOutput) + panel_offset(row, column, Op::kWidth),
                     narrow_piece<typename Op::Type>([&](int i) { return operands.apply(i, nullptr); }));
       }
     });
   }
 };
 
-// Copies the rows that need logits to the front. Op: kWidth. Operands: input, output.
+// Copies the rows that need logits to the front.
 template <class Op>
 struct Gather : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
@@ -71,9 +69,9 @@ struct Gather : LoadsNothing {
       const int row = segment.row + segment.rows - segment.outputs + output - segment.output;
       for_each_piece<Op::kWidth>(
           self,
-          [&](int column) { return load_piece(operand(task, Op::kInput) + wide_offset(row, column, Op::kWidth)); },
+          [&](int column) { return load_piece(operand(task, Op::kInput) + panel_offset(row, column, Op::kWidth)); },
           [&](int column, Words4 piece) {
-            store_piece(operand(task, Op::kOutput) + wide_offset(output, column, Op::kWidth), piece);
+            store_piece(operand(task, Op::kOutput) + panel_offset(output, column, Op::kWidth), piece);
           });
     });
   }
