@@ -13,9 +13,9 @@ from mpkc.ir.tgraph import Exchange, Routing
 from mpkc.ir.values import Activation, Constant, Operand
 from mpkc.support.arrays import Array
 
-# The operands of a task, in the order of its descriptor. A list is a run of any length, and its name refers to the
+# The operands of a task, in the order of its descriptor. A sequence is a run of any length, and its name refers to the
 # first place of that run.
-NamedOperands: TypeAlias = Mapping[str, Operand | list[Operand] | list[None] | None]
+NamedOperands: TypeAlias = Mapping[str, Operand | Sequence[Operand | None] | None]
 Values: TypeAlias = Mapping[Activation, Array]
 
 # A task that loads no weights is taken to cost as much as streaming this many bytes.
@@ -39,8 +39,12 @@ class EpilogueSettings(Settings):
     float_operands: int  # bit i is set if the i-th of those operands is float32
 
 
-def _as_run(entry: Operand | list[Operand] | list[None] | None) -> Sequence[Operand | None]:
-    return entry if isinstance(entry, list) else [entry]
+def _as_run(entry: Operand | Sequence[Operand | None] | None) -> Sequence[Operand | None]:
+    return [entry] if entry is None or isinstance(entry, Operand) else entry
+
+
+def flatten(named: NamedOperands) -> list[Operand | None]:
+    return [operand for entry in named.values() for operand in _as_run(entry)]
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class Operator(ABC):
         """The kernel finds the operand named `norm_weight` at the index `Op::kNormWeight`."""
 
     def operands(self) -> list[Operand | None]:
-        return [operand for entry in self.named_operands().values() for operand in _as_run(entry)]
+        return flatten(self.named_operands())
 
     def operand_indices(self) -> dict[str, int]:
         """Where each name's operand, or the first of its run, is in `operands()`."""

@@ -103,7 +103,7 @@ class RankSum(FormulaOperator):
             **self.put.exchanged_operands(),
             "output": self.output,
             "sent": self.put.output,
-            "epilogue_operands": [*self.formula_operands()],
+            "epilogue_operands": self.formula_operands(),
         }
 
     def tiles(self, rows: int, workers: int) -> list[Region]:

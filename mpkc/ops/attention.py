@@ -127,7 +127,7 @@ class Attention(Operator):
         query_norm, key_norm = self.gains() or (None, None)
         return {
             "cache": self.cache,
-            "input": [*self.projections],
+            "input": self.projections,
             "output": self.output,
             "rotary_table": self.table,
             "query_norm_weight": query_norm,
@@ -141,11 +141,11 @@ class Attention(Operator):
         """The operands of a separate operator that appends this attention's keys and values to `cache`."""
         return {
             "cache": cache,
-            "input": [*self.projections],
+            "input": self.projections,
             "output": queries,
             "rotary_table": self.table,
-            "query_norm_weight": [*self.gains()[:1]],
-            "key_norm_weight": [*self.gains()[1:]],
+            "query_norm_weight": self.gains()[:1],
+            "key_norm_weight": self.gains()[1:],
         }
 
     def polled_inputs(self) -> list[Activation]:

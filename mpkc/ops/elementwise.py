@@ -33,7 +33,7 @@ class Elementwise(FormulaOperator):
     header = "rowwise/elementwise"
 
     def named_operands(self) -> NamedOperands:
-        return {"output": self.output, "epilogue_operands": [*self.formula_operands()]}
+        return {"output": self.output, "epilogue_operands": self.formula_operands()}
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return _column_tiles(self.output.width, rows, workers)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mpkc._runtime import MAX_OPERANDS
 from mpkc.ir.formula import evaluate, substitute, vectors_of
-from mpkc.ir.operator import NOMINAL_COST, EpilogueSettings, NamedOperands, Settings, Values
+from mpkc.ir.operator import NOMINAL_COST, EpilogueSettings, NamedOperands, Settings, Values, flatten
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Constant, Operand, Workspace
 from mpkc.ops.linear import GROUP_ROWS, DecodePassSettings, GemmSettings, Linear
@@ -82,8 +82,7 @@ class ExpertLinear(Linear):
 
     def _with_router(self, gemm: NamedOperands, last: NamedOperands) -> NamedOperands:
         """The router's logits have the same place in every MoE task, whatever its epilogue reads."""
-        count = sum(len(entry) if isinstance(entry, list) else 1 for entry in gemm.values())
-        unused = [None] * (MAX_OPERANDS - count - 1 - len(last))
+        unused = [None] * (MAX_OPERANDS - len(flatten(gemm)) - 1 - len(last))
         return {**gemm, "unused": unused, "router_logits": self.logits, **last}
 
     def _moe_settings(self, workers: int) -> MoeSettings:
@@ -161,11 +160,11 @@ class ExpertDown(ExpertLinear):
     def named_operands(self) -> NamedOperands:
         terms, counts = self._workspaces()
         gemm: NamedOperands = {
-            "weights": [*self.matrices],
+            "weights": self.matrices,
             "input": self.input,
             "output": self.output,
             "bias": self.bias,
-            "epilogue_operands": [*self.formula_operands()],
+            "epilogue_operands": self.formula_operands(),
         }
         return self._with_router(gemm, {"terms": terms, "counts": counts})
 

@@ -50,7 +50,7 @@ class ExpressionOperator(Operator):
     def functions(self) -> list[Function]: ...
 
     def named_operands(self) -> NamedOperands:
-        return {"output": self.output, "sources": [*self.sources]}
+        return {"output": self.output, "sources": self.sources}
 
     def output_row_bytes(self, workers: int) -> int:
         return self.output.row_bytes(self.wide)

@@ -87,8 +87,8 @@ class Linear(FormulaOperator):
             "input": self.input,
             "output": self.output,
             "norm_weight": self.norm.gain if self.norm else None,
-            "epilogue_operands": [*self.formula_operands()],
-            "second_weights": [*others],
+            "epilogue_operands": self.formula_operands(),
+            "second_weights": others,
             "norm_bias": [self.norm.bias] if self.norm and self.norm.bias else [],
         }
 

@@ -68,7 +68,7 @@ class Norm(FormulaOperator):
     centered: bool = False
 
     def named_operands(self) -> NamedOperands:
-        return {"input": self.input, "output": self.output, "epilogue_operands": [*self.formula_operands()]}
+        return {"input": self.input, "output": self.output, "epilogue_operands": self.formula_operands()}
 
     def whole_inputs(self) -> list[Activation]:
         return [self.input]

@@ -112,7 +112,7 @@ class Gather(Wide):
 
 @dataclass(frozen=True)
 class WideLinear(Wide, Linear):
-    """A prefill linear has no norm. As the head, it stores logits where their requests say, and its output only orders its tasks."""
+    """A linear without a norm. As the head, it stores logits where requests say, and its output only orders tasks."""
 
     kernel = "PrefillLinear"
     header = "gemm/prefill_linear"
