@@ -26,8 +26,8 @@ class LoaderSource {
   MPKC_DEVICE const Task* descriptor(const Loader& loader, uint32_t i) const {
     return is_jit_ ? &loader.shared_.tasks[kJitSlot] : loader.queued(i);
   }
-  // A loader that follows the queue fetches each descriptor a task ahead.
-  MPKC_DEVICE bool follows_queue() const { return !is_jit_; }
+  // A loader that is not handed its tasks follows the queue, and fetches each descriptor a task ahead.
+  MPKC_DEVICE bool is_handed_tasks() const { return is_jit_; }
   MPKC_DEVICE const Task& handed_task(const Shared& shared) const { return shared.tasks[kJitSlot]; }
   MPKC_DEVICE void end_task(Shared& shared) const {
     if (is_jit_) ptx::flag_release(&shared.jit_loaded, shared.jit_loaded + 1);
@@ -62,7 +62,8 @@ struct StaticQueue {
       // The controller waits for this, because it could otherwise replace what was just read.
       if (left_ == 0) Compute::report_done();
     }
-    MPKC_DEVICE bool has_task(const Shared&) const { return left_; }
+    MPKC_DEVICE bool may_have_task() const { return left_; }
+    MPKC_DEVICE bool await_task(const Shared&) const { return true; }
     MPKC_DEVICE const Task& begin_task(const Shared& shared, RingCursor&) const { return shared.tasks[slot_]; }
     MPKC_DEVICE void end_task(RingCursor&) { slot_ ^= 1; }
     MPKC_DEVICE void advance() { --left_; }
@@ -90,13 +91,16 @@ struct JitQueue {
       left_ = self.shared.queue_length;
       if (left_ == 0 && !jit_stages_) Compute::report_done();
     }
-    MPKC_DEVICE bool has_task(const Shared& shared) {
-      if (!jit_stages_ && !left_) return false;
+    MPKC_DEVICE bool may_have_task() const { return jit_stages_ || left_; }
+    // Returns false if the controller has ended the step instead of choosing a task.
+    MPKC_DEVICE bool await_task(const Shared& shared) {
       running_ = slot_;
-      if (!jit_stages_) return true;
-      ptx::barrier_meet<kGateBarrier, kControlledThreads>();
-      running_ = shared.next_slot;
-      return running_ != kNone;
+      if (jit_stages_) {
+        ptx::barrier_meet<kGateBarrier, kControlledThreads>();
+        running_ = shared.next_slot;
+        if (running_ == kNone) return false;
+      }
+      return true;
     }
     MPKC_DEVICE const Task& begin_task(const Shared& shared, RingCursor& cursor) {
       if (running_ == kJitSlot) swap_cursors(cursor);
@@ -118,8 +122,8 @@ struct JitQueue {
       idle_cursor_ = kept;
     }
 
-    RingCursor idle_cursor_;  // in the part of the ring that the running task doesn't use
     uint32_t slot_ = 0, left_ = 0, running_ = 0, jit_stages_ = 0;
+    RingCursor idle_cursor_;  // in the part of the ring that the running task doesn't use
   };
 };
 

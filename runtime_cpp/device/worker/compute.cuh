@@ -77,7 +77,8 @@ class Compute {
       ptx::barrier_meet<kGateBarrier, kControlledThreads>();
       if (rows() == 0) return;
       spare_registers();
-      for (queue.begin_step(*this, cursor_); queue.has_task(shared); queue.advance()) {
+      for (queue.begin_step(*this, cursor_); queue.may_have_task(); queue.advance()) {
+        if (!queue.await_task(shared)) break;
         const Task& task = queue.begin_task(shared, cursor_);
         if constexpr (ArchTraits::kSparesRegisters) {
           spare_registers();

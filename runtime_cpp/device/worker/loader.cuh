@@ -96,8 +96,9 @@ class Loader {
       Task next = *queued(0);
       for (uint32_t i = 0; source.await_task(*this, i); ++i) {
         descriptor_ = source.descriptor(*this, i);
-        const Task task = source.follows_queue() ? next : source.handed_task(shared_);
-        if (source.follows_queue()) next = *queued(i + 1 < shared_.queue_length ? i + 1 : 0);
+        const bool is_handed = source.is_handed_tasks();
+        const Task task = is_handed ? source.handed_task(shared_) : next;
+        if (!is_handed) next = *queued(i + 1 < shared_.queue_length ? i + 1 : 0);
         jitter(launch, i);
         task_stages_ = 0;
         if (__builtin_expect(launch.no_run_ahead, 0) && !(await_plan() && await_inputs())) break;
