@@ -8,14 +8,14 @@
 
 namespace mpkc {
 
-// Op: Type, kQueries, kKeys, kDepth, kWidth, kChunk, kZeroIfMasked, kZeroIfNan, query(), key(), value(), score(),
-//     hidden(), store(). A task's columns are its units.
+// Op has the generated functions query(), key(), value(), score(), hidden() and store(). A task's columns are its
+// units.
 template <class Op>
 struct MaskedAttention : LoadsNothing {
   using T = typename Op::Type;
-  static constexpr int kSteps = ceil_div(Op::kDepth, 32), kHalves = Op::kChunk / 64, kTiles = ceil_div(Op::kKeys, 16);
+  static constexpr int kSteps = ceil_div(Op::kHeadDim, 32), kHalves = Op::kChunk / 64, kTiles = ceil_div(Op::kKeys, 16);
   static constexpr int kWarps = kTiles < kComputeWarps ? kTiles : kComputeWarps, kStride = 68;
-  static constexpr int kChunks = ceil_div(Op::kWidth, Op::kChunk), kBlocks = ceil_div(Op::kQueries, 16);
+  static constexpr int kChunks = ceil_div(Op::kValueDim, Op::kChunk), kBlocks = ceil_div(Op::kQueries, 16);
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     self.await_inputs();
@@ -40,16 +40,16 @@ struct MaskedAttention : LoadsNothing {
   struct Unit {
     Frame frame;
     int batch, query, column;
-    MPKC_DEVICE int query_at(int offset) const { return least(query + offset, Op::kQueries - 1); }
+    MPKC_DEVICE int query_at(int offset) const { return min(query + offset, Op::kQueries - 1); }
   };
-  static MPKC_DEVICE int key_at(int tile, int offset) { return least(tile * 16 + offset, Op::kKeys - 1); }
+  static MPKC_DEVICE int key_at(int tile, int offset) { return min(tile * 16 + offset, Op::kKeys - 1); }
 
   // A lane has parts of two queries, 8 apart. Column n of output[half][j] is that of the values' piece n, element j.
   struct Softmax {
     float top[2] = {-INFINITY, -INFINITY}, sum[2] = {}, output[kHalves][8][4] = {};
   };
 
-  // As the two accumulators of a tile hold them: by half of the keys, then by query, then by key.
+  // Scores are ordered as the two accumulators of a tile hold them: by half of the keys, then by query, then by key.
   static MPKC_DEVICE int query_of(const Compute& self, int score) { return self.lane / 4 + score % 4 / 2 * 8; }
   static MPKC_DEVICE int key_of(const Compute& self, int score) {
     return score / 4 * 8 + self.lane % 4 * 2 + score % 2;
@@ -60,7 +60,7 @@ struct MaskedAttention : LoadsNothing {
     MPKC_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) {
       const int piece = i / 2 * 4 + self.lane % 4, query = unit.query_at(self.lane / 4 + i % 2 * 8);
-      queries[i / 2][i % 2] = piece * 8 < Op::kDepth ? Op::query(unit.frame, unit.batch, query, piece) : Words4{};
+      queries[i / 2][i % 2] = piece * 8 < Op::kHeadDim ? Op::query(unit.frame, unit.batch, query, piece) : Words4{};
     }
     constexpr int kTurns = ceil_div(kTiles, kWarps), kBatch = kTurns < 8 ? kTurns : 8;
     MPKC_NO_UNROLL
@@ -98,13 +98,13 @@ struct MaskedAttention : LoadsNothing {
     MPKC_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) {
       const int piece = i / 2 * 4 + self.lane % 4, key = key_at(tile, self.lane / 4 + i % 2 * 8);
-      keys[i / 2][i % 2] = piece * 8 < Op::kDepth ? Op::key(unit.frame, unit.batch, key, piece) : Words4{};
+      keys[i / 2][i % 2] = piece * 8 < Op::kHeadDim ? Op::key(unit.frame, unit.batch, key, piece) : Words4{};
     }
     MPKC_UNROLL
     for (int i = 0; i < 4 * kHalves; ++i) {
       const int piece = unit.column / 8 + i / 4 * 8 + self.lane / 4,
                 key = key_at(tile, key_of(self, i % 4 / 2 * 4 + i % 2));
-      values[i / 4][i % 4] = piece * 8 < Op::kWidth ? Op::value(unit.frame, unit.batch, key, piece) : Words4{};
+      values[i / 4][i % 4] = piece * 8 < Op::kValueDim ? Op::value(unit.frame, unit.batch, key, piece) : Words4{};
     }
     float dots[2][4] = {}, scores[8], top[2] = {softmax.top[0], softmax.top[1]};
     MPKC_UNROLL
@@ -123,7 +123,8 @@ struct MaskedAttention : LoadsNothing {
     for (int row = 0; row < 2; ++row) {
       top[row] = warp_max<4>(top[row]);
       keep[row] = weight_of(softmax.top[row], top[row]);
-      softmax.top[row] = top[row], softmax.sum[row] *= keep[row];
+      softmax.top[row] = top[row];
+      softmax.sum[row] *= keep[row];
     }
     MPKC_UNROLL
     for (int i = 0; i < 8; ++i) softmax.sum[i % 4 / 2] += scores[i] = weight_of(scores[i], top[i % 4 / 2]);
@@ -131,7 +132,10 @@ struct MaskedAttention : LoadsNothing {
     MPKC_UNROLL
     for (int i = 0; i < 8 * kHalves; ++i) {
       float (&output)[4] = softmax.output[i / 8][i % 8];
-      output[0] *= keep[0], output[1] *= keep[0], output[2] *= keep[1], output[3] *= keep[1];
+      output[0] *= keep[0];
+      output[1] *= keep[0];
+      output[2] *= keep[1];
+      output[3] *= keep[1];
       const auto pair = [&](int key) {
         return bits_at(values[i / 8][key], i % 8) | bits_at(values[i / 8][key + 1], i % 8) << 16;
       };
@@ -139,7 +143,7 @@ struct MaskedAttention : LoadsNothing {
     }
   }
 
-  // The difference comes first, because a mask may be the least float.
+  // The difference comes first, because a mask may be the lowest float.
   static MPKC_DEVICE float weight_of(float score, float top) {
     return ptx::exp2((score - (top == -INFINITY ? 0 : top)) * kLog2E);
   }
@@ -151,12 +155,15 @@ struct MaskedAttention : LoadsNothing {
       MPKC_UNROLL
       for (int i = 0; i < 16; ++i) mine[self.lane % 4 * 16 + i] = softmax.output[half][i % 8][row * 2 + i / 8];
       const float sum = warp_sum<4>(softmax.sum[row]);
-      if (self.lane % 4 == 0) mine[64] = softmax.top[row], mine[65] = sum;
+      if (self.lane % 4 == 0) {
+        mine[64] = softmax.top[row];
+        mine[65] = sum;
+      }
     }
   }
 
   static MPKC_DEVICE void finish(Compute& self, const Unit& unit, int first_column) {
-    constexpr int kColumns = Op::kWidth <= 32 ? 32 : 64, kRows = Op::kQueries < 16 ? Op::kQueries : 16;
+    constexpr int kColumns = Op::kValueDim <= 32 ? 32 : 64, kRows = Op::kQueries < 16 ? Op::kQueries : 16;
     const int column = self.thread % kColumns;
     const auto row_of = [&](int turn) { return (turn * kComputeThreads + self.thread) / kColumns; };
     store_in_batches<ceil_div(kRows * kColumns, kComputeThreads)>(
@@ -168,13 +175,14 @@ struct MaskedAttention : LoadsNothing {
           MPKC_UNROLL
           for (int warp = 0; warp < kWarps; ++warp) {
             const float weight = weight_of(partial(warp, 64), top);
-            sum += weight * partial(warp, 65), value += weight * partial(warp, column);
+            sum += weight * partial(warp, 65);
+            value += weight * partial(warp, column);
           }
           const bool zeroed = (Op::kZeroIfMasked && sum == 0) || (Op::kZeroIfNan && sum != sum);
           return Op::store(unit.frame, unit.batch, unit.query_at(row_of(turn)),
-                           least(first_column + column, Op::kWidth - 1), zeroed ? 0 : value * ptx::reciprocal(sum));
+                           min(first_column + column, Op::kValueDim - 1), zeroed ? 0 : value * ptx::reciprocal(sum));
         },
-        [&](int turn) { return unit.query + row_of(turn) < Op::kQueries && first_column + column < Op::kWidth; });
+        [&](int turn) { return unit.query + row_of(turn) < Op::kQueries && first_column + column < Op::kValueDim; });
   }
 };
 

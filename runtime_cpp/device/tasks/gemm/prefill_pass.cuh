@@ -1,13 +1,13 @@
-// Multiplies a panel of 128 rows by up to Op::kGroups groups of weight rows, over the whole depth, on the weights that
-// narrow steps use.
+// The GEMM of a prefill step. A pass multiplies a panel of 128 tokens by up to Op::kGroups groups of weight rows, over
+// all of K. It reads the same weights as a decode step does.
 //
-// A round is 128 columns: two panels of the input, and up to four pages with a unit of 8 groups each. The two
-// warpgroups take those pages in turn, and each warp two of the groups. The weights are multiplied from registers, so
-// each is widened once; while one warpgroup does that, the other has the tensor cores.
+// A round is 128 columns: two panels of the input, and up to four stages with a unit of 8 groups each. The two
+// warpgroups take those stages in turn, and each warp two of the groups. The weights are multiplied from registers, so
+// each is decoded once; while one warpgroup does that, the other has the tensor cores.
 #pragma once
 
 #include "device/formats/matrix.cuh"
-#include "device/tasks/common/wide.cuh"
+#include "device/tasks/common/pieces.cuh"
 #include "device/worker/loader.cuh"
 
 namespace mpkc {
@@ -16,19 +16,20 @@ struct Panels {
   const uint8_t *front, *back;
 };
 
-// Op: Type, kDepth, kPacked, kGroups (16 or 32), kProducts.
+// GemmSettings in mpkc/ops/linear.py describes the settings of Op. Op::kGroups is 16 or 32.
 template <class Op>
-struct WidePass {
+struct PrefillPass {
   using T = typename Op::Type;
-  using Weights = Matrix<Op::kDepth, Op::kPacked>;
-  // With 32 groups it holds four pages at once, and 128 sums, which leave no registers for masking an odd depth.
-  static constexpr int kGroups = kBeforeHopper || kRingPages < 5 || Op::kDepth % kPanelColumns ? 16 : Op::kGroups;
-  static constexpr int kPageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
-  static constexpr int kTurns = kGroups / (2 * kPageGroups), kGroupBytes = Weights::kGroupBytes;
+  using Weights = WeightMatrix<Op::kWeightFormat, Op::kK>;
+  // With 32 groups it holds four stages at once, and 128 sums, which leave no registers for masking an odd K.
+  static constexpr int kGroups =
+      kNumStages < 5 || Op::kK % kPanelColumns ? 16 : min(Op::kGroups, ArchTraits::kPrefillGroups);
+  static constexpr int kStageGroups = 8, kPanelRowBytes = kPanelColumns * 2;
+  static constexpr int kTurns = kGroups / (2 * kStageGroups), kGroupBytes = Weights::kGroupBytes;
   static_assert(kGroups == 16 || kGroups == 32);
 
   static MPKC_DEVICE bool has_back_panel(int round) {
-    return Op::kDepth % kUnitColumns == 0 || round * kUnitColumns + kPanelColumns < Op::kDepth;
+    return Op::kK % kUnitColumns == 0 || round * kUnitColumns + kPanelColumns < Op::kK;
   }
 
   // `load_panel` is called for each panel of the input in turn.
@@ -38,11 +39,11 @@ struct WidePass {
     for (int round = 0; round < Weights::kUnits; ++round, from += Weights::kUnitBytes) {
       const uint32_t bytes = Weights::template bytes_from<1>(round);
       MPKC_NO_UNROLL
-      for (int first = 0; first < kGroups; first += kPageGroups) {
-        if (first < groups && !loader.load_wide<kPageGroups, kGroupBytes, Weights::kUnitBytes>(
+      for (int first = 0; first < kGroups; first += kStageGroups) {
+        if (first < groups && !loader.load_prefill<kStageGroups, kGroupBytes, Weights::kUnitBytes>(
                                   from + uint64_t(first) * kGroupBytes, bytes, groups - first))
           return false;
-        if (first == kPageGroups && !(load_panel() && (!has_back_panel(round) || load_panel()))) return false;
+        if (first == kStageGroups && !(load_panel() && (!has_back_panel(round) || load_panel()))) return false;
       }
     }
     return true;
@@ -62,7 +63,7 @@ struct WidePass {
       Panels panels;
       MPKC_UNROLL
       for (int turn = 0; turn < kTurns; ++turn) {
-        const int left = groups - turn * 2 * kPageGroups;
+        const int left = groups - turn * 2 * kStageGroups;
         if (turn && left <= 0) break;
         Words4 weights[2][kUnitBlocks];
         take_weights(self, left, weights);
@@ -73,48 +74,53 @@ struct WidePass {
     }
     input.close(self);
     MPKC_NO_UNROLL
-    for (int first = 0; first < least(rows, +kPanelRows); first += kStageRows) {
+    for (int first = 0; first < min(rows, +kPanelRows); first += kScratchRows) {
       self.locate();
       finish_rows(self, first, rows, columns, sums, prepare, finish);
     }
   }
 
  private:
-  // Of each 8 rows of the input with the warp's 16 weight rows; without wgmma, of each 16 with each of its two groups.
+  // These are the products of each 8 tokens with the warp's 16 weight rows. Without wgmma, they are those of each 16
+  // tokens with each of the warp's two groups.
   using Sums = float[kTurns][kPanelRows / 8][4];
-  static constexpr int kStageRows = 32, kStageColumns = 32;
-  // wgmma can't mask the input past its depth, which may hold anything.
-  static constexpr bool kByWarpgroups = ptx::kHasWgmma && Op::kDepth % kPanelColumns == 0;
+  static constexpr int kScratchRows = 32, kScratchColumns = 32;
+  // wgmma can't mask the input past K, which may hold anything.
+  static constexpr bool kByWarpgroups = ptx::kHasWgmma && Op::kK % kPanelColumns == 0;
 
   static MPKC_DEVICE void take_weights(Compute& self, int groups, Words4 (&weights)[2][kUnitBlocks]) {
-    const bool has_two = groups > kPageGroups;
-    const Page first = self.take_page(), second = has_two ? self.take_page() : first;
+    const bool has_two = groups > kStageGroups;
+    const RingStage first = self.take_stage(), second = has_two ? self.take_stage() : first;
     const uint8_t* units =
         self.shared.ring[self.warp < 4 ? first.index : second.index] + self.warp % 4 * 2 * Weights::kUnitBytes;
     MPKC_UNROLL
     for (int g = 0; g < 2; ++g) {
       if (2 * self.warp + g < groups) {
-        Weights::read(units + g * Weights::kUnitBytes, self.lane, self.launch, weights[g]);
+        Weights::decode(units + g * Weights::kUnitBytes, self.lane, self.launch, weights[g]);
       } else {
         MPKC_UNROLL
         for (Words4& block : weights[g]) block = {};
       }
     }
-    has_two ? self.release_pages(first, second) : self.release_pages(first);
+    if (has_two) {
+      self.release_stages(first, second);
+    } else {
+      self.release_stages(first);
+    }
   }
 
   // Rows that weren't loaded give sums that nobody reads.
   static MPKC_DEVICE void multiply(Compute& self, int round, int rows, int groups,
                                    const Words4 (&weights)[2][kUnitBlocks], Panels panels,
                                    float (&sums)[kPanelRows / 8][4]) {
-    if ((kByWarpgroups ? self.warp / 4 * kPageGroups : 2 * self.warp) >= groups) return;
+    if ((kByWarpgroups ? self.warp / 4 * kStageGroups : 2 * self.warp) >= groups) return;
     if constexpr (kByWarpgroups) {
       multiply_by_warpgroup(round, weights, panels, sums);
     } else {
       MPKC_UNROLL
       for (int b = 0; b < kUnitBlocks; ++b) {
-        const int left = Op::kDepth - round * kUnitColumns - b * kBlockColumns;
-        if (Op::kDepth % kUnitColumns && left <= 0) break;
+        const int left = Op::kK - round * kUnitColumns - b * kBlockColumns;
+        if (Op::kK % kUnitColumns && left <= 0) break;
         multiply_block(self, rows, left, weights[0][b], weights[1][b], b < 2 ? panels.front : panels.back, b % 2, sums);
       }
     }
@@ -129,7 +135,7 @@ struct WidePass {
       steps[b / 2][b % 2 * 2] = {upper.x, lower.x, upper.y, lower.y};
       steps[b / 2][b % 2 * 2 + 1] = {upper.z, lower.z, upper.w, lower.w};
     }
-    if constexpr (Op::kDepth % kUnitColumns == 0) {
+    if constexpr (Op::kK % kUnitColumns == 0) {
       ptx::multiply_panels<2>(T{}, sums, steps, {panels.front, panels.back});
     } else {
       ptx::multiply_panels<1>(T{}, sums, steps, {panels.front});
@@ -147,7 +153,7 @@ struct WidePass {
       for (int step = 0; step < 2; ++step) {
         const int piece = (half * 4 + step * 2 + self.lane / 16) ^ self.lane % 8;
         Words4 input = ptx::load_matrices(panel + (first + self.lane % 16) * kPanelRowBytes + piece * 16);
-        if constexpr (Op::kDepth % kBlockColumns != 0) {
+        if constexpr (Op::kK % kBlockColumns != 0) {
           const int left = columns - step * 16 - self.lane % 4 * 2;
           const auto mask = [](int count) { return count > 1 ? ~0u : count > 0 ? 0xFFFFu : 0u; };
           input = {input.x & mask(left), input.y & mask(left), input.z & mask(left - 8), input.w & mask(left - 8)};
@@ -159,20 +165,20 @@ struct WidePass {
   }
 
   // Sums pass through scratch, so that a lane gets 8 neighbouring outputs. This order spreads them over the banks.
-  static MPKC_DEVICE float* staged(Compute& self, int row, int column) {
-    return self.scratch<float>(self.warp) + row * kStageColumns + (column ^ row % 8 * 4);
+  static MPKC_DEVICE float* in_scratch(Compute& self, int row, int column) {
+    return self.scratch<float>(self.warp) + row * kScratchColumns + (column ^ row % 8 * 4);
   }
 
-  static MPKC_DEVICE void stage(Compute& self, int first_row, const Sums& sums) {
+  static MPKC_DEVICE void to_scratch(Compute& self, int first_row, const Sums& sums) {
     ptx::sync_warp();
     MPKC_UNROLL
     for (int tile = 0; tile < kPanelRows / 8; ++tile) {
-      if (tile * 8 / kStageRows * kStageRows != first_row) continue;
+      if (tile * 8 / kScratchRows * kScratchRows != first_row) continue;
       MPKC_UNROLL
       for (int i = 0; i < 4 * kTurns; ++i) {
         const int down = i % 4 / 2 * 8 + self.lane / 4, across = self.lane % 4 * 2 + i % 2;
-        const int row = kByWarpgroups ? tile * 8 % kStageRows + across : tile / 2 * 16 % kStageRows + down;
-        *staged(self, row, i / 4 * 16 + (kByWarpgroups ? down : tile % 2 * 8 + across)) = sums[i / 4][tile][i % 4];
+        const int row = kByWarpgroups ? tile * 8 % kScratchRows + across : tile / 2 * 16 % kScratchRows + down;
+        *in_scratch(self, row, i / 4 * 16 + (kByWarpgroups ? down : tile % 2 * 8 + across)) = sums[i / 4][tile][i % 4];
       }
     }
     ptx::sync_warp();
@@ -183,7 +189,7 @@ struct WidePass {
                                       Prepare prepare, Finish finish) {
     constexpr int kPieceSums = 8 * Op::kProducts, kRowPieces = 16 * kTurns / kPieceSums;
     const int place = self.lane % kRowPieces * kPieceSums;
-    const int column = (place / 16 * 2 * kPageGroups * kGroupRows + self.warp * 16 + place % 16) / Op::kProducts;
+    const int column = (place / 16 * 2 * kStageGroups * kGroupRows + self.warp * 16 + place % 16) / Op::kProducts;
     const auto for_each_item = [&](auto visit) {
       MPKC_UNROLL
       for (int i = 0; i < kRowPieces; ++i) {
@@ -193,14 +199,16 @@ struct WidePass {
     };
     decltype(prepare(0, 0)) prepared[kRowPieces] = {};
     for_each_item([&](int i, int row) { prepared[i] = prepare(first_row + row, column); });
-    stage(self, first_row, sums);
+    to_scratch(self, first_row, sums);
     for_each_item([&](int i, int row) {
       float products[kPieceSums];
       MPKC_UNROLL
       for (int at = 0; at < kPieceSums; at += 4) {
-        const Words4 quad = *reinterpret_cast<const Words4*>(staged(self, row, place + at));
-        products[at] = ptx::float_of(quad.x), products[at + 1] = ptx::float_of(quad.y);
-        products[at + 2] = ptx::float_of(quad.z), products[at + 3] = ptx::float_of(quad.w);
+        const Words4 quad = *reinterpret_cast<const Words4*>(in_scratch(self, row, place + at));
+        products[at] = ptx::float_of(quad.x);
+        products[at + 1] = ptx::float_of(quad.y);
+        products[at + 2] = ptx::float_of(quad.z);
+        products[at + 3] = ptx::float_of(quad.w);
       }
       finish(first_row + row, column, products, prepared[i]);
     });
