@@ -210,21 +210,20 @@ def plan_steps(
         configs += _prefill_configs(dtype, min(prefill_rows, decode_rows[-1] * graph.max_context))
 
     buckets, notes = [], []
-    may_poll = (
-        graph.is_decoder and decode_rows[0] == 1 and (options.choices.hand_over, options.launch) == ("data", "aot")
-    )
-    if may_poll and (polling := _polling_bucket(graph, options, dump)):
-        try:
-            verify_lowered(polling.tgraph)
-            buckets.append(polling)
-        except InternalError as error:
-            notes.append(f"steps of one row keep their counters, because without them {error}")
+    if graph.is_decoder and decode_rows[0] == 1 and (options.choices.hand_over, options.launch) == ("data", "aot"):
+        (polling,) = _select(graph, [StepConfig(1, sync="polling")], options, dump)
+        if polling.memory.polled:
+            bucket = _order(polling, options, dump)
+            try:
+                buckets.append(_lowered(bucket, dump))
+            except InternalError as error:
+                notes.append(f"steps of one row keep their counters, because without them {error}")
 
     steps = _select(graph, configs[len(buckets) :], options, dump)
     if options.launch == "aot":  # Otherwise the source depends on which tasks are left to the schedulers.
         every_step = (*(bucket.step for bucket in buckets), *steps)
         on_kernels(Kernels(every_step, options.target, dtype, options.choices, has_jit=False))
-    buckets += [_order(step, options, dump) for step in steps]
+    buckets += [_lowered(_order(step, options, dump), dump) for step in steps]
     return Plan(tuple(buckets), options.target, dtype, options.choices, notes=tuple(notes))
 
 
@@ -280,17 +279,6 @@ def _select(graph: Graph, configs: Sequence[StepConfig], options: Options, dump:
     return steps
 
 
-def _polling_bucket(graph: Graph, options: Options, dump: Dump) -> Bucket | None:
-    """Gives the bucket of one token, if its tasks can poll their inputs. It is still to be proved safe."""
-    (step,) = _select(graph, [StepConfig(1, sync="polling")], options, dump)
-    if not step.memory.polled:
-        return None
-    bucket = _order(step, options, dump)
-    tgraph = lower_events(bucket.tgraph)
-    dump("rows1-lower_events", tgraph)
-    return replace(bucket, tgraph=tgraph, stages=(*bucket.stages, Stage.of("lower_events", tgraph)))
-
-
 def _order(step: Step, options: Options, dump: Dump) -> Bucket:
     rows, workers = step.config.rows, options.target.workers
     tgraph = tile(step.graph, step.memory, rows, workers, options.whole_events)
@@ -304,6 +292,14 @@ def _order(step: Step, options: Options, dump: Dump) -> Bucket:
     dump(f"rows{rows}-schedule", tgraph)
     verify(tgraph)
     return Bucket(step.config, step.graph, step.memory, tgraph, tuple(stages))
+
+
+def _lowered(bucket: Bucket, dump: Dump) -> Bucket:
+    if (tgraph := lower_events(bucket.tgraph)) is bucket.tgraph:
+        return bucket
+    dump(f"rows{tgraph.rows}-lower_events", tgraph)
+    verify_lowered(tgraph)
+    return replace(bucket, tgraph=tgraph, stages=(*bucket.stages, Stage.of("lower_events", tgraph)))
 
 
 def _powers_of_two(first: int, last: int) -> list[int]:

@@ -175,7 +175,7 @@ class _Encoder:
         if weight not in self._known:
             placement = self.placements[weight]
             rows, columns = weight.matrix_shape
-            name, element = self._text(weight.name), _runtime.ELEMENTS[placement.dtype]
+            name, element = self._text(weight.stored_name), _runtime.ELEMENTS[placement.dtype]
             record = vars(placement) | {"name": name, "element": element, "rows": rows, "columns": columns}
             self._known[weight] = self._add("weights", **record)
         return self._known[weight]

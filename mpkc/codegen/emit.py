@@ -86,6 +86,6 @@ def emit(
             **(facts or {}),
             "dims": dims or {},
             "experts": [up.router.experts for up in graphs[0].operators if isinstance(up, ExpertUp)],
-            "weights": {weight.name: weight.shape for weight in placements},
+            "weights": {weight.stored_name: weight.shape for weight in placements},
         }
         folder.publish(scratch, output, manifest)

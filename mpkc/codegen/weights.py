@@ -44,7 +44,7 @@ def write_weights(path: Path, graphs: Sequence[Graph], dtype: str, random: bool)
     # Writing the wider type first keeps every tensor aligned.
     stored.sort(key=lambda weight: placements[weight].dtype != "fp32")
     with path.open("wb") as file:
-        file.write(make_header({w.name: (STORED_TYPES[placements[w].dtype], w.shape) for w in stored}))
+        file.write(make_header({w.stored_name: (STORED_TYPES[placements[w].dtype], w.shape) for w in stored}))
         for weight in stored:
             element, offset = placements[weight].dtype, file.tell()
             placements[weight] = Placement(element, offset, _copy(weight, STORED_TYPES[element], file))
@@ -59,7 +59,7 @@ def reuse_weights(path: Path, graphs: Sequence[Graph], folder: Path) -> dict[Wei
     records = blob["weights"][["element", "file_offset", "checksum", "mean", "deviation"]].tolist()
     placements = (Placement(dtypes[element], *rest) for element, *rest in records)
     named = dict(zip(texts_at(blob, blob["weights"]["name"]), placements, strict=True))
-    return {weight: named[weight.name] for graph in graphs for weight in graph.weights()}
+    return {weight: named[weight.stored_name] for graph in graphs for weight in graph.weights()}
 
 
 def _copy(weight: Weight, dtype: np.dtype[Any], file: BinaryIO) -> int:

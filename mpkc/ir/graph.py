@@ -119,6 +119,10 @@ class Graph:
                 "its float32 output has a buffer of 16-bit elements": (
                     self.dtype == "fp32" and is_inner and operator.output.element == "model"
                 ),
+                "its kernel has another layout than its activations": any(
+                    value.element == "model" and operator.layout not in (None, value.layout)
+                    for value in (operator.output, *operator.inputs())
+                ),
                 "it has too many operands": len(operator.operands()) > _runtime.MAX_OPERANDS,
             }
             for fault, found in faults.items():

@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from mpkc.ir.formula import Call, Formula, tensors_of, vectors_of, walk
 from mpkc.ir.regions import Region
 from mpkc.ir.tgraph import Exchange, Routing
-from mpkc.ir.values import Activation, Constant, Operand
+from mpkc.ir.values import Activation, Constant, Layout, Operand, State
 from mpkc.support.arrays import Array
 
 # The operands of a task, in the order of its descriptor. A sequence is a run of any length, and its name refers to the
@@ -24,7 +24,7 @@ NOMINAL_COST = 16384
 
 @dataclass(frozen=True)
 class Settings:
-    """The compile-time constants of a kernel, which has a subclass of its attribute.
+    """The compile-time constants of a kernel, which has a subclass of its own.
 
     The field `head_dim` becomes `Op::kHeadDim`. A field is an int, a float, a bool, an enum, or another `Settings`,
     whose constants join those of its parent.
@@ -37,6 +37,15 @@ class EpilogueSettings(Settings):
     tensors: int  # the number of activations that the epilogue reads
     vectors: int  # the number of constants that follow them, each with one value a column
     float_operands: int  # bit i is set if the i-th of those operands is float32
+
+
+class StateAccess(NamedTuple):
+    """A task's use of memory that outlasts its operator, by the compute warps or by the loader, which runs ahead."""
+
+    state: State
+    region: Region
+    writes: bool
+    by: Literal["compute", "loader"] = "compute"
 
 
 def _as_run(entry: Operand | Sequence[Operand | None] | None) -> Sequence[Operand | None]:
@@ -60,6 +69,9 @@ class Operator(ABC):
     pooled: ClassVar[bool] = False  # tasks with equal tiles divide them at run time
     routing: ClassVar[Routing | None] = None
     beside_next: ClassVar[bool] = False  # it leaves workers to the next operator, and runs at the same time
+    loader_awaits_inputs: ClassVar[bool] = (
+        False  # Its kernel's `load` waits for the task's event before it reads state.
+    )
 
     name: str = field(compare=False)  # of the node that it came from
     output: Activation
@@ -67,6 +79,11 @@ class Operator(ABC):
     @property
     def kind(self) -> str:
         return re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).lower()
+
+    @property
+    def layout(self) -> Layout | None:
+        """The layout in which its kernel reads and writes activations of the model's type, or None for either."""
+        return "row_major"
 
     @property
     def exchange(self) -> Exchange | None:
@@ -100,6 +117,10 @@ class Operator(ABC):
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
         return [(value, tile._replace(column=0, columns=value.width)) for value in self.inputs()]
+
+    def state_accesses(self, tile: Region) -> list[StateAccess]:
+        """Declares how a task uses the KV caches among its operands. Dependencies follow from these too."""
+        return []
 
     def polled_inputs(self) -> list[Activation]:
         """The inputs that its tasks poll until they have been written, instead of waiting for an event."""

@@ -31,6 +31,7 @@ class Task(NamedTuple):
     routing: Routing | None = None
     exchange: Exchange | None = None
     polls: frozenset[int] = frozenset()  # The task reads these buffers until they have been written.
+    early_reads: tuple[Access, ...] = ()  # Its loader makes these without waiting for its event.
 
 
 class Event(NamedTuple):

@@ -13,14 +13,18 @@ from mpkc import _runtime
 from mpkc.errors import UnsupportedError
 from mpkc.support.arrays import Array, ceil_div, round_up
 
+# A row-major activation has a token after another. Panels are the layout of prefill steps; see abi/layout.h.
+Layout: TypeAlias = Literal["row_major", "panels"]
 ConstantKind: TypeAlias = Literal["matrix", "vector", "rows", "table"]
 
 ELEMENT_BYTES = {"model": 2, "bf16": 2, "fp16": 2, "fp32": 4, "int32": 4, "int64": 8, "bool": 1, "none": 0}
+# Values of different models are never equal, so a kernel that holds several models can't confuse theirs.
+TARGET_MODEL = "target"
 FLOAT_ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def row_stride(width: int) -> int:
-    """As in abi/layout.h."""
+    """abi/layout.h must agree."""
     return round_up(width, 8)
 
 
@@ -40,7 +44,9 @@ class Activation:
     width: int
     rows: int = 0
     element: str = "model"
-    port: PortRef | None = None  # if it is a caller's tensor
+    port: PortRef | None = None  # A caller's tensor has one.
+    layout: Layout = "row_major"  # Only elements of the model's type can lie in panels.
+    model: str = TARGET_MODEL
 
     @property
     def size(self) -> int:
@@ -63,6 +69,7 @@ class Cache:
 
     name: str
     page_bytes: int
+    model: str
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class Workspace:
     name: str
     kind: Literal["activation", "counts", "symmetric"]
     size_in_bytes: int
-    for_each_row: bool = False  # of a step
+    for_each_row: bool = False  # The size is then that for one token of a step.
 
 
 @dataclass(frozen=True)
@@ -85,8 +92,14 @@ class Weight:
     shape: tuple[int, ...]
     dtype: str
     source: Callable[[], Array] | None = field(compare=False, repr=False)
-    derived: bool = False  # computed by the compiler, so stored even when the others are random
-    borrowed: bool = False  # tasks read the caller's own tensor, as it lies
+    derived: bool = False  # The compiler computed it, so it is stored even when the other weights are random.
+    borrowed: bool = False  # Tasks read the caller's own tensor in place.
+    model: str = TARGET_MODEL
+
+    @property
+    def stored_name(self) -> str:
+        """The name of the weight in an output folder."""
+        return self.name if self.model == TARGET_MODEL else f"{self.model}/{self.name}"
 
     @staticmethod
     def derive(role: str, values: Array) -> "Weight":
@@ -147,7 +160,7 @@ class Constant:
     rows: int
     columns: int
     pieces: tuple[Piece, ...]
-    packed: bool = False  # a matrix, in 12 bits a weight
+    packed: bool = False  # A packed matrix takes 12 bits a weight.
 
     @staticmethod
     def of(kind: ConstantKind, weight: Weight, transposed: bool = False) -> "Constant":
@@ -207,4 +220,5 @@ class Constant:
         return "@" + "+".join(dict.fromkeys(piece.weight.name for piece in self.pieces))
 
 
-Operand: TypeAlias = Activation | Constant | Cache | Workspace
+State: TypeAlias = Cache | Workspace
+Operand: TypeAlias = Activation | Constant | State

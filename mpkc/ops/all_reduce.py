@@ -8,7 +8,7 @@ from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import EpilogueSettings, FormulaOperator, NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.tgraph import Exchange
-from mpkc.ir.values import Activation, Operand, Workspace
+from mpkc.ir.values import Activation, Layout, Operand, Workspace
 from mpkc.ops.linear import Linear
 from mpkc.ops.tokens import Sample
 from mpkc.ops.wide import Wide
@@ -63,6 +63,10 @@ class Put(Operator):
         signals = Workspace(self.output.name, "symmetric", MAX_WORKERS * MAX_RANKS * 8)
         return {"part": part, "inbox": inbox, "signals": signals}
 
+    @property
+    def layout(self) -> Layout | None:
+        return self.matmul.layout
+
     def named_operands(self) -> NamedOperands:
         return {**self.exchanged_operands(), "sent": self.output}
 
@@ -97,6 +101,10 @@ class RankSum(FormulaOperator):
     @property
     def exchange(self) -> Exchange:
         return self.put.exchange._replace(puts=False)
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.put.layout
 
     def named_operands(self) -> NamedOperands:
         return {

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpkc import _runtime
 from mpkc.ir.choices import Choices
-from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
+from mpkc.ir.operator import NamedOperands, Operator, Settings, StateAccess, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Cache, Constant, Workspace, row_stride
 from mpkc.ops.norm import InputNorm
@@ -16,6 +16,19 @@ from mpkc.support.arrays import Array, ceil_div, round_up
 MOST_HEAD_DIM = 256
 MAX_KV_SPLITS = 64  # The task that merges the splits of a context reads them all.
 PARTIAL_FLOATS = 1088  # This many floats fit a warp's scratch.
+
+
+def cached_kv(kv_head: int) -> Region:
+    """In a KV cache's regions a column is a KV head, a row is a token of the step, and row -1 is all earlier steps."""
+    return Region(-1, 1, kv_head, 1)
+
+
+def new_kv(tile: Region, kv_head: int) -> Region:
+    return Region(tile.row, tile.rows, kv_head, 1)
+
+
+def all_kv(kv_head: int) -> Region:
+    return Region(-1, 1 + _runtime.MAX_WIDE_ROWS, kv_head, 1)
 
 
 @dataclass(frozen=True)
@@ -111,7 +124,8 @@ class Attention(Operator):
 
     @property
     def cache(self) -> Cache:
-        return Cache(self.output.name, self.kv_heads * _runtime.KV_PAGE_POSITIONS * 2 * self.padded_dim * 2)
+        page_bytes = self.kv_heads * _runtime.KV_PAGE_POSITIONS * 2 * self.padded_dim * 2
+        return Cache(self.output.name, page_bytes, self.output.model)
 
     def _kv_splits(self, workers: int) -> int:
         return max(min(workers // self._head_tiles, MAX_KV_SPLITS), 1)
@@ -167,6 +181,14 @@ class Attention(Operator):
         (packed,) = self.projections
         kv_head = tile.column // (self.group * self.head_dim)
         return [(packed, tile._replace(column=kv_head * self.segment, columns=self.segment))]
+
+    def state_accesses(self, tile: Region) -> list[StateAccess]:
+        kv_head, first_head = divmod(tile.column // self.head_dim, self.group)
+        # A token's own key and value reach its task through shared memory, so the loader need not wait for them.
+        accesses = [StateAccess(self.cache, cached_kv(kv_head), writes=False, by="loader")]
+        if first_head == 0:
+            accesses.append(StateAccess(self.cache, new_kv(tile, kv_head), writes=True))
+        return accesses
 
     def cache_settings(self) -> KvCacheSettings:
         return KvCacheSettings(

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mpkc._runtime import KV_PAGE_POSITIONS, MAX_WIDE_ROWS
-from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
+from mpkc._runtime import KV_PAGE_POSITIONS
+from mpkc.ir.operator import NamedOperands, Operator, Settings, StateAccess, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Cache, Constant
-from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings
+from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings, all_kv, new_kv
 from mpkc.ops.tiling import row_bands
 from mpkc.support.arrays import Array
 
@@ -28,7 +28,8 @@ class _Exact(Operator):
     @property
     def cache(self) -> Cache:
         attention = self.attention
-        return Cache(attention.output.name, attention.kv_heads * KV_PAGE_POSITIONS * 2 * attention.head_dim * 4)
+        page_bytes = attention.kv_heads * KV_PAGE_POSITIONS * 2 * attention.head_dim * 4
+        return Cache(attention.output.name, page_bytes, attention.output.model)
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         heads = self.attention.kv_heads
@@ -51,6 +52,9 @@ class ExactAppend(_Exact):
     def named_operands(self) -> NamedOperands:
         return self.attention.append_operands(self.cache, self.output)
 
+    def state_accesses(self, tile: Region) -> list[StateAccess]:
+        return [StateAccess(self.cache, new_kv(tile, tile.column // tile.columns), writes=True)]
+
     def gains(self) -> list[Constant]:
         return self.attention.gains()
 
@@ -68,8 +72,10 @@ class ExactAttention(_Exact):
         return {"cache": self.cache, "queries": self.queries, "output": self.output, "slopes": self.attention.slopes}
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
-        # The task that appends a row's key also writes its query.
-        return [(self.queries, tile._replace(row=0, rows=MAX_WIDE_ROWS))]
+        return [(self.queries, tile)]
+
+    def state_accesses(self, tile: Region) -> list[StateAccess]:
+        return [StateAccess(self.cache, all_kv(tile.column // tile.columns), writes=False)]
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return self.attention.evaluate(values, feeds)

@@ -225,6 +225,6 @@ class WideExpertDown(WideExpertLinear, ExpertDown):
     kernel = "PrefillMoeDown"
 
     def _workspaces(self) -> tuple[Operand | None, Operand | None]:
-        # No two of these operators run at once, so all layers share them.
+        # All layers share them, and so `tile` orders these operators.
         terms = Workspace("terms", "activation", self.router.chosen * self.expert_rows * 2, for_each_row=True)
         return terms, replace(terms, kind="counts", size_in_bytes=ceil_div(self.expert_groups, SHORT_PASS_GROUPS) * 4)

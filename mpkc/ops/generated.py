@@ -11,7 +11,7 @@ from mpkc.ir import expression, index
 from mpkc.ir.expression import Expr, load, parts_of, work_of
 from mpkc.ir.operator import NOMINAL_COST, NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Constant
+from mpkc.ir.values import Activation, Constant, Layout
 from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.ops.tokens import TOKENS_PORT
 from mpkc.support.arrays import Array
@@ -48,6 +48,10 @@ class ExpressionOperator(Operator):
 
     @abstractmethod
     def functions(self) -> list[Function]: ...
+
+    @property
+    def layout(self) -> Layout | None:
+        return "panels" if self.wide else "row_major"
 
     def named_operands(self) -> NamedOperands:
         return {"output": self.output, "sources": self.sources}

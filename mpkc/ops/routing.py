@@ -7,7 +7,7 @@ import numpy as np
 
 from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Constant
+from mpkc.ir.values import Activation, Constant, Layout
 from mpkc.ops.tiling import row_bands
 from mpkc.support.arrays import Array, ceil_div
 
@@ -83,6 +83,10 @@ class Route(Operator):
     @staticmethod
     def of(name: str, logits: Activation, router: Router, wide: bool) -> "Route":
         return Route(name, Activation(f"{logits.name}.route", 2 * router.chosen, element="fp32"), logits, router, wide)
+
+    @property
+    def layout(self) -> Layout | None:
+        return "panels" if self.wide else "row_major"
 
     def named_operands(self) -> NamedOperands:
         return {"router_logits": self.logits, "output": self.output, "router_bias": self.router.bias}

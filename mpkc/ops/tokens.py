@@ -8,7 +8,7 @@ import numpy as np
 from mpkc._runtime import MAX_WIDE_ROWS
 from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation, Constant, row_stride
+from mpkc.ir.values import Activation, Constant, Layout, row_stride
 from mpkc.ops.linear import CANDIDATE_BYTES, GROUP_ROWS, WeightFormat
 from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.support.arrays import Array
@@ -72,6 +72,10 @@ class Publish(Operator):
     input: Activation
     wide: bool = False  # 16-bit logits lie in panels
 
+    @property
+    def layout(self) -> Layout | None:
+        return "panels" if self.wide else "row_major"
+
     def named_operands(self) -> NamedOperands:
         return {"input": self.input, "candidates": self.output}
 
@@ -129,6 +133,10 @@ class Sample(Operator):
 
     input: Activation
     is_published: bool = False  # rather than from a linear
+
+    @property
+    def layout(self) -> Layout | None:
+        return None
 
     def named_operands(self) -> NamedOperands:
         return {"candidates": self.input}

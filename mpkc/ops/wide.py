@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from mpkc._runtime import MAX_WIDE_ROWS, PANEL_ROWS
-from mpkc.ir.operator import EpilogueSettings, NamedOperands, Operator, Settings, Values
+from mpkc.ir.operator import EpilogueSettings, NamedOperands, Operator, Settings, StateAccess, Values
 from mpkc.ir.regions import Region
-from mpkc.ir.values import Activation
-from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings
+from mpkc.ir.values import Activation, Layout
+from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings, all_kv, new_kv
 from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.linear import GROUP_ROWS, GemmSettings, Linear
 from mpkc.ops.norm import Norm
@@ -63,6 +63,10 @@ class Wide(Operator):
     @classmethod
     def of(cls, operator: Operator, **changes: Any) -> Self:
         return cls(**{field.name: getattr(operator, field.name) for field in fields(operator)} | changes)
+
+    @property
+    def layout(self) -> Layout | None:
+        return "panels"
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return [Region(first, count, 0, self.output.width) for first, count in _row_tiles(rows, workers)]
@@ -168,6 +172,9 @@ class Append(Wide):
         column = tile.column // tile.columns * segment
         return [(self.attention.projections[0], tile._replace(column=column, columns=segment))]
 
+    def state_accesses(self, tile: Region) -> list[StateAccess]:
+        return [StateAccess(self.attention.cache, new_kv(tile, tile.column // tile.columns), writes=True)]
+
     def settings(self, rows: int, workers: int) -> Settings:
         return AppendSettings(self.attention.cache_settings(), self.attention.norm_settings())
 
@@ -186,6 +193,7 @@ class WideAttention(Wide, Attention):
 
     kernel = "PrefillAttention"
     header = "attention/prefill_attention"
+    loader_awaits_inputs = True
 
     queries: Activation | None = None
 
@@ -208,6 +216,9 @@ class WideAttention(Wide, Attention):
         return [
             (value, tile._replace(column=tile.column // tile.columns * width, columns=width)) for value in self.inputs()
         ]
+
+    def state_accesses(self, tile: Region) -> list[StateAccess]:
+        return [StateAccess(self.cache, all_kv(tile.column // tile.columns), writes=False, by="loader")]
 
     def settings(self, rows: int, workers: int) -> Settings:
         return PrefillAttentionSettings(self.cache_settings(), head_tasks=self._head_tasks(workers), scale=self.scale)

@@ -19,7 +19,7 @@ from mpkc.ir.choices import Choices
 from mpkc.ir.values import Constant
 from mpkc.ops.all_reduce import Put, RankSum
 from mpkc.ops.generated import Generated
-from mpkc.passes.tasks.verify import verify
+from mpkc.passes.tasks.verify import verify_lowered
 from mpkc.pipeline import Options, make_plan, rewrite
 from mpkc.target import Target
 
@@ -132,8 +132,12 @@ def test_a_transfer_waits_for_its_own_tile_alone(events, exported):
             source = places[(operator.matmul if isinstance(operator, Put) else operator.put).output]
             tiles = {i for i, own in enumerate(tgraph.tasks) if own.operator == source}
             (own,) = (i for i in tiles if tgraph.tasks[i].region == task.region)
-            assert waits[index] == ({own} if events == "tile" else tiles)
-            assert events == "operator" or tgraph.workers[index] == tgraph.workers[own]
+            if events == "operator":
+                assert waits[index] == tiles
+            else:
+                # The worker's queue orders the two, with no event between them.
+                assert index not in waits and tgraph.workers[index] == tgraph.workers[own]
+                assert tgraph.order.index(own) < tgraph.order.index(index)
 
 
 @pytest.mark.parametrize(("name", "inboxes"), [("eight KV heads", 2), ("experts", 3)])
@@ -145,7 +149,7 @@ def test_inboxes_are_reused_only_when_every_rank_has_read_them(name, inboxes, ex
             own._replace(exchange=(ex := own.exchange) and ex._replace(inbox=ex.inbox % (inboxes - 1))) for own in tasks
         )
         with pytest.raises(InternalError, match="may overwrite what another rank has not read"):
-            verify(replace(bucket.tgraph, tasks=tuple(fewer)))
+            verify_lowered(replace(bucket.tgraph, tasks=tuple(fewer)))
 
 
 def test_a_stored_blob_of_format_4_opens():

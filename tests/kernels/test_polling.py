@@ -66,7 +66,10 @@ def test_the_verifier_knows_that_a_poll_orders_only_its_data(graph):
 
 
 def test_a_plan_that_is_not_proved_keeps_its_counters(graph, monkeypatch):
-    monkeypatch.setattr(pipeline, "lower_events", lambda tgraph: replace(tgraph, events=tgraph.events[-1:]))
+    monkeypatch.setattr(
+        "mpkc.passes.tasks.lower_events._without_polled_events",
+        lambda tgraph: replace(tgraph, events=tgraph.events[-1:]),
+    )
     bucket = one_row(graph)
     assert len(bucket.tgraph.events) > 10
     assert not bucket.memory.polled

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mpkc.errors import InternalError
 from mpkc.ir.formula import substitute
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.plan import StepConfig
-from mpkc.ir.values import Activation
+from mpkc.ir.rewrite import map_values
+from mpkc.ir.values import Activation, Constant
 from mpkc.ops.all_reduce import Put, RankSum
 from mpkc.ops.attention import Attention
 from mpkc.ops.elementwise import Elementwise
@@ -17,7 +17,7 @@ from mpkc.ops.generated import ExpressionOperator
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import InputNorm, Norm
 from mpkc.ops.routing import Route
-from mpkc.ops.tokens import Embed, Publish, Sample
+from mpkc.ops.tokens import Embed, Publish
 from mpkc.ops.wide import Append, Gather, Wide, WideAttention, WideElementwise, WideEmbed, WideLinear, WideNorm
 from mpkc.passes.graph.poll_inputs import poll_inputs
 
@@ -57,11 +57,13 @@ def _with_prefill_kernels(graph: Graph) -> Graph:
             operators.append(replace(operator, wide=True))
         elif type(operator) in ROW_FORMS:
             operators.append(ROW_FORMS[type(operator)].of(operator))
-        elif isinstance(operator, Sample):  # It reads the head's candidates in either layout.
-            operators.append(operator)
         else:
-            raise InternalError(f"{operator.kind} '{operator.name}' has no kernel for prefill steps")
-    return graph.with_operators(operators)
+            operators.append(operator)  # `Graph.verify` refuses it, unless its kernel takes either layout.
+    return graph.with_operators(map_values(operator, _in_panels) for operator in operators)
+
+
+def _in_panels(value: Activation | Constant) -> Activation | Constant:
+    return replace(value, layout="panels") if isinstance(value, Activation) and value.element == "model" else value
 
 
 def _put(put: Put) -> Put:

@@ -19,6 +19,7 @@ def verify(tgraph: TGraph) -> None:
     _check_order(waits, tgraph.conflicts())
     _check_ranks(tgraph, waits)
     _check_tiles(tgraph)
+    _check_loaders(tgraph)
 
 
 def verify_lowered(tgraph: TGraph) -> None:
@@ -176,6 +177,21 @@ def _check_ranks(tgraph: TGraph, waits: _Waits) -> None:
             known |= before_put.pop(put)
         waits.pass_on(node, here, done | 1 << node)
         waits.pass_on(node, everywhere, known)
+
+
+def _check_loaders(tgraph: TGraph) -> None:
+    """No event orders what a loader reads early, so that must have been written by an earlier step."""
+    of_buffer: defaultdict[int, set[Access]] = defaultdict(set)
+    for reads in {task.early_reads for task in tgraph.tasks}:
+        for access in reads:
+            of_buffer[access.buffer].add(access)
+    for task in tgraph.tasks:
+        for access in task.accesses:
+            if access.writes and access.buffer in of_buffer:
+                of_buffer[access.buffer].add(access)
+    for accesses in map(list, of_buffer.values()):
+        is_read = np.array([not access.writes for access in accesses])
+        _require(not clashes(accesses)[is_read].any(), "a loader reads, without waiting, state that the step writes")
 
 
 def _check_tiles(tgraph: TGraph) -> None:
