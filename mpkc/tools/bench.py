@@ -61,7 +61,7 @@ def time_generation(
     mean_context = statistics.mean(lengths) + (steps + 1) / 2
     step_bytes = summary["weight_bytes_a_step"] + batch * mean_context * summary["kv_bytes_a_position"]
     rate = {}
-    if experts := read_manifest(model.folder).get("experts"):
+    if experts := read_manifest(model.folder)["experts"]:
         step_bytes += summary["expert_bytes"] * reads / sum(experts)
         rate["experts_a_layer"] = reads / len(experts)
     rate["gigabytes_per_second"] = step_bytes / statistics.median(times[1:]) / 1e9

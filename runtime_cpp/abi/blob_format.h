@@ -11,9 +11,7 @@ namespace mpkc::format {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 constexpr char kMagic[] = "MPKCGRPH";
-// Each version keeps the records of the one before, and allows more values in them. Version 3 adds the shapes, and
-// version 4 the two sections after them.
-constexpr uint32_t kVersion = 4, kOldestVersion = 1;
+constexpr uint32_t kVersion = 4;
 constexpr int kMaxRowRank = 4, kMaxRank = 8;
 
 enum Section {

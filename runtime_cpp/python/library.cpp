@@ -52,10 +52,8 @@ Library::Library(const std::string& path) {
   find(describe_port, "mpkc_describe_port");
   find(run, "mpkc_run");
   find(submit, "mpkc_submit");
-  find(advance, "mpkc_advance");
   find(poll, "mpkc_poll");
   find(cancel, "mpkc_cancel");
-  if (!dlsym(handle, "mpkc_wait")) return;
   find(wait, "mpkc_wait");
   find(get_statistics, "mpkc_get_statistics");
   find(sequence_open, "mpkc_sequence_open");
@@ -63,11 +61,9 @@ Library::Library(const std::string& path) {
   find(sequence_tokens, "mpkc_sequence_tokens");
   find(sequence_truncate, "mpkc_sequence_truncate");
   find(sequence_close, "mpkc_sequence_close");
-  if (!dlsym(handle, "mpkc_enqueue")) return;
   find(describe_shape, "mpkc_describe_shape");
   find(enqueue, "mpkc_enqueue");
   find(read_buffer, "mpkc_read_buffer");
-  if (!dlsym(handle, "mpkc_follow")) return;
   find(follow, "mpkc_follow");
   find(trace_step, "mpkc_trace_step");
   find(read_trace, "mpkc_read_trace");

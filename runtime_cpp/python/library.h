@@ -17,28 +17,21 @@ struct Library {
   decltype(&mpkc_describe_port) describe_port;
   decltype(&mpkc_run) run;
   decltype(&mpkc_submit) submit;
-  decltype(&mpkc_advance) advance;
   decltype(&mpkc_poll) poll;
   decltype(&mpkc_cancel) cancel;
-
-  // A library of format 1 has none of these.
-  decltype(&mpkc_wait) wait = nullptr;
-  decltype(&mpkc_get_statistics) get_statistics = nullptr;
-  decltype(&mpkc_sequence_open) sequence_open = nullptr;
-  decltype(&mpkc_sequence_append) sequence_append = nullptr;
-  decltype(&mpkc_sequence_tokens) sequence_tokens = nullptr;
-  decltype(&mpkc_sequence_truncate) sequence_truncate = nullptr;
-  decltype(&mpkc_sequence_close) sequence_close = nullptr;
-
-  // Nor has one of format 2 these.
-  decltype(&mpkc_describe_shape) describe_shape = nullptr;
-  decltype(&mpkc_enqueue) enqueue = nullptr;
-  decltype(&mpkc_read_buffer) read_buffer = nullptr;
-
-  // Nor has one of format 3 these.
-  decltype(&mpkc_follow) follow = nullptr;
-  decltype(&mpkc_trace_step) trace_step = nullptr;
-  decltype(&mpkc_read_trace) read_trace = nullptr;
+  decltype(&mpkc_wait) wait;
+  decltype(&mpkc_get_statistics) get_statistics;
+  decltype(&mpkc_sequence_open) sequence_open;
+  decltype(&mpkc_sequence_append) sequence_append;
+  decltype(&mpkc_sequence_tokens) sequence_tokens;
+  decltype(&mpkc_sequence_truncate) sequence_truncate;
+  decltype(&mpkc_sequence_close) sequence_close;
+  decltype(&mpkc_describe_shape) describe_shape;
+  decltype(&mpkc_enqueue) enqueue;
+  decltype(&mpkc_read_buffer) read_buffer;
+  decltype(&mpkc_follow) follow;
+  decltype(&mpkc_trace_step) trace_step;
+  decltype(&mpkc_read_trace) read_trace;
 };
 
 }  // namespace mpkc

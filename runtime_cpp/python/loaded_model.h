@@ -31,15 +31,10 @@ class LoadedModel {
     std::string group;
     take(given, "group", group), take(given, "rank", options.rank), take(given, "alone", options.alone);
     take(given, "no_run_ahead", options.no_run_ahead), take(given, "steps_before", options.steps_before);
-    if (options.no_run_ahead || options.steps_before) require(library_.follow);
     options.group = group.empty() ? nullptr : group.c_str();
     options.interrupted = LibraryCall::check_signals;
-    if (options.kv_positions || options.step_rows || options.steps_a_launch || options.fill) require(serves());
     take(given, "edited_graph", options.edited_graph);
-    options.size = options.edited_graph ? sizeof options
-                   : library_.follow    ? offsetof(mpkc_options, edited_graph)
-                   : serves()           ? offsetof(mpkc_options, group)
-                                        : offsetof(mpkc_options, kv_positions);
+    options.size = sizeof options;
     call(library_.create, folder.c_str(), &options, &handle_);
   }
   LoadedModel(const LoadedModel&) = delete;
@@ -51,12 +46,8 @@ class LoadedModel {
 
   py::dict describe() {
     mpkc_info info = {};
-    info.size = library_.follow    ? sizeof info
-                : library_.enqueue ? offsetof(mpkc_info, rank)
-                : serves()         ? offsetof(mpkc_info, size_sets)
-                                   : offsetof(mpkc_info, kv_positions);
+    info.size = sizeof info;
     call(library_.describe, handle_, &info);
-    if (!serves()) info.kv_positions = uint64_t(info.max_batch) * info.max_context, info.step_rows = info.max_batch;
     py::list ports;
     for (int32_t i = 0; i < info.port_count; ++i) {
       mpkc_port port;
@@ -79,12 +70,12 @@ class LoadedModel {
         "size_sets"_a = size_sets, "is_decoder"_a = bool(info.is_decoder), "is_emulated"_a = bool(info.is_emulated),
         "max_batch"_a = info.max_batch, "max_context"_a = info.max_context, "vocabulary"_a = info.vocabulary,
         "device_bytes"_a = info.device_bytes, "device_name"_a = info.device_name, "kv_positions"_a = info.kv_positions,
-        "step_rows"_a = info.step_rows, "ports"_a = ports, "rank"_a = info.rank, "ranks"_a = std::max(info.ranks, 1));
+        "step_rows"_a = info.step_rows, "ports"_a = ports, "rank"_a = info.rank, "ranks"_a = info.ranks);
   }
 
   py::dict statistics() {
     mpkc_statistics own = {};
-    own.size = library_.follow ? sizeof own : offsetof(mpkc_statistics, expert_reads);
+    own.size = sizeof own;
     call(library_.get_statistics, handle_, &own);
     return py::dict("is_running"_a = bool(own.is_running), "launches"_a = own.launches, "steps"_a = own.steps,
                     "wide_steps"_a = own.wide_steps, "rows"_a = own.rows, "preemptions"_a = own.preemptions,
@@ -125,8 +116,7 @@ class LoadedModel {
     take(given, "sequence", request.sequence), take(given, "seed", request.seed);
     take(given, "temperature", request.temperature), take(given, "top_k", request.top_k);
     take(given, "top_p", request.top_p);
-    if (request.temperature != 0) require(serves());
-    request.size = serves() ? sizeof request : offsetof(mpkc_request, sequence);
+    request.size = sizeof request;
     uint64_t id;
     call(library_.submit, handle_, &request, &id);
     return id;
@@ -134,11 +124,6 @@ class LoadedModel {
 
   // Those of `ids` that are worth a poll.
   std::vector<uint64_t> wait(const std::vector<uint64_t>& ids, uint32_t timeout_ms, uint32_t max_steps) {
-    if (!serves()) {
-      constexpr uint32_t kSteps = 16;
-      if (timeout_ms) call(library_.advance, handle_, max_steps ? max_steps : kSteps, nullptr);
-      return ids;
-    }
     std::vector<uint8_t> flags(ids.size());
     call(library_.wait, handle_, ids.data(), ids.size(), flags.data(), timeout_ms, max_steps);
     std::vector<uint64_t> ready;
@@ -187,12 +172,6 @@ class LoadedModel {
   void close_sequence(uint64_t sequence) { call(library_.sequence_close, handle_, sequence); }
 
  private:
-  bool serves() const { return library_.wait; }
-  static void require(bool is_there) {
-    if (!is_there)
-      fail(MPKC_BAD_ARTIFACT, "the model's library is of too old a format for that; compile the model again");
-  }
-
   template <class T>
   static void take(const py::kwargs& given, const char* name, T& field) {
     field = given[name].cast<T>();
@@ -201,7 +180,6 @@ class LoadedModel {
   template <class Function, class... Arguments>
   void call(Function function, Arguments... arguments) const {
     owner_.require_current();
-    require(function);
     try {
       const LibraryCall without_gil;
       checked(function, arguments...);

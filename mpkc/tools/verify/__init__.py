@@ -51,7 +51,7 @@ def verify(
     device: int,
 ) -> Report:
     folder, manifest = Path(output), read_manifest(Path(output))
-    if manifest.get("random_weights"):
+    if manifest["random_weights"]:
         raise InputError(
             f"{folder} has random weights, so there is nothing to compare; compile it with the model's own"
         )
@@ -59,7 +59,7 @@ def verify(
     if not 0 <= tolerance < math.inf or seed < 0:
         raise InputError("the tolerance and the seed must be finite, and not negative")
     with load(folder, device=device) as compiled:
-        dims = manifest.get("dims", {})
+        dims = manifest["dims"]
         imported = import_model(os.fspath(model), compiled.max_context or None, dims, {}, False, manifest["dtype"])
         names = [port.name for port in imported.graph.ports]
         forms = (imported.graph.is_general, imported.graph.vocabulary), (bool(compiled.shapes), compiled.vocabulary)

@@ -51,8 +51,6 @@ def locate(folder: Path, imported: Imported, run: Run, got: dict[str, Array], to
         return f"in the compiler, whose operators have another meaning after its step '{name}'"
     if summary["ranks"] > 1:
         return "in the split, the kernel or its weights; verify a build without --tp to learn at which operator"
-    if summary["format_version"] < 3:
-        return "in the kernel or its weights; compile the model again to learn at which operator"
 
     number = run.graph
     if graph.is_general:

@@ -52,22 +52,17 @@ class BlobReader {
       fail(MPKC_BAD_ARTIFACT, file_.path, " is not a graph.bin written by mpkc");
     }
     require(size >= sizeof header, "it is cut short");
-    if (header.version < format::kOldestVersion || header.version > format::kVersion) {
-      fail(MPKC_BAD_ARTIFACT, file_.path, " has format version ", header.version,
-           ", and this release reads up to version ", format::kVersion, "; upgrade mpkc or compile the model again");
+    if (header.version != format::kVersion) {
+      fail(MPKC_BAD_ARTIFACT, file_.path, " has format version ", header.version, ", and this release reads version ",
+           format::kVersion, header.version > format::kVersion ? "; upgrade mpkc or " : "; ",
+           "compile the model again");
     }
     require(header.bytes == size, size < header.bytes ? "it is cut short" : "it is longer than its header says");
     bytes_.resize(size);
     file_.read(bytes_.data(), 0, size);
     require(header.checksum == format::checksum(&bytes_[format::kChecksumStart], size - format::kChecksumStart),
             "its checksum doesn't match");
-    const uint32_t sections = header.version < 3   ? format::kShapes
-                              : header.version < 4 ? format::kSplit
-                                                   : format::kSections;
-    require(header.section_count == sections, "it has the wrong number of sections");
-    std::memcpy(header.counts, &bytes_[offsetof(format::Header, offsets) + 8 * sections], 8 * sections);
-    for (uint32_t later = sections; later < format::kSections; ++later)
-      header.offsets[later] = header.counts[later] = 0;
+    require(header.section_count == format::kSections, "it has the wrong number of sections");
   }
 
   template <class Record>
@@ -170,7 +165,7 @@ class BlobReader {
     require(rows && blob_.graphs.size() <= kMaxGraphs && tasks == blob_.tasks.size() && tasks < kMaxTasks &&
                 events == blob_.events.size(),
             "the number of graphs or tasks is out of range");
-    require(!blob_.model.is_decoder || blob_.header.version < 2 || rows >= kPanelRows, "a decoder has no wide graph");
+    require(!blob_.model.is_decoder || rows >= kPanelRows, "a decoder has no prefill graph");
   }
 
   void check_graph(const format::Graph& graph, const format::Task* tasks, const format::Event* events) const {
