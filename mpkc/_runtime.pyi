@@ -45,6 +45,8 @@ def build_library(
     include_folders: list[str],
     output: str,
     cache: str,
+    compilers: list[str],
+    environment: list[str],
 ) -> int: ...
 
 class Tensors:

@@ -1,6 +1,7 @@
 """Finds the compiler, and builds an output folder's library with it."""
 
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -14,12 +15,15 @@ from mpkc.target import is_emulated, parts_of
 SOURCES = ["src/model.cu", "src/runtime.cu", "src/build_id.cu"]
 INCLUDE_FOLDERS = ["src/runtime", "include"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
-UNUSED_SETTING = 177  # the warning for a constant that an instantiation has no use for
+UNUSED_SETTING = 177  # This is nvcc's warning about a constant that an instantiation doesn't use.
 LINK_FLAGS = ["-shared", "-Xlinker", "--version-script=src/runtime/src/exports.map"]
+# These variables change what a compiler does without appearing in its command.
+INCLUDE_VARIABLES = ["CPATH", "CPLUS_INCLUDE_PATH"]
+NVCC_VARIABLES = ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"]
 
 
 def _nvshmem_flags(home: Path | str) -> tuple[list[str], list[str]]:
-    """To compile, and to link."""
+    """Returns the flags for compiling and those for linking."""
     return [f"-I{home}/include"], [f"-L{home}/lib", f"-l:{NVSHMEM_LIBRARY}", "-Xlinker", f"-rpath={home}/lib"]
 
 
@@ -59,7 +63,7 @@ def _link_flags(arch: str) -> list[str]:
 
 
 def one_command(arch: str, library: str, ranks: int) -> str:
-    """What a user would type instead of calling `build_library`."""
+    """Returns what a user would type instead of calling `build_library`."""
     includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
     compiler = "c++" if is_emulated(arch) else "nvcc"
     headers, libraries = _nvshmem_flags("$NVSHMEM_HOME") if needs_nvshmem(arch, ranks) else ([], [])
@@ -67,10 +71,20 @@ def one_command(arch: str, library: str, ranks: int) -> str:
     return " ".join([compiler, *flags, *SOURCES, "-o", library])
 
 
+def _nvcc_host_compiler() -> str:
+    """Returns the compiler that nvcc runs for host code: the one named by -ccbin, else by NVCC_CCBIN, else gcc."""
+    flags = " ".join(os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"))
+    named = re.findall(r"""(?:-ccbin|--compiler-bindir)[=\s]+("[^"]*"|\S+)""", flags)
+    compiler: str = named[-1].strip('"') if named else os.environ.get("NVCC_CCBIN") or "gcc"
+    return os.path.join(compiler, "gcc") if os.path.isdir(compiler) else compiler
+
+
 def build_library(folder: Path, arch: str, library: str, ranks: int = 1) -> int:
     """Returns how many sources were not in the cache."""
     compiler = find_compiler(arch)
     headers, libraries = _nvshmem_flags(find_nvshmem()) if needs_nvshmem(arch, ranks) else ([], [])
+    host_compilers = [] if is_emulated(arch) else [_nvcc_host_compiler()]
+    variables = INCLUDE_VARIABLES if is_emulated(arch) else INCLUDE_VARIABLES + NVCC_VARIABLES
     return _runtime.build_library(
         folder=str(folder),
         compile=[*compiler, *_compile_flags(arch), *headers],
@@ -79,4 +93,6 @@ def build_library(folder: Path, arch: str, library: str, ranks: int = 1) -> int:
         include_folders=INCLUDE_FOLDERS,
         output=library,
         cache=str(cache_folder()),
+        compilers=[compiler[0], *host_compilers],
+        environment=[f"{name}={os.environ.get(name, '')}" for name in variables],
     )

@@ -12,9 +12,12 @@ struct BuildJob {
   std::vector<std::string> sources, include_folders;
   std::string output;
   std::string cache;
+  std::vector<std::string> compilers;    // every program whose version affects the objects
+  std::vector<std::string> environment;  // NAME=value of each variable that affects them
 };
 
-// An object is keyed by the compiler's version, the command, its source and all files in the include folders.
+// An object's cache key covers the compilers' versions, the command, the environment, and the code, without comments,
+// of its source and of the files that the source includes from the job's folders.
 // Returns how many sources had to be compiled.
 int build_library(const BuildJob& job);
 

@@ -116,9 +116,11 @@ PYBIND11_MODULE(_runtime, module) {
   module.def(
       "build_library",
       [](std::string folder, Words compile, Words link, Words sources, Words include_folders, std::string output,
-         std::string cache) { return build_library({folder, compile, link, sources, include_folders, output, cache}); },
-      "folder"_a, "compile"_a, "link"_a, "sources"_a, "include_folders"_a, "output"_a, "cache"_a,
-      py::call_guard<WithoutGil>());
+         std::string cache, Words compilers, Words environment) {
+        return build_library({folder, compile, link, sources, include_folders, output, cache, compilers, environment});
+      },
+      "folder"_a, "compile"_a, "link"_a, "sources"_a, "include_folders"_a, "output"_a, "cache"_a, "compilers"_a,
+      "environment"_a, py::call_guard<WithoutGil>());
   module.def("shape_of", [](py::handle capsule) {
     const mpkc_tensor tensor = Tensors::from_capsule(capsule);
     return std::vector<int64_t>(tensor.shape, tensor.shape + tensor.ndim);
