@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypedDict
+from typing import Literal, Self, TypeAlias, TypedDict
 
-from mpkc import _runtime
 from mpkc.errors import InputError, MpkcError
-from mpkc.runtime.handles import Uncopyable
+from mpkc.runtime.handles import ModelHandle, SequenceHandle, Uncopyable, handle_of
 from mpkc.support.arguments import (
     as_flag,
     as_integer,
@@ -24,15 +23,11 @@ from mpkc.support.arguments import (
     wrong,
 )
 
-if TYPE_CHECKING:
-    from mpkc.runtime.model import Model
-    from mpkc.runtime.sequence import Sequence as KeptSequence
-
 Tokens: TypeAlias = Sequence[int]
 FinishReason: TypeAlias = Literal["length", "stop", "cancelled", "error"]
 
 FINISH_REASONS: dict[int, FinishReason] = {1: "length", 2: "stop"}
-WAIT_MS = 20  # between two waits, Python notices Ctrl-C
+WAIT_MS = 20  # Python notices Ctrl-C only between two waits.
 
 
 @dataclass(frozen=True)
@@ -72,13 +67,7 @@ class Update:
     error: MpkcError | None = None
 
 
-def handle_of(model: "Model") -> _runtime.Model:
-    if not hasattr(type(model), "_handle"):
-        raise wrong("model", "a Model from mpkc.load", model)
-    return model._handle
-
-
-def checked_request(model: "Model", request: Request) -> Request:
+def checked_request(model: ModelHandle, request: Request) -> Request:
     """Gives the request in plain Python types. The library checks what depends on the model's sizes."""
     handle_of(model)
     if not isinstance(request, Request):
@@ -105,13 +94,13 @@ class Generation(Uncopyable):
     finish_reason: FinishReason | None = "error"  # It keeps this value if the request is refused.
 
     @public
-    def __init__(self, model: "Model", request: Request, sequence: "KeptSequence | None" = None) -> None:
+    def __init__(self, model: ModelHandle, request: Request, sequence: SequenceHandle | None = None) -> None:
         request = checked_request(model, request)
         if sequence is not None and getattr(sequence, "_model", None) is not model:
             raise wrong("sequence", "a Sequence of the same model", sequence)
-        self.tokens: list[int] = []  # those handed over so far
+        self.tokens: list[int] = []  # These have been returned so far.
         self._model, self._lock = model, threading.RLock()
-        self._sequence = sequence  # held, because dropping a sequence cancels its request
+        self._sequence = sequence  # This keeps it alive, because dropping a sequence cancels its request.
         self._id = model._handle.submit(
             request.tokens,
             request.stop_tokens,
@@ -126,13 +115,13 @@ class Generation(Uncopyable):
         self.finish_reason = None
 
     def _start(self) -> Self:
-        """Sees that the kernel is running, as every poll does."""
+        """Launches the kernel unless it is running, as every poll does."""
         self._model._handle.wait([], 0, 0)
         return self
 
     @public
     def poll(self) -> list[int]:
-        """The tokens since the last poll, without waiting. It raises the request's failure, once."""
+        """Returns the tokens since the last poll, without waiting. It raises the request's failure, once."""
         if self.finish_reason:
             return []
         handle = self._model._handle  # This raises in a forked child, where the lock's holder may be missing.
@@ -187,7 +176,7 @@ class Generation(Uncopyable):
 
 
 def serve(
-    model: "Model", requests: Iterable[Request], steps_a_launch: int | None, keep_going: bool
+    model: ModelHandle, requests: Iterable[Request], steps_a_launch: int | None, keep_going: bool
 ) -> Iterator[Update]:
     """See `Model.serve`."""
     handle_of(model)
@@ -195,7 +184,7 @@ def serve(
     return _serve(model, as_iterator("requests", requests, "Requests"), steps, as_flag("keep_going", keep_going))
 
 
-def _serve(model: "Model", requests: Iterable[Request], steps_a_launch: int, keep_going: bool) -> Iterator[Update]:
+def _serve(model: ModelHandle, requests: Iterable[Request], steps_a_launch: int, keep_going: bool) -> Iterator[Update]:
     running: dict[int, tuple[int, Generation]] = {}
     refused = []
     try:
@@ -224,6 +213,6 @@ def _serve(model: "Model", requests: Iterable[Request], steps_a_launch: int, kee
                 if update.tokens or update.finish_reason:
                     yield update
     finally:
-        # The youngest first, or a waiting one could be admitted in the place of one just cancelled.
+        # The youngest goes first. Otherwise a waiting request could be admitted in place of one just cancelled.
         for _, generation in reversed(running.values()):
             generation.cancel()

@@ -1,8 +1,10 @@
-"""What the objects that own something in a model's library have in common."""
+"""The base classes of objects that own a resource in a model's library."""
 
 from typing import ClassVar, NoReturn, SupportsIndex
 
+from mpkc import _runtime
 from mpkc.errors import InputError
+from mpkc.support.arguments import wrong
 
 
 class Uncopyable:
@@ -13,3 +15,31 @@ class Uncopyable:
     def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
         """copy.copy, copy.deepcopy and pickle all call this."""
         raise InputError(f"a {type(self).__name__} can't be copied or pickled; {self._instead_of_a_copy}")
+
+
+class ModelHandle(Uncopyable):
+    """The part of a Model that its requests and sequences use."""
+
+    _open: _runtime.Model | None = None
+    max_batch: int
+    vocabulary: int
+
+    @property
+    def _handle(self) -> _runtime.Model:
+        if (handle := self._open) is None:
+            raise InputError("the model has been closed")
+        handle.require_owning_process()
+        return handle
+
+
+class SequenceHandle(Uncopyable):
+    """The part of a Sequence that its requests use."""
+
+    _model: ModelHandle
+    _id = 0  # The library's ids start at 1.
+
+
+def handle_of(model: ModelHandle) -> _runtime.Model:
+    if not isinstance(model, ModelHandle):
+        raise wrong("model", "a Model from mpkc.load", model)
+    return model._handle

@@ -70,7 +70,7 @@ def load(
     """
     output = as_path("output", output)
     manifest = folder.read_manifest(output)
-    library, ranks = output / manifest["library"], manifest.get("ranks", 1)
+    library, ranks = output / manifest["library"], manifest["ranks"]
     if not library.exists():
         raise ArtifactError(f"{library} is missing; `mpkc build {output}` builds it")
     deadline = as_number("deadline", deadline)
@@ -101,7 +101,7 @@ def load(
         _require_unforked_cuda()
     bound = {name: as_tensor(name, value) for name, value in as_named("weights", weights).items()}
     if nvshmem.needs_nvshmem(manifest["arch"], ranks):
-        with suppress(BuildError, OSError):  # the library also knows where it was on the machine that built it
+        with suppress(BuildError, OSError):  # The library's rpath is the fallback.
             ctypes.CDLL(str(nvshmem.find_nvshmem() / "lib" / nvshmem.NVSHMEM_LIBRARY))
 
     followers = Followers()
@@ -118,10 +118,12 @@ def load(
                 group = secrets.token_hex(16)
                 if 0 < gpus < ranks:
                     log.warning("%d ranks take turns on %d GPU, which is very slow", ranks, gpus)
-                for own in range(1, ranks):
+                for follower in range(1, ranks):
                     shared = {"deadline": deadline, "jitter_seed": jitter_seed, "fill": fill, "group": group, **counts}
                     shared["run_ahead"] = run_ahead
-                    followers.start(str(output), shared | {"rank": own, "device": _device_of(own, device, gpus)})
+                    followers.start(
+                        str(output), shared | {"rank": follower, "device": _device_of(follower, device, gpus)}
+                    )
             device = _device_of(rank, device, gpus)
         handle = _runtime.Model(
             str(library),

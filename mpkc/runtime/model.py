@@ -10,7 +10,7 @@ import numpy as np
 from mpkc import _runtime
 from mpkc.errors import InputError
 from mpkc.runtime.generation import Generation, Options, Request, Tokens, Update, checked_request, serve
-from mpkc.runtime.handles import Uncopyable
+from mpkc.runtime.handles import ModelHandle
 from mpkc.runtime.ranks import Followers
 from mpkc.runtime.sequence import Sequence
 from mpkc.support.arguments import as_iterator, as_named, as_stream, as_tensor, nth_seed, public, wrong
@@ -22,7 +22,7 @@ def _shape_of(tensor: object) -> tuple[int, ...]:
     return tuple(tensor.shape if isinstance(tensor, np.ndarray) else _runtime.shape_of(tensor))
 
 
-class Model(Uncopyable):
+class Model(ModelHandle):
     """Comes from `mpkc.load`, and threads may share it. Closing it, or dropping it, frees its device memory."""
 
     _instead_of_a_copy = "share it between threads, or load its folder again"
@@ -33,7 +33,7 @@ class Model(Uncopyable):
         if not isinstance(handle, _runtime.Model):
             raise wrong("handle", "one that mpkc.load has made", handle)
         info = handle.describe()
-        self._open: _runtime.Model | None = handle
+        self._open = handle
         self.folder = folder
         self._followers = followers
         self.rank: int = info["rank"]
@@ -52,17 +52,11 @@ class Model(Uncopyable):
         self.outputs = {name: tuple(shape) for name, is_output, shape in info["ports"] if is_output}
         # A general program takes only these: for each set of sizes, the whole shape of every tensor.
         names = [*self.inputs, *self.outputs]
-        sets = [dict(zip(names, own, strict=True)) for own in info["size_sets"]]
-        self.shapes = [{name: tuple(shape) for name, (_, _, shape) in own.items()} for own in sets]
-        self.changed = [name for own in sets[:1] for name, (_, is_changed, _) in own.items() if is_changed]
-        self._types = {name: _TYPES[kind] for own in sets[:1] for name, (kind, _, _) in own.items()}
-
-    @property
-    def _handle(self) -> _runtime.Model:
-        if (handle := self._open) is None:
-            raise InputError("the model has been closed")
-        handle.require_owning_process()
-        return handle
+        size_sets = [dict(zip(names, ports, strict=True)) for ports in info["size_sets"]]
+        self.shapes = [{name: tuple(shape) for name, (_, _, shape) in ports.items()} for ports in size_sets]
+        first_set = size_sets[0] if size_sets else {}
+        self.changed = [name for name, (_, is_changed, _) in first_set.items() if is_changed]
+        self._types = {name: _TYPES[kind] for name, (kind, _, _) in first_set.items()}
 
     @public
     def close(self) -> None:
@@ -76,7 +70,7 @@ class Model(Uncopyable):
 
     @public
     def follow(self) -> None:
-        """What the later ranks of a split model do. It returns once rank 0 has closed its model."""
+        """Runs a tensor-parallel rank other than 0, until rank 0 has closed its model."""
         self._handle.follow()
 
     def __enter__(self) -> Self:
@@ -115,9 +109,9 @@ class Model(Uncopyable):
         return results
 
     def _shapes(self, given: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-        """Of the outputs. If the inputs don't fit, the library will say why."""
+        """Returns the outputs' shapes. If the inputs don't fit, the library will say why."""
         if self.shapes:
-            return next((own for own in self.shapes if given.items() <= own.items()), self.shapes[0])
+            return next((shapes for shapes in self.shapes if given.items() <= shapes.items()), self.shapes[0])
         first, row_shape = next(iter(self.inputs.items()))
         leading = given[first][: max(len(given[first]) - len(row_shape), 0)]
         return {name: (*leading, *row) for name, row in self.outputs.items()}
@@ -126,7 +120,7 @@ class Model(Uncopyable):
     def generate(
         self, prompts: Iterable[Tokens], max_new_tokens: int = 32, **options: Unpack[Options]
     ) -> list[list[int]]:
-        """The continuation of each prompt, with the token that stopped it. Prompt i has the seed `seed + i`."""
+        """Returns the continuation of each prompt, with the token that stopped it. Prompt i has the seed `seed + i`."""
         template = Request((), max_new_tokens, **options)
         # One iterator of stop tokens must serve all prompts.
         if isinstance(template.stop_tokens, Iterator):
@@ -165,10 +159,10 @@ class Model(Uncopyable):
 
     @public
     def sequence(self) -> Sequence:
-        """An empty sequence, whose KV is kept between calls."""
+        """Returns an empty sequence, whose KV is kept between calls."""
         return Sequence(self)
 
     @public
     def statistics(self) -> dict[str, int]:
-        """The fields of `mpkc_statistics`."""
+        """Returns the fields of `mpkc_statistics`."""
         return self._handle.statistics()

@@ -6,19 +6,18 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from mpkc.errors import InputError, MpkcError
+from mpkc.errors import InputError
 
-# Of torchrun, Open MPI and MPICH: the variables for the rank and their number, and those that tell jobs apart.
+# torchrun, Open MPI and MPICH each set variables for the rank, for the world size, and for the job's identity.
 LAUNCHERS = (
     ("RANK", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")),
     ("PMI_RANK", "PMI_SIZE", ()),
 )
 LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-FOLLOWER = "import sys, mpkc.runtime.ranks; mpkc.runtime.ranks.follow(*sys.argv[1:])"
-EXIT_SECONDS = 2  # that a rank gets to end by itself
+EXIT_SECONDS = 2  # A follower gets this long to exit before it is killed.
 
 
 class Place(NamedTuple):
@@ -40,14 +39,14 @@ def launched_place(ranks: int) -> Place | None:
 
 
 class Followers:
-    """They end when rank 0's handle does, however that goes, because their sockets then close."""
+    """The processes that rank 0 has started. They exit when rank 0's handle is gone, because their sockets close."""
 
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self._parent = os.getpid()
 
     def start(self, folder: str, options: Mapping[str, Any]) -> None:
-        command = [sys.executable, "-P", "-c", FOLLOWER, folder, json.dumps(options)]
+        command = [sys.executable, "-P", "-m", "mpkc.runtime.follower", folder, json.dumps(options)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         # In a session of their own, Ctrl-C reaches rank 0 alone, which may want to go on.
         self.processes.append(
@@ -63,17 +62,3 @@ class Followers:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-
-
-def follow(folder: str, options: str) -> NoReturn:
-    """The whole life of a process that rank 0 has started."""
-    from mpkc.runtime.loading import load
-
-    given = json.loads(options)
-    try:
-        with load(folder, **given) as model:
-            model.follow()
-    except MpkcError as error:
-        print(f"mpkc: rank {given['rank']} stops: {error}", file=sys.stderr, flush=True)
-        os._exit(1)  # NVSHMEM's handlers at exit could wait for a rank that has gone
-    sys.exit(0)

@@ -2,30 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from mpkc.errors import InputError
-from mpkc.runtime.generation import Generation, Options, Request, Tokens, checked_request, handle_of
-from mpkc.runtime.handles import Uncopyable
+from mpkc.runtime.generation import Generation, Options, Request, Tokens, checked_request
+from mpkc.runtime.handles import ModelHandle, SequenceHandle, handle_of
 from mpkc.support.arguments import as_integer, as_stream, as_tensor, as_tokens, public
 
-if TYPE_CHECKING:
-    from mpkc.runtime.model import Model
 
-
-class Sequence(Uncopyable):
+class Sequence(SequenceHandle):
     """Comes from `Model.sequence`. It takes one call at a time, and one that fails leaves it as it was.
 
     When the cache runs short it loses its KV, and the next call computes that again.
     """
 
     _instead_of_a_copy = "append its tokens to a new sequence"
-    _id = 0
 
     @public
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: ModelHandle) -> None:
         self._model = model
         self._id = handle_of(model).open_sequence()
 
@@ -47,7 +43,7 @@ class Sequence(Uncopyable):
 
     @public
     def log_probabilities(self, tokens: Tokens, *, out: Any = None, stream: int = 0) -> Any:
-        """The same, with each row normalised."""
+        """Like `logits`, with a log-softmax over each token's logits."""
         return self._score(as_tokens(tokens), True, out, stream)
 
     def _score(self, tokens: list[int], log_softmax: bool, out: Any, stream: int) -> Any:
@@ -62,7 +58,7 @@ class Sequence(Uncopyable):
 
     @public
     def submit(self, request: Request) -> Generation:
-        """Appends the request's tokens, if it has any, and then those that it generates, as they are handed over."""
+        """Appends the request's tokens, if it has any, and then those that it generates, as they are returned."""
         return Generation(self._model, request, self)._start()
 
     @public
@@ -85,7 +81,7 @@ class Sequence(Uncopyable):
         finally:
             generation.cancel()
             if seen < len(generation.tokens):
-                with suppress(InputError):  # it has been closed
+                with suppress(InputError):  # The sequence has been closed.
                     self.rollback(len(generation.tokens) - seen)
 
     @public
