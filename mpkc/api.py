@@ -125,7 +125,7 @@ def compile(
     launch = launch or "aot"  # it measures fastest for every bucket; see docs/performance.md
     key = tuning_key(imported.graph, target.arch, dtype, launch) if imported.graph.is_decoder and tp == 1 else None
     if key and tuning is None:
-        choices = saved_choices(key).changed(**asked)
+        choices = saved_choices(key, max_batch, target.arch).changed(**asked)
         target = choose_target(arch, choices.workers)
     if imported.graph.is_general:
         plan = make_general_plan(
@@ -167,7 +167,7 @@ def build(output: PathLike) -> Path:
     output = as_path("output", output)
     manifest = folder.read_manifest(output)
     folder.require_writable(output, [manifest["library"]])
-    toolchain.build_library(output, manifest["arch"], manifest["library"], manifest.get("ranks", 1))
+    toolchain.build_library(output, manifest["arch"], manifest["library"], manifest["ranks"])
     folder.add_file(output, manifest["library"])
     return output
 

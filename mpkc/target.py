@@ -1,17 +1,16 @@
 """What a model is compiled for."""
 
-import ctypes
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from mpkc import _runtime
 from mpkc.errors import InputError
 from mpkc.support.arguments import require_range
 
-# Model widths divide evenly by it, and it streams weights as fast as all 132 SMs of an H100.
+# Model widths divide evenly by 128, and 128 workers stream weights as fast as all 132 SMs of an H100.
 GPU_WORKERS = 128
 EMULATOR_WORKERS = 4
-# With fewer rows, the matmuls of a small model have too few tiles for a GPU's workers.
+# With fewer tokens a step, the matmuls of a small model have too few tiles for a GPU's workers.
 GPU_PREFILL_ROWS = 1024
 
 Launch: TypeAlias = Literal["aot", "jit", "hybrid"]
@@ -23,10 +22,10 @@ RANK_COUNTS = (1, 2, 4, 8)
 class Architecture:
     name: str
     compute_capability: int
-    shared_kb: int  # that one block may have
-    card: str  # that is planned for when none is at hand
+    shared_kb: int  # One block may use this much shared memory.
+    card: str  # The compiler plans for this GPU when the machine has none.
     multiprocessors: int
-    terabytes_a_second: float  # of its memory, by its data sheet
+    terabytes_a_second: float  # This is the memory bandwidth on its data sheet.
 
     @property
     def is_before_hopper(self) -> bool:
@@ -34,18 +33,18 @@ class Architecture:
 
     @property
     def spares_registers(self) -> bool:
-        """Its tasks read again what they could keep, so that none spills. Hopper's are tuned by their speed instead."""
+        """Whether tasks reload values to avoid register spills. On Hopper they are tuned by measured speed instead."""
         return self.compute_capability not in (0, 90)
 
     @property
     def allows_jit(self) -> bool:
-        """That takes the warp that copies before Hopper, and a ring with room for both kinds of task."""
+        """JIT launch needs the warp that issues copies before Hopper, and enough stages for both kinds of task."""
         return self.shared_kb == ARCHITECTURES["sm_90a"].shared_kb
 
 
 ARCHITECTURES = {
-    own.name: own
-    for own in (
+    architecture.name: architecture
+    for architecture in (
         Architecture("sm_80", 80, 163, "A100", 108, 2.04),
         Architecture("sm_86", 86, 99, "A10", 72, 0.6),
         Architecture("sm_89", 89, 99, "L4", 58, 0.3),
@@ -58,7 +57,7 @@ ARCHITECTURES = {
 
 
 def parts_of(arch: str) -> tuple[Architecture, Architecture]:
-    """What the kernel is designed for, and what it runs on. They differ in a name such as sm_86:sm_90a."""
+    """Returns what the kernel is designed for and what it runs on. They differ for a name such as sm_86:sm_90a."""
     design, has_device, device = arch.partition(":")
     names = [_full_name(design), _full_name(device if has_device else design)]
     if not all(name in ARCHITECTURES for name in names):
@@ -92,40 +91,50 @@ class Target:
 class Gpu:
     arch: str
     multiprocessors: int
+    name: str
 
 
-def _driver() -> ctypes.CDLL | None:
+def _driver() -> Any:
+    """Returns the initialised CUDA driver API, or None without a driver or a GPU."""
+    # The import takes over 100 ms, which a model on the emulator has no use for.
+    from cuda.bindings import driver
+
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:  # libcuda.so.1 is missing.
         return None
-    return None if driver.cuInit(0) else driver
+    return None if status else driver
 
 
 def driver_version() -> int:
-    """The newest CUDA that it runs, as 13000 for 13.0; or 0."""
-    driver, version = _driver(), ctypes.c_int()
-    return 0 if not driver or driver.cuDriverGetVersion(ctypes.byref(version)) else version.value
+    """Returns the newest CUDA version that the driver runs, as 13000 for 13.0, or 0 without a driver."""
+    if not (driver := _driver()):
+        return 0
+    status, version = driver.cuDriverGetVersion()
+    return 0 if status else int(version)
 
 
 def count_gpus() -> int:
-    driver, count = _driver(), ctypes.c_int()
-    return 0 if not driver or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    if not (driver := _driver()):
+        return 0
+    status, count = driver.cuDeviceGetCount()
+    return 0 if status else int(count)
 
 
 def find_gpu(index: int = 0) -> Gpu | None:
-    """Asked from the driver alone."""
-    driver, device = _driver(), ctypes.c_int()
-    if not driver or driver.cuDeviceGet(ctypes.byref(device), index):
+    """Asks only the driver, so it creates no CUDA context."""
+    if not (driver := _driver()):
         return None
-
-    def attribute(number: int) -> int:
-        value = ctypes.c_int()
-        driver.cuDeviceGetAttribute(ctypes.byref(value), number, device)
-        return value.value
-
-    multiprocessors, major, minor = attribute(16), attribute(75), attribute(76)
-    return Gpu(_full_name(f"sm_{major}{minor}"), multiprocessors)
+    status, device = driver.cuDeviceGet(index)
+    if status:
+        return None
+    attribute = driver.CUdevice_attribute
+    _, multiprocessors = driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)
+    _, major = driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    _, minor = driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    _, padded_name = driver.cuDeviceGetName(256, device)
+    name = padded_name.partition(b"\0")[0].decode(errors="replace")
+    return Gpu(_full_name(f"sm_{major}{minor}"), multiprocessors, name)
 
 
 def _full_name(arch: str) -> str:
@@ -148,6 +157,6 @@ def choose_target(arch: str | None, workers: int | None, device: int = 0) -> Tar
         raise InputError(f"{runner.name} can't run the kernel of {design.name}")
     if workers is None:
         multiprocessors = (gpu if gpu and gpu.arch == runner.name else runner).multiprocessors
-        workers = min(multiprocessors - 1, GPU_WORKERS)  # one SM is left for the manager
+        workers = min(multiprocessors - 1, GPU_WORKERS)  # One SM is left for the manager.
     require_range("--workers", workers, 1, _runtime.MAX_WORKERS)
     return Target(name, workers)

@@ -1,6 +1,5 @@
 """The output folder. Its manifest lists the files that mpkc wrote, and no other file is ever replaced or deleted."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -10,16 +9,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mpkc.errors import ArtifactError, BuildError
+from filelock import FileLock
+
+from mpkc.errors import ArtifactError, BuildError, ModelFileError
 from mpkc.support.files import replacing
 
 MANIFEST = "manifest.json"
+_REQUIRED_KEYS = {"arch", "build_id", "choices", "dims", "dtype", "experts", "random_weights", "ranks"}
+_LOCK = ".mpkc-lock"
 _SCRATCH = ".mpkc-staging-"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Writes nothing, unless a published build is not yet in place: then it waits for that move, or completes it."""
     if "staged" in (manifest := _parse_manifest(folder)):
-        with suppress(OSError), _locked(folder):
+        with suppress(OSError), _locked(folder / _LOCK):
             _settle(folder)
         if "staged" in (manifest := _parse_manifest(folder)):
             raise ArtifactError(f"a compile into {folder} was cut short, and can't be finished; compile again")
@@ -32,7 +36,7 @@ def _parse_manifest(folder: Path) -> dict[str, Any]:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         names = [manifest["library"], manifest.get("staged", ""), *manifest["files"]]
         inside = not any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
-        if manifest["generator"] == "mpkc" and inside and {"arch", "build_id"} <= manifest.keys():
+        if manifest["generator"] == "mpkc" and inside and manifest.keys() >= _REQUIRED_KEYS:
             return manifest
     except OSError as error:
         raise ArtifactError(f"{folder} is not a compiled model: can't read {path}: {error.strerror}") from error
@@ -42,7 +46,7 @@ def _parse_manifest(folder: Path) -> dict[str, Any]:
 
 
 def add_file(folder: Path, name: str) -> None:
-    with _locked(folder):
+    with _locked(folder / _LOCK):
         _settle(folder)
         manifest = _parse_manifest(folder)
         _write_manifest(folder, manifest | {"files": sorted({*manifest["files"], name})})
@@ -65,11 +69,11 @@ def own_files(folder: Path) -> set[str]:
 
 
 def require_writable(folder: Path, names: Iterable[str]) -> None:
-    own = own_files(folder)
+    replaceable = own_files(folder)
     for name in [MANIFEST, *names]:
         path = folder / name
         blockers = [parent for parent in path.parents if os.path.lexists(parent) and not parent.is_dir()]
-        if blockers or (os.path.lexists(path) and (name not in own or path.is_dir())):
+        if blockers or (os.path.lexists(path) and (name not in replaceable or path.is_dir())):
             raise BuildError(
                 f"{blockers[0] if blockers else path} is in the way, and mpkc didn't write it; "
                 "move it, or choose another output folder"
@@ -78,20 +82,24 @@ def require_writable(folder: Path, names: Iterable[str]) -> None:
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """A scratch folder on the same file system. What fails in it leaves `folder` as it was."""
+    """Yields a scratch folder on the same file system. A failure before `publish` leaves `folder` as it was."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         with ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
-            with _locked(folder):
+            with _locked(folder / _LOCK):
                 _settle(folder)
                 _sweep(folder)
                 scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
-                stack.enter_context(_locked(scratch))
+                stack.enter_context(_locked(_lock_of(scratch)))
             try:
                 yield scratch
+            except OSError as error:
+                if source := _unreadable_source(error, folder):
+                    raise ModelFileError(f"can't read {source}: {error.strerror}") from error
+                raise
             finally:
-                with _locked(folder):
+                with _locked(folder / _LOCK):
                     _settle(folder)
                 shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
@@ -102,11 +110,19 @@ def staging(folder: Path) -> Iterator[Path]:
                 path.rmdir()
 
 
+def _unreadable_source(error: OSError, folder: Path) -> Path | None:
+    """A compile writes only inside `folder`, so an error that names just one file elsewhere comes from reading it."""
+    if not isinstance(error.filename, str | Path) or error.filename2:
+        return None
+    path = Path(error.filename)
+    return None if path.absolute().is_relative_to(folder.absolute()) else path
+
+
 def publish(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
-    """One rename decides it: from then on, whoever next opens the folder finishes the moves."""
+    """Renaming the manifest commits the build. If this process then dies, the next reader completes the moves."""
     names = files_in(scratch)
     _write_manifest(scratch, manifest | {"files": names})
-    with _locked(folder):
+    with _locked(folder / _LOCK):
         _settle(folder)
         require_writable(folder, names)
         for name in names:
@@ -133,23 +149,23 @@ def _settle(folder: Path) -> None:
 
 
 def _sweep(folder: Path) -> None:
-    """Deletes what killed compiles left. It needs the folder's lock, and a live compile holds that of its scratch."""
+    """Deletes what killed compiles left. It needs the folder's lock. A live compile holds its scratch folder's lock."""
     for partial in folder.glob(f".mpkc-*-{MANIFEST}"):
         partial.unlink(missing_ok=True)
-    for scratch in folder.glob(f"{_SCRATCH}*/"):
-        with suppress(OSError), _locked(scratch, fcntl.LOCK_NB) as is_abandoned:
-            if is_abandoned:
-                shutil.rmtree(scratch)
+    for scratch in {path.with_suffix("") for path in folder.glob(f"{_SCRATCH}*")}:
+        with suppress(OSError), _locked(_lock_of(scratch), blocking=False):
+            shutil.rmtree(scratch)
+
+
+def _lock_of(scratch: Path) -> Path:
+    return scratch.with_suffix(".lock")
 
 
 @contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[bool]:
-    """Whether it got the lock. Some network file systems have none."""
-    descriptor, has_lock = os.open(folder, os.O_RDONLY), False
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-            has_lock = True
-        yield has_lock
-    finally:
-        os.close(descriptor)
+def _locked(path: Path, blocking: bool = True) -> Iterator[None]:
+    """Holds a lock, and leaves no file behind. filelock tries again when the file that it has locked is unlinked."""
+    with FileLock(path, blocking=blocking):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from mpkc.errors import InputError
 from mpkc.ir.choices import Choices
 from mpkc.ir.graph import Graph
 from mpkc.support.files import cache_folder, replacing
+from mpkc.target import find_gpu, is_emulated
 
 log = logging.getLogger("mpkc")
 
@@ -38,12 +40,23 @@ def tuning_key(graph: Graph, *options: object) -> str:
     return hashlib.sha256(repr((options, shapes)).encode()).hexdigest()[:24]
 
 
-def saved_path(key: str) -> Path:
-    return cache_folder() / "tuned" / f"{key}.json"
+def gpu_name(arch: str, device: int = 0) -> str:
+    """Returns the product name of the GPU that would run `arch` here, or "" if the machine has none."""
+    if is_emulated(arch):
+        return "emulator"
+    gpu = find_gpu(device)
+    return gpu.name if gpu else ""
 
 
-def saved_choices(key: str) -> Choices:
-    if not (path := saved_path(key)).is_file():
+def saved_path(key: str, max_batch: int, gpu: str) -> Path:
+    """A tuning holds only for the kind of GPU that timed it, and for builds of the same largest batch."""
+    bucket = 1 << (max_batch - 1).bit_length()
+    gpu_slug = re.sub(r"\W+", "-", gpu)
+    return cache_folder() / "tuned" / f"{key}-batch{bucket}-{gpu_slug}.json"
+
+
+def saved_choices(key: str, max_batch: int, arch: str) -> Choices:
+    if not (path := saved_path(key, max_batch, gpu_name(arch))).is_file():
         return Choices()
     log.warning("using the tuning in %s; --tuning none ignores it", path)
     return read_choices(path)

@@ -1,40 +1,60 @@
 """The tensors of a safetensors file, as Weights that are read on demand."""
 
-import json
+import logging
 import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from mpkc.errors import ModelFileError
 from mpkc.ir.values import Weight
 from mpkc.support.files import refuse_lfs_pointer
-from mpkc.support.limits import MOST_DESCRIPTION_BYTES
-from mpkc.support.safetensors_io import DTYPES, map_array
+from mpkc.support.safetensors_io import ALL_DTYPES, map_array
+
+log = logging.getLogger("mpkc")
 
 
-def read_weights(path: Path, dtypes: Mapping[str, np.dtype[Any]] = DTYPES) -> dict[str, Weight]:
-    """The file's tensors of these types, which by default are the floating-point ones."""
+def read_weights(path: Path, dtypes: Mapping[str, np.dtype[Any]] = ALL_DTYPES) -> dict[str, Weight]:
+    """Returns the file's tensors of these types, and warns of any others.
+
+    The library parses and validates the header. It would copy a tensor to hand it to NumPy, so the data is mapped here.
+    """
     try:
         refuse_lfs_pointer(path)
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = 8 + int.from_bytes(file.read(8), "little")
-            if start > min(size, MOST_DESCRIPTION_BYTES):
-                raise ValueError("its header is too long")
-            entries = json.loads(file.read(start - 8))
-        weights = {}
-        for name, entry in entries.items():
-            if name != "__metadata__" and entry["dtype"] in dtypes:
-                dtype, shape, (first, end) = dtypes[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
-                if min(first, 0, *shape) < 0 or end - first != math.prod(shape) * dtype.itemsize or start + end > size:
-                    raise ValueError(f"'{name}' is cut short")
-                weights[name] = Weight(name, shape, dtype.name, partial(map_array, path, start + first, dtype, shape))
+        file_bytes = path.stat().st_size
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            entries = [(name, tensor.get_dtype(), tuple(tensor.get_shape())) for name, tensor in slices.items()]
     except OSError as error:
-        raise ModelFileError(f"can't read {path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ModelFileError(f"{path} is not a whole safetensors file: {error}") from error
+        raise ModelFileError(f"can't read {path}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise ModelFileError(f"{path} is not a safetensors file, or is damaged or cut short: {error}") from error
+
+    # The library has checked that the tensors follow one another without gaps, up to the end of the file.
+    offset = file_bytes - sum(_size_in_bytes(code, shape) for _, code, shape in entries)
+    weights = {}
+    unreadable = defaultdict(list)
+    for name, code, shape in entries:
+        if code in dtypes:
+            weights[name] = Weight(
+                name, shape, dtypes[code].name, partial(map_array, path, offset, dtypes[code], shape)
+            )
+        else:
+            unreadable[code].append(name)
+        offset += _size_in_bytes(code, shape)
+    for code, names in unreadable.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        log.warning("mpkc can't read tensors of type %s, so it leaves out '%s'%s of %s", code, names[0], others, path)
     return weights
+
+
+def _size_in_bytes(code: str, shape: tuple[int, ...]) -> int:
+    """The first number in a type's code is its width in bits, as in BF16 and F8_E4M3. Only BOOL has none."""
+    bits = re.search(r"\d+", code)
+    return math.prod(shape) * (int(bits[0]) if bits else 8) // 8

@@ -1,4 +1,4 @@
-"""Safetensors files, a tensor at a time. The safetensors library would hold all of them in memory to write one."""
+"""Maps and writes tensors one at a time. The safetensors library needs all tensors in memory to write a file."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from mpkc.errors import ModelFileError
 from mpkc.support.arrays import Array
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -28,12 +29,17 @@ CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 def map_array(path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     if not math.prod(shape):
         return np.empty(shape, dtype)
-    data = np.memmap(path, np.uint8, "r", offset, math.prod(shape) * dtype.itemsize)
+    try:
+        data = np.memmap(path, np.uint8, "r", offset, math.prod(shape) * dtype.itemsize)
+    except OSError as error:
+        raise ModelFileError(f"can't read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelFileError(f"can't read {path}, which is cut short") from error
     return np.asarray(data).view(dtype).reshape(shape)
 
 
 def make_header(tensors: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> bytes:
-    """For tensors that follow it in this order."""
+    """Returns the header of a file whose tensors follow in this order."""
     entries = {}
     offset = 0
     for name, (dtype, shape) in tensors.items():

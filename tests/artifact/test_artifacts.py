@@ -13,9 +13,11 @@ from torch import nn
 
 import mpkc
 from mpkc import _runtime
+from mpkc.artifact.folder import staging
 from mpkc.artifact.summary import summarise
 from mpkc.codegen import blob, toolchain
-from mpkc.errors import ArtifactError, BuildError, DeadlineError, DeviceError, UnsupportedError
+from mpkc.codegen.weights import write_weights
+from mpkc.errors import ArtifactError, BuildError, DeadlineError, DeviceError, ModelFileError, UnsupportedError
 
 
 @pytest.fixture
@@ -80,26 +82,12 @@ def test_any_changed_byte_of_the_blob_is_noticed(folder):
             _runtime.read_blob(str(path))
 
 
-def test_a_stored_blob_of_format_1_opens():
-    summary = summarise(Path(__file__).parents[1] / "data/format1.bin", full=True)
-    assert (summary["format_version"], summary["arch"], summary["workers"]) == (1, "sm_90a", 2)
-    assert (summary["vocabulary"], summary["max_context"], summary["kv_bytes_a_position"]) == (101, 8, 2 * 2 * 16 * 2)
-    kinds = ["embed", *["linear"] * 2, *["attention"] * 2, *["linear"] * 8, "sample"]
-    assert [task["kind"] for task in summary["graphs"][0]["tasks"]] == kinds
-
-
-def test_a_stored_blob_of_format_2_opens():
-    summary = summarise(Path(__file__).parents[1] / "data/format2.bin", full=True)
-    assert (summary["format_version"], summary["vocabulary"], summary["max_context"]) == (2, 101, 8)
-    assert [(graph["rows"], graph["task_count"]) for graph in summary["graphs"]] == [(1, 14), (128, 26)]
-    handed_out = [task["kind"] for graph in summary["graphs"] for task in graph["tasks"] if task["launch"] == "jit"]
-    assert handed_out == ["attention"] * 2 + ["wide_attention"] * 2
-
-
-def test_a_stored_blob_of_format_3_opens():
-    summary = summarise(Path(__file__).parents[1] / "data/format3.bin")
-    assert (summary["format_version"], summary["dtype"], summary["operators"]) == (3, "fp32", {"generated": 1})
-    assert [graph["shapes"] for graph in summary["graphs"]] == [{"x": [n, 3], "y": [1, 3]} for n in (2, 5)]
+@pytest.mark.parametrize(("version", "remedy"), [(3, "; compile"), (5, "; upgrade mpkc")])
+def test_another_format_version_is_refused(version, remedy, tmp_path):
+    whole = (Path(__file__).parents[1] / "data/format4.bin").read_bytes()
+    (tmp_path / "graph.bin").write_bytes(whole[:8] + version.to_bytes(4, "little") + whole[12:])
+    with pytest.raises(ArtifactError, match=f"has format version {version}, .*{remedy}"):
+        summarise(tmp_path / "graph.bin")
 
 
 def test_a_changed_weight_is_noticed(folder):
@@ -212,6 +200,40 @@ def test_a_failed_compile_leaves_the_earlier_build(folder, small_file, tmp_path,
                 mpkc.compile(small_file, output, arch="host")
     assert contents(folder) == before
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"), [(Path.unlink, "No such file"), (lambda p: p.write_text(""), "cut short")]
+)
+def test_a_model_that_is_lost_during_the_compile_is_named(damage, cause, folder, small_file, monkeypatch):
+    def damage_and_write(*arguments, **options):
+        damage(small_file)
+        return write_weights(*arguments, **options)
+
+    before = contents(folder)
+    monkeypatch.setattr("mpkc.codegen.emit.write_weights", damage_and_write)
+    with pytest.raises(ModelFileError, match=f"can't read {small_file}.*{cause}"):
+        mpkc.compile(small_file, folder, arch="host", build=False)
+    assert contents(folder) == before
+
+
+def test_staging_tells_a_failed_read_from_a_failed_write(tmp_path):
+    output = tmp_path / "out"
+    with pytest.raises(ModelFileError, match=r"can't read .*tokenizer\.json"), staging(output) as scratch:
+        shutil.copyfile(tmp_path / "tokenizer.json", scratch / "tokenizer.json")
+    with pytest.raises(BuildError, match="can't write to"), staging(output) as scratch:
+        (scratch / "absent/file").write_text("")
+    assert not output.exists()
+
+
+def test_a_compile_spares_the_scratch_folder_of_a_live_one(tmp_path):
+    abandoned = tmp_path / ".mpkc-staging-abandoned"
+    with staging(tmp_path) as live:
+        abandoned.mkdir()
+        with staging(tmp_path):
+            assert live.exists()
+            assert not abandoned.exists()
+    assert not list(tmp_path.iterdir())
 
 
 def test_only_mpkcs_own_files_are_replaced(folder, small_file, compile_model):

@@ -19,7 +19,7 @@ from mpkc.errors import BuildError
 OPTIONS = {"arch": "host", "dtype": "fp16", "max_batch": 1}
 # Dies at the nth rename. It forks, so that one import serves many deaths.
 DYING = """
-import os, signal, sys, mpkc, mpkc.pipeline, mpkc.frontend.pt2, mpkc.codegen.emit
+import os, signal, sys, mpkc, mpkc.pipeline, mpkc.frontend.torch.pt2, mpkc.codegen.emit
 for line in sys.stdin:
     if not os.fork():
         left = [int(line)]

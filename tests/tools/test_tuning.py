@@ -14,10 +14,10 @@ import mpkc
 from mpkc.artifact.folder import read_manifest
 from mpkc.artifact.summary import summarise
 from mpkc.codegen.graph_file import read_graph
-from mpkc.codegen.tuning_file import read_choices, save_choices
+from mpkc.codegen.tuning_file import read_choices, save_choices, saved_path
 from mpkc.ir.choices import Choices
 from mpkc.pipeline import make_plan
-from mpkc.target import Target
+from mpkc.target import Gpu, Target
 from mpkc.tools.tune.changes import changes
 from mpkc.tools.tune.trials import Trials
 
@@ -48,6 +48,24 @@ def test_changes_that_gain_are_combined_saved_and_reused(tunable, compile_model,
     assert compiled(workers=2, hand_over="data") == (2, 3, True)
     assert compiled(tuning="none")[1:] == compiled(dtype="fp16")[1:] == (2, True)
     Path(result["path"]).unlink()
+
+
+def test_a_tuning_holds_only_for_its_batch_and_gpu(tunable, tmp_path, monkeypatch):
+    def loads_in_flight(gpu_name, max_batch):
+        gpu = gpu_name and Gpu("sm_90a", 3, gpu_name)
+        monkeypatch.setattr("mpkc.codegen.tuning_file.find_gpu", lambda _: gpu)
+        options = {"arch": "sm_90a", "workers": 2, "prefill_rows": 128, "max_context": 8, "build": False}
+        mpkc.compile(tunable[0], tmp_path / "out", max_batch=max_batch, **options)
+        return read_manifest(tmp_path / "out")["choices"]["loads_in_flight"]
+
+    monkeypatch.setenv("MPKC_CACHE", str(tmp_path / "cache"))
+    assert loads_in_flight("NVIDIA H200", 4) == 2
+    key = read_manifest(tmp_path / "out")["tuning_key"]
+    save_choices(Choices(loads_in_flight=3), saved_path(key, 4, "NVIDIA H200"))
+    assert loads_in_flight("NVIDIA H200", 3) == 3  # The batch is rounded up to 4.
+    assert loads_in_flight("NVIDIA H200", 1) == 2
+    assert loads_in_flight("NVIDIA H100", 4) == 2
+    assert loads_in_flight(None, 4) == 2
 
 
 def test_a_candidate_with_other_logits_never_wins(tunable, monkeypatch):

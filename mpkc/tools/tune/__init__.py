@@ -10,7 +10,7 @@ from typing import Any
 from mpkc.artifact.folder import read_manifest
 from mpkc.codegen.graph_file import read_graph
 from mpkc.codegen.toolchain import find_compiler
-from mpkc.codegen.tuning_file import save_choices, saved_path
+from mpkc.codegen.tuning_file import gpu_name, save_choices, saved_path
 from mpkc.errors import DeviceError, InputError
 from mpkc.ir.choices import Choices
 from mpkc.target import find_gpu, is_emulated
@@ -32,7 +32,7 @@ class Tuned:
 def tune(folder: Path, batch: int, context: int | None, vary: Collection[str], device: int) -> Tuned:
     manifest = read_manifest(folder)
     if not manifest.get("tuning_key"):
-        raise InputError(f"tune takes a decoder that this release has compiled without --tp, and {folder} is not one")
+        raise InputError(f"tune takes a decoder that was compiled without --tp, and {folder} is not one")
     if unknown := set(vary) - set(names := [own.name for own in fields(Choices)]):
         raise InputError(f"--vary takes {', '.join(names)}, not {', '.join(sorted(unknown))}")
     find_compiler(manifest["arch"])
@@ -43,7 +43,8 @@ def tune(folder: Path, batch: int, context: int | None, vary: Collection[str], d
         trials = Trials(folder, Path(scratch), batch, context, device)
         found = changes(graph, start, manifest["dtype"], trials.rows, gpu.multiprocessors - 1 if gpu else None)
         results = _search(trials, start, [own for own in found if not vary or own[0] in vary])
-    best, path = min(_gains(results), key=_time_of, default=results[0]), saved_path(manifest["tuning_key"])
+    best = min(_gains(results), key=_time_of, default=results[0])
+    path = saved_path(manifest["tuning_key"], trials.max_batch, gpu_name(manifest["arch"], device))
     save_choices(
         best.choices, path, device=trials.device_name, batch=batch, context=context, ms_per_step=best.ms_per_step
     )

@@ -44,7 +44,9 @@ class Trials:
         self.folder, self.tolerance = folder, TOLERANCES[read_manifest(folder)["dtype"]]
         with load(folder, device=device) as model:
             check_sizes(model, batch, [context] * batch, 2)
-            self.reference, self.device_name = self._logits(model), model.device_name
+            self.reference = self._logits(model)
+            self.device_name = model.device_name
+            self.max_batch = model.max_batch
         self.rows = 1 << (batch - 1).bit_length()
         self.builds: dict[str, Path] = {}
 
