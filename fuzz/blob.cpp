@@ -51,7 +51,8 @@ uint64_t follow_graphs(const Blob& blob) {
     for (const format::Event& event : events) {
       for (uint32_t task : {event.first_task, event.last_task}) sum += task == kNone ? 0 : tasks[task].tile;
     }
-    first_task += graph.task_count, first_event += graph.event_count;
+    first_task += graph.task_count;
+    first_event += graph.event_count;
   }
   return sum;
 }

@@ -53,7 +53,7 @@ def mutate(document: Any, rng: random.Random) -> None:
     elif choice < 0.15 and isinstance(parent, list):
         parent.insert(key, copy.deepcopy(old))
     elif choice < 0.6:
-        parent[key] = copy.deepcopy(rng.choice([other[own] for other, own in found if own == key]))
+        parent[key] = copy.deepcopy(rng.choice([other[other_key] for other, other_key in found if other_key == key]))
     elif choice < 0.75 and type(old) is int:
         parent[key] = old + rng.choice([-2, -1, 1, 2])
     else:
@@ -64,13 +64,13 @@ def write_damaged(source: Path, target: Path, rng: random.Random) -> None:
     with zipfile.ZipFile(source) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     names = [name for name in members if name.endswith(".json")]
-    (name,) = rng.choices(names, [len(members[own]) ** 0.5 for own in names])
+    (name,) = rng.choices(names, [len(members[member]) ** 0.5 for member in names])
     document = json.loads(members[name])
     for _ in range(rng.choice([1, 1, 2, 4])):
         mutate(document, rng)
     with zipfile.ZipFile(target, "w") as archive:
-        for own, data in members.items():
-            archive.writestr(own, json.dumps(document) if own == name else data)
+        for member, data in members.items():
+            archive.writestr(member, json.dumps(document) if member == name else data)
 
 
 def outcome(model: Path, output: Path, max_context: int | None, seen: set[str]) -> str:
@@ -83,7 +83,7 @@ def outcome(model: Path, output: Path, max_context: int | None, seen: set[str]) 
     except (Exception, TooSlow) as error:
         if isinstance(error, MpkcError) and not isinstance(error, InternalError):
             return "refused"
-        frame = [own for own in traceback.extract_tb(error.__traceback__) if "/mpkc/" in own.filename][-1]
+        frame = [frame for frame in traceback.extract_tb(error.__traceback__) if "/mpkc/" in frame.filename][-1]
         return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
     finally:
         signal.alarm(0)

@@ -16,7 +16,7 @@ def texts_at(blob: Mapping[str, Array], offsets: Array) -> list[str]:
 
 
 def graphs_of(blob: Mapping[str, Array]) -> Iterator[tuple[Array, Array, Array]]:
-    """Each tGraph's record, its tasks and its events."""
+    """Yields each tGraph's record, its tasks and its events."""
     tasks, events = blob["tasks"], blob["events"]
     for graph in blob["graphs"]:
         yield graph, tasks[: graph["task_count"]], events[: graph["event_count"]]
@@ -59,7 +59,7 @@ def summarise_blob(blob: Mapping[str, Array], full: bool) -> dict[str, Any]:
     )
     constants = [_runtime.BUFFER_KINDS[kind] for kind in ("vector", "table")]
     streamed += [buffer for buffer in operands if buffer != _runtime.NONE and buffers["kind"][buffer] in constants]
-    arches = {own.compute_capability: name for name, own in ARCHITECTURES.items()}
+    arches = {architecture.compute_capability: name for name, architecture in ARCHITECTURES.items()}
     return {
         "format_version": int(header["version"]),
         "build_id": header["build_id"].decode(errors="replace"),

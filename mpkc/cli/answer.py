@@ -10,12 +10,12 @@ from mpkc.runtime.generation import Update
 
 @dataclass
 class Answer:
-    start: float  # by time.perf_counter
+    start: float  # This is a value of time.perf_counter.
     tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
     ms_to_first_token: float | None = None
-    ms_per_token: float | None = None  # of those that came after the first
+    ms_per_token: float | None = None  # The first token doesn't count.
     _first_count: int = 0
 
     def add(self, update: Update) -> None:

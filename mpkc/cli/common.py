@@ -55,7 +55,7 @@ def loaded(folder: Path, **options: Any) -> Iterator[Model]:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """Where to write what then takes its place. A pipe or a device, such as /dev/stdout, is written as it is."""
+    """Yields a path that then replaces the output. A pipe or a device, such as /dev/stdout, is written directly."""
     try:
         with nullcontext(path) if path.exists() and not path.is_file() else replacing(path.resolve()) as partial:
             yield partial

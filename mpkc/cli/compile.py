@@ -17,31 +17,43 @@ from mpkc.errors import InputError
     "A:B builds the kernel of A to run on B.  [default: this GPU, else sm_90a]",
 )
 @click.option(
-    "--dtype", metavar="bf16|fp16|fp32", help="Of weights and activations.  [default: the file's own, else bf16]"
+    "--dtype",
+    metavar="bf16|fp16|fp32",
+    help="The type of weights and activations.  [default: the file's own, else bf16]",
 )
-@click.option("--max-batch", default=16, help="Requests in a step, rounded up to a power of two.")
-@click.option("--max-context", type=int, help="Positions in a request.  [default: 4096, or the model's own limit]")
-@click.option("--prefill-rows", type=int, help="Prompt tokens in a step.  [default: 1024; 128 on the emulator]")
+@click.option("--max-batch", default=16, help="The most requests in a step, rounded up to a power of two.")
+@click.option(
+    "--max-context",
+    type=int,
+    help="The most tokens in a request, prompt included.  [default: 4096, or the model's own limit]",
+)
+@click.option(
+    "--prefill-rows", type=int, help="The most tokens in a prefill step.  [default: 1024; 128 on the emulator]"
+)
 @click.option(
     "--launch",
     metavar="aot|jit|hybrid",
-    help="Deal tasks ahead of time, hand them out as they get ready, or do that for attention alone.  [default: aot]",
+    help="aot assigns tasks to SMs at compile time, and jit as they become ready. hybrid uses jit only for "
+    "attention.  [default: aot]",
 )
 @click.option(
     "--balance",
     metavar="hybrid|static",
-    help="Divide the chosen experts evenly among the workers, or give each expert its own.  [default: hybrid]",
+    help="For MoE layers: hybrid divides the chosen experts' work evenly among the workers, and static gives each "
+    "expert fixed workers.  [default: hybrid]",
 )
-@click.option("--tp", default=1, metavar="N", help="Split a decoder over 2, 4 or 8 GPUs.")
+@click.option("--tp", default=1, metavar="N", help="The tensor-parallel size of a decoder: 1, 2, 4 or 8 GPUs.")
 @click.option(
     "--weights",
     metavar="auto|plain|packed",
-    help="packed: bf16 matrices in 12 bits, with nothing lost. auto: that, where it is faster.  [default: auto]",
+    help="packed keeps bf16 matrices losslessly in 12 bits a weight. auto packs only those that it makes "
+    "faster.  [default: auto]",
 )
 @click.option(
     "--hand-over",
     metavar="data|tile|operator",
-    help="What a task waits for: its data where that is safe, or a counter of tiles or operators.  [default: data]",
+    help="How a task syncs with its producers. data polls its inputs where that is safe; tile and operator wait "
+    "for a counter of finished tiles or operators.  [default: data]",
 )
 @click.option("--tuning", metavar="FILE|none", help="A result of `mpkc tune`.  [default: the one saved for the model]")
 @click.option("--dim", multiple=True, metavar="NAME=N[,N...]", help="The sizes of a free dimension, or of INPUT.AXIS.")

@@ -30,7 +30,7 @@ def inspect(
         raise InputError(f"--bandwidth is in TB/s, such as 4.8, and can't be {bandwidth:g}")
     path = path / "graph.bin" if path.is_dir() else path
     description = describe(path, full, bandwidth)
-    if any(own and own.exists() and own.samefile(path) for own in (html, dot)):
+    if any(output and output.exists() and output.samefile(path) for output in (html, dot)):
         raise InputError(f"that would overwrite {path}; name another file")
     if html:
         with whole_file(html) as partial:

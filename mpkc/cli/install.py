@@ -18,11 +18,11 @@ def doctor(as_json: bool) -> None:
     findings = examine()
     if as_json:
         click.echo(json.dumps(list(map(asdict, findings))))
-    for own in [] if as_json else findings:
-        click.echo(f"{'missing' if own.remedy else 'ok':9}{own.name:15}{own.found}")
-        if own.remedy:
-            click.echo(f"{'':24}It is needed {own.needed_for}: {own.remedy}")
-    if lacking := [own.name for own in findings if own.is_essential and own.remedy]:
+    for finding in [] if as_json else findings:
+        click.echo(f"{'missing' if finding.remedy else 'ok':9}{finding.name:15}{finding.found}")
+        if finding.remedy:
+            click.echo(f"{'':24}It is needed {finding.needed_for}: {finding.remedy}")
+    if lacking := [finding.name for finding in findings if finding.is_essential and finding.remedy]:
         raise click.ClickException(f"no model can be built without the {' and the '.join(lacking)}")
 
 

@@ -28,7 +28,7 @@ class _Reporter(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.INFO:
-            click.echo(f"mpkc: {record.getMessage()}", file=sys.stderr)  # which the display keeps above itself
+            click.echo(f"mpkc: {record.getMessage()}", file=sys.stderr)  # The display keeps this above itself.
         else:
             self.progress = self.progress or _display()
             self.progress.update(self.progress.task_ids[0], description=record.getMessage())

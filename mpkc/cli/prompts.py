@@ -16,8 +16,8 @@ from mpkc.support.arguments import nth_seed
 @dataclass(frozen=True)
 class Question:
     request: Request
-    continued: list[int]  # the tokens whose text the answer continues; a chat's answer starts afresh
-    error: str | None = None  # why its text has no tokens; the request is then not run
+    continued: list[int]  # The answer continues the text of these tokens. A chat's answer starts afresh.
+    error: str | None = None  # This says why the text has no tokens. The request is then not run.
 
 
 @dataclass

@@ -28,7 +28,7 @@ TYPES: dict[str, tuple[type, ...]] = {
 
 
 def read_requests(path: Path, make: Callable[[int, Fields], T]) -> dict[str, T]:
-    """What `make` gives for the index and the fields of each request, by its place in the file."""
+    """Returns what `make` gives for the index and the fields of each request, by its place in the file."""
     try:
         lines = read_text(path).split("\n")
     except OSError as error:
@@ -50,7 +50,7 @@ def read_requests(path: Path, make: Callable[[int, Fields], T]) -> dict[str, T]:
 
 def _parse(line: str) -> Fields:
     try:
-        given = json.loads(line.removeprefix("\ufeff"))  # files that were joined each bring their mark
+        given = json.loads(line.removeprefix("\ufeff"))  # Concatenated files each bring a byte-order mark.
     except json.JSONDecodeError as error:
         raise InputError(f"it is not JSON: {error.msg} at column {error.colno}") from error
     except (ValueError, RecursionError) as error:

@@ -26,10 +26,16 @@ def verify(folder: Path, model: str, inputs: Path | None, as_json: bool, **optio
     report = api.verify(folder, model, inputs=read_arrays(inputs) if inputs else None, **options)
     clear_progress()
     if as_json:
-        rows = [asdict(own) | {"error": own.error if math.isfinite(own.error) else None} for own in report.comparisons]
+        rows = [
+            asdict(comparison) | {"error": comparison.error if math.isfinite(comparison.error) else None}
+            for comparison in report.comparisons
+        ]
         click.echo(json.dumps(asdict(report) | {"comparisons": rows}))
-    for own in () if as_json else report.comparisons:
-        verdict = "ok  " if own.error <= report.tolerance else "FAIL"
-        click.echo(f"{verdict}  {own.output} for {own.run}: worst row error {own.error:.2g}, at {list(own.place)}")
+    for comparison in () if as_json else report.comparisons:
+        verdict = "ok  " if comparison.error <= report.tolerance else "FAIL"
+        click.echo(
+            f"{verdict}  {comparison.output} for {comparison.run}: "
+            f"worst row error {comparison.error:.2g}, at {list(comparison.place)}"
+        )
     if report.parting:
         raise click.ClickException(f"they differ by more than {report.tolerance:g}, and part {report.parting}")

@@ -1,4 +1,4 @@
-"""Puts a compiled model on its device, and a split one on its devices."""
+"""Puts a compiled model on its device, or on several with tensor parallelism."""
 
 import ctypes
 import logging
@@ -29,7 +29,7 @@ from mpkc.target import count_gpus, is_emulated
 
 log = logging.getLogger("mpkc")
 
-FILLS = (None, "zero", "nan")  # in the order of mpkc_fill
+FILLS = (None, "zero", "nan")  # The order is that of mpkc_fill.
 
 _gpu_processes: set[int] = set()  # The ids of this process and its ancestors, if they have loaded a model for a GPU.
 
@@ -64,9 +64,9 @@ def load(
     `steps_before` had run. With `edited_graph`, for debugging, graph.bin may have other tiles or buffers than the
     library was built for.
 
-    A split model takes the GPUs from `device` on, and starts its other ranks unless torchrun or mpirun has. Processes
-    that were started otherwise each give the same `group`, and their own `rank` and `device`. `alone` is for timing:
-    rank 0 runs without the others, so its results are wrong.
+    A tensor-parallel model takes the GPUs from `device` on, and starts its ranks unless torchrun or mpirun has.
+    Processes that were started otherwise each give the same `group`, and their own `rank` and `device`. `alone` is for
+    timing: rank 0 runs without the others, so its results are wrong.
     """
     output = as_path("output", output)
     manifest = folder.read_manifest(output)
@@ -158,5 +158,5 @@ def _require_unforked_cuda() -> None:
 
 
 def _device_of(rank: int, first: int, gpus: int) -> int:
-    """Where a launcher shows each rank one GPU, or there are too few, the count starts again."""
+    """The index wraps around if a launcher shows each rank one GPU, or if there are too few GPUs."""
     return (first + rank) % gpus if first < gpus else first

@@ -15,7 +15,7 @@ from mpkc.runtime.ranks import Followers
 from mpkc.runtime.sequence import Sequence
 from mpkc.support.arguments import as_iterator, as_named, as_stream, as_tensor, nth_seed, public, wrong
 
-_TYPES = (np.float32, np.int64, np.bool_)  # in the order of mpkc_kind
+_TYPES = (np.float32, np.int64, np.bool_)  # The order is that of mpkc_kind.
 
 
 def _shape_of(tensor: object) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The processes of a split model. Those that a launcher has started find their places, or else rank 0 starts them."""
+"""The processes of a tensor-parallel model. Either a launcher such as torchrun starts them, or rank 0 does."""
 
 import hashlib
 import json

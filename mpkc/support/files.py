@@ -1,4 +1,4 @@
-"""Where mpkc keeps its own files, and what all readers of a user's share."""
+"""The locations of mpkc's own files, and helpers for reading and writing a user's files."""
 
 import json
 import os
@@ -30,7 +30,7 @@ def refuse_lfs_pointer(path: Path, error: type[MpkcError] = ModelFileError) -> N
 
 
 def read_text(path: Path) -> str:
-    """In the encoding of its byte-order mark, else UTF-8. Any line ending becomes a newline."""
+    """Decodes the file as its byte-order mark says, else as UTF-8. Any line ending becomes a newline."""
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
 
@@ -50,8 +50,8 @@ def read_json_object(path: Path, error_class: type[MpkcError] = ModelFileError) 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Where to write what then takes its place, whole or not at all."""
-    partial = path.with_name(f".mpkc-{os.getpid()}-{path.name[-50:]}")  # any name leaves room for that
+    """Yields a temporary path, which replaces `path` atomically if the block succeeds."""
+    partial = path.with_name(f".mpkc-{os.getpid()}-{path.name[-50:]}")  # The cut keeps the name within NAME_MAX.
     try:
         yield partial
         partial.replace(path)

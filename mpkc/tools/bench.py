@@ -20,7 +20,7 @@ from mpkc.support.arrays import round_up
 from mpkc.tools.profile import Trace
 
 DEFAULT_CONTEXT = 128
-TRACED_STEP = 4  # by when a launch has settled
+TRACED_STEP = 4  # A launch has reached its steady speed by this step.
 
 
 def time_generation(
@@ -37,7 +37,7 @@ def time_generation(
     """Feeds random prompts, then times `steps` steps whose contexts centre on `context`, or for one on `longest`."""
     contexts = check_sizes(model, batch, [context if longest is None else longest, *[context] * (batch - 1)], 2)
     steps = min(steps, min(contexts) - 1)
-    lengths = [min(own - steps // 2, model.max_context - steps) for own in contexts]
+    lengths = [min(context - steps // 2, model.max_context - steps) for context in contexts]
     random = np.random.default_rng(0)
     with ExitStack() as stack:
         sequences = [stack.enter_context(model.sequence()) for _ in lengths]
@@ -92,21 +92,21 @@ def _traced(model: Model, work: Callable[[], object], step: int, path: Path | No
     return {"trace": trace.summary()}
 
 
-def check_sizes(model: Model, batch: int, contexts: list[int], least: int) -> list[int]:
+def check_sizes(model: Model, batch: int, contexts: list[int], min_context: int) -> list[int]:
     if not model.is_decoder:
         raise InputError("bench times generation, and the model is not a decoder")
     if not 1 <= batch <= model.max_batch:
         raise InputError(f"--batch must be from 1 to {model.max_batch}, the model's --max-batch")
-    if not least <= min(contexts) <= max(contexts) <= model.max_context:
-        raise InputError(f"--context must be from {least} to {model.max_context}, the model's --max-context")
+    if not min_context <= min(contexts) <= max(contexts) <= model.max_context:
+        raise InputError(f"--context must be from {min_context} to {model.max_context}, the model's --max-context")
     page = _runtime.KV_PAGE_POSITIONS
-    if sum(round_up(min(own + page, model.max_context), page) for own in contexts) > model.kv_positions:
+    if sum(round_up(min(context + page, model.max_context), page) for context in contexts) > model.kv_positions:
         raise InputError(f"the KV cache has {model.kv_positions} positions, too few for that batch and context")
     return contexts
 
 
 def _seconds(model: Model, work: Callable[[], object], rows: int) -> float:
-    """From the first submission until the host holds the last token."""
+    """Returns the time from the first submission until the host holds the last token."""
     before = model.statistics()["rows"]
     start = time.perf_counter()
     work()

@@ -24,14 +24,14 @@ class TracedTask:
     index: int
     operator: int
     name: str
-    label: str  # shared by the operators of different layers that do the same
+    label: str  # Corresponding operators of different layers share a label.
     worker: int
     begun: float
     ready: float
     ended: float
     load_begun: float
     load_ended: float
-    sources: tuple[int, ...]  # the operators whose results it polls
+    sources: tuple[int, ...]  # The task polls the results of these operators.
     wait_event: int
     trigger_event: int
 
@@ -56,10 +56,12 @@ class Trace:
         kinds, names = (texts_at(blob, blob["operators"][key]) for key in ("kind", "name"))
         for number in sorted(set(blob["tasks"]["operator_index"][ran].tolist())):
             record = blob["operators"][number]
-            buffers = {own for own in record["operands"].tolist() if own != _runtime.NONE}
-            polled = {own for own in buffers if blob["buffers"]["kind"][own] == _runtime.BUFFER_KINDS["polled"]}
+            buffers = {buffer for buffer in record["operands"].tolist() if buffer != _runtime.NONE}
+            polled = {
+                buffer for buffer in buffers if blob["buffers"]["kind"][buffer] == _runtime.BUFFER_KINDS["polled"]
+            }
             # Such a buffer has one writer, which is the first to use it.
-            sources = tuple({writers.setdefault(own, number) for own in polled} - {number})
+            sources = tuple({writers.setdefault(buffer, number) for buffer in polled} - {number})
             described[number] = names[number], f"{kinds[number]}{record['variant']}", sources
         self.tasks = []
         for index in ran.tolist():
@@ -87,21 +89,25 @@ class Trace:
     def critical_path(self) -> list[TracedTask]:
         """Back from the task that ended last, each time to the latest that it had to follow."""
         by_operator, by_event, previous, last_on = {}, {}, {}, dict[int, TracedTask]()
-        for task in sorted(self.tasks, key=lambda own: own.ended):
+        for task in sorted(self.tasks, key=lambda timed: timed.ended):
             by_operator[task.operator] = by_event[task.trigger_event] = task
         by_event.pop(_runtime.NONE, None)
-        for task in sorted(self.tasks, key=lambda own: (own.begun, own.ended)):
+        for task in sorted(self.tasks, key=lambda timed: (timed.begun, timed.ended)):
             previous[task.index], last_on[task.worker] = last_on.get(task.worker), task
-        path = [max(reversed(self.tasks), key=lambda own: own.ended)]
+        path = [max(reversed(self.tasks), key=lambda timed: timed.ended)]
         while True:
             task = path[-1]
-            earlier = [*(by_operator[own] for own in task.sources), by_event.get(task.wait_event), previous[task.index]]
-            if not (found := [own for own in earlier if own and own.operator < task.operator]):
+            earlier = [
+                *(by_operator[source] for source in task.sources),
+                by_event.get(task.wait_event),
+                previous[task.index],
+            ]
+            if not (found := [timed for timed in earlier if timed and timed.operator < task.operator]):
                 return path[::-1]
-            path.append(max(found, key=lambda own: own.ended))
+            path.append(max(found, key=lambda timed: timed.ended))
 
     def summary(self) -> dict[str, Any]:
-        """For operators that do the same: a task's mean times, and their part of the critical path."""
+        """The mean times of the tasks that share a label, and their part of the critical path."""
         groups = defaultdict(list)
         for task in self.tasks:
             groups[task.label].append(task)
@@ -126,7 +132,7 @@ class Trace:
         return {"step_us": now, "operators": list(rows.values())}
 
     def events(self) -> Iterator[dict[str, Any]]:
-        """In the Trace Event Format. A worker is a process, with a thread for each track."""
+        """Uses the Trace Event Format. A worker is a process, with a thread for each track."""
         for worker in sorted({task.worker for task in self.tasks}):
             yield {"ph": "M", "name": "process_name", "pid": worker + 1, "args": {"name": f"worker {worker:03}"}}
             for number, track in enumerate(TRACKS):

@@ -43,7 +43,7 @@ enum BufferKind : uint32_t {
   kPacked,
   kPolled
 };
-// Beside those of Element: the caller may choose.
+// These extend Element, for a port whose type the caller may choose.
 constexpr uint32_t kAnyFloat = 6, kAnyInt = 7;
 
 struct Header {
@@ -70,7 +70,7 @@ struct Port {
   uint32_t row_shape[kMaxRowRank];
 };
 
-// Of each port in each graph of a general program.
+// A general program has one for each port of each graph.
 struct Shape {
   uint32_t element, is_changed, rank;
   uint32_t sizes[kMaxRank];

@@ -5,7 +5,7 @@
 
 namespace mpkc {
 
-constexpr int kSlots = 32;  // a lane of the planner for each; those that don't run hold the KV of kept sequences
+constexpr int kSlots = 32;  // The planner has a lane for each. Those that don't run hold kept sequences' KV.
 
 enum class Purpose : uint32_t { kTokens, kLogits, kLogProbabilities };
 
@@ -18,23 +18,23 @@ struct Sampling {
   int32_t stop_tokens[kMaxStopTokens];  // padded with -1
 };
 
-enum class Order : uint32_t { kRun, kCancel, kDrop };  // the last also gives up a kept sequence's KV
+enum class Order : uint32_t { kRun, kCancel, kDrop };  // kDrop also frees a kept sequence's KV.
 enum class Stage : uint32_t { kWaiting, kAdmitted, kReleased };
 enum class Finish : uint32_t { kRunning, kLength, kStop, kNotFinite, kCancelled };
 
 // A request, in mapped host memory. Room for `limit` tokens follows it.
 struct Record {
-  uint64_t sequence;  // whose KV it continues and keeps, or 0
-  float* logits;      // of the positions from `logits_from` on, or null
+  uint64_t sequence;  // The request continues and keeps this sequence's KV; 0 for none.
+  float* logits;      // The logits of positions from `logits_from` on go here; may be null.
   int32_t logits_from;
-  int32_t reusable;  // leading positions at which the sequence's KV is still of these tokens
+  int32_t reusable;  // The sequence's KV is still valid for this many leading positions.
   int32_t length;    // tokens given
   int32_t limit;     // the length at which it ends
   Sampling sampling;
 
-  Order order;  // the host may raise it at any time, and then rings the bell
+  Order order;  // the host may raise it at any time, and then rings the doorbell
 
-  // The kernel's. It never touches a record again that it has released.
+  // The kernel writes the fields below. It never touches a record again once it has released it.
   Stage stage;
   int32_t known;  // tokens given and generated
   Finish finish;  // written after the last change to `known`
@@ -45,14 +45,14 @@ struct Statistics {
   uint64_t steps, wide_steps, rows, preemptions, evictions, free_pages, expert_reads;
 };
 
-// In mapped host memory.
+// The host and the kernel signal each other through this, in mapped host memory.
 struct Mailbox {
-  uint32_t bell;      // changes after `arrivals`, `stop` or an order has
+  uint32_t doorbell;  // The host increments it after changing `arrivals`, `stop` or an order.
   uint32_t arrivals;  // in this launch's inbox
   uint32_t stop;
-  uint32_t abort;  // of a split model: end at once, within the step
+  uint32_t abort;  // With tensor parallelism, this ends the launch within the current step.
 
-  // The kernel's.
+  // The kernel writes the fields below.
   alignas(128) uint32_t ended_well;
   Statistics statistics;
 };
@@ -65,14 +65,14 @@ struct Slot {
   int32_t cached;  // positions that have KV
   int32_t length, limit, logits_from;
   int32_t last_token;  // -1 until one has been generated
-  uint32_t samples;    // its token is drawn, so it needs all logits
+  uint32_t samples;    // Its token is sampled, so it needs all logits.
   uint64_t ticket;     // the order of admission
   uint64_t sequence;
   Record* record;
   float* logits;
 };
 
-// From the sampling task to the planner.
+// The sampling task passes this to the planner.
 struct alignas(16) Choice {
   int32_t token;
   uint32_t stops;
@@ -81,7 +81,7 @@ struct alignas(16) Choice {
 
 constexpr int kMaxJointOutputs = kPanelRows;  // rows of the head in a step of a split model
 
-// In each rank's symmetric memory: what rank 0 sends the others, and what they send it.
+// Each rank has one in its symmetric memory. It holds what rank 0 sends the others, and what they send it.
 struct Exchange {
   struct Offers {
     uint64_t best[kMaxRanks], signals[kMaxRanks];
@@ -92,7 +92,7 @@ struct Exchange {
   Offers offers[kMaxJointOutputs];
 };
 
-// In device memory. It starts as zeros, but for the count of free pages.
+// The planner's state between launches, in device memory. It starts as zeros, except for the count of free pages.
 struct Serving {
   Slot slots[kSlots];
   Sampling sampling[kSlots];

@@ -23,14 +23,22 @@ class LoadedModel {
       : library_(library) {
     const Tensors bound(weights);
     mpkc_options options = {};
-    options.weights = bound.list.data(), options.weight_count = bound.list.size();
-    take(given, "device", options.device), take(given, "deadline_ms", options.deadline_ms);
-    take(given, "jitter_seed", options.jitter_seed), take(given, "loads_in_flight", options.loads_in_flight);
-    take(given, "kv_positions", options.kv_positions), take(given, "step_rows", options.step_rows);
-    take(given, "steps_a_launch", options.steps_a_launch), take(given, "fill", options.fill);
+    options.weights = bound.list.data();
+    options.weight_count = bound.list.size();
+    take(given, "device", options.device);
+    take(given, "deadline_ms", options.deadline_ms);
+    take(given, "jitter_seed", options.jitter_seed);
+    take(given, "loads_in_flight", options.loads_in_flight);
+    take(given, "kv_positions", options.kv_positions);
+    take(given, "step_rows", options.step_rows);
+    take(given, "steps_a_launch", options.steps_a_launch);
+    take(given, "fill", options.fill);
     std::string group;
-    take(given, "group", group), take(given, "rank", options.rank), take(given, "alone", options.alone);
-    take(given, "no_run_ahead", options.no_run_ahead), take(given, "steps_before", options.steps_before);
+    take(given, "group", group);
+    take(given, "rank", options.rank);
+    take(given, "alone", options.alone);
+    take(given, "no_run_ahead", options.no_run_ahead);
+    take(given, "steps_before", options.steps_before);
     options.group = group.empty() ? nullptr : group.c_str();
     options.interrupted = LibraryCall::check_signals;
     take(given, "edited_graph", options.edited_graph);
@@ -59,10 +67,10 @@ class LoadedModel {
     for (int32_t set = 0; set < info.size_sets; ++set) {
       py::list shapes;
       for (int32_t i = 0; i < info.port_count; ++i) {
-        mpkc_shape own;
-        call(library_.describe_shape, handle_, set, i, &own);
-        shapes.append(
-            py::make_tuple(int(own.kind), bool(own.is_changed), std::vector<int64_t>(own.sizes, own.sizes + own.rank)));
+        mpkc_shape shape;
+        call(library_.describe_shape, handle_, set, i, &shape);
+        shapes.append(py::make_tuple(int(shape.kind), bool(shape.is_changed),
+                                     std::vector<int64_t>(shape.sizes, shape.sizes + shape.rank)));
       }
       size_sets.append(shapes);
     }
@@ -74,13 +82,13 @@ class LoadedModel {
   }
 
   py::dict statistics() {
-    mpkc_statistics own = {};
-    own.size = sizeof own;
-    call(library_.get_statistics, handle_, &own);
-    return py::dict("is_running"_a = bool(own.is_running), "launches"_a = own.launches, "steps"_a = own.steps,
-                    "wide_steps"_a = own.wide_steps, "rows"_a = own.rows, "preemptions"_a = own.preemptions,
-                    "evictions"_a = own.evictions, "kv_positions_held"_a = own.kv_positions_held,
-                    "expert_reads"_a = own.expert_reads);
+    mpkc_statistics totals = {};
+    totals.size = sizeof totals;
+    call(library_.get_statistics, handle_, &totals);
+    return py::dict("is_running"_a = bool(totals.is_running), "launches"_a = totals.launches, "steps"_a = totals.steps,
+                    "wide_steps"_a = totals.wide_steps, "rows"_a = totals.rows, "preemptions"_a = totals.preemptions,
+                    "evictions"_a = totals.evictions, "kv_positions_held"_a = totals.kv_positions_held,
+                    "expert_reads"_a = totals.expert_reads);
   }
 
   void run(const py::dict& values, uintptr_t stream) {
@@ -88,7 +96,7 @@ class LoadedModel {
     call(library_.run, handle_, tensors.list.data(), tensors.list.size(), reinterpret_cast<void*>(stream));
   }
 
-  // Tensors like those of `like`, at other addresses.
+  // Runs on tensors like those of `like`, at other addresses.
   void run_at(const Tensors& like, const std::vector<uintptr_t>& addresses, uintptr_t stream, bool wait) {
     std::vector<mpkc_named_tensor> tensors = like.list;
     for (size_t i = 0; i < tensors.size(); ++i) tensors[i].tensor.data = reinterpret_cast<void*>(addresses.at(i));
@@ -110,11 +118,16 @@ class LoadedModel {
 
   uint64_t submit(const Tokens& tokens, const Tokens& stops, const py::kwargs& given) {
     mpkc_request request = {};
-    request.tokens = tokens.data(), request.token_count = tokens.size();
-    request.stop_tokens = stops.data(), request.stop_token_count = stops.size();
-    take(given, "max_new_tokens", request.max_new_tokens), take(given, "ignore_eos", request.ignore_eos);
-    take(given, "sequence", request.sequence), take(given, "seed", request.seed);
-    take(given, "temperature", request.temperature), take(given, "top_k", request.top_k);
+    request.tokens = tokens.data();
+    request.token_count = tokens.size();
+    request.stop_tokens = stops.data();
+    request.stop_token_count = stops.size();
+    take(given, "max_new_tokens", request.max_new_tokens);
+    take(given, "ignore_eos", request.ignore_eos);
+    take(given, "sequence", request.sequence);
+    take(given, "seed", request.seed);
+    take(given, "temperature", request.temperature);
+    take(given, "top_k", request.top_k);
     take(given, "top_p", request.top_p);
     request.size = sizeof request;
     uint64_t id;
@@ -122,7 +135,7 @@ class LoadedModel {
     return id;
   }
 
-  // Those of `ids` that are worth a poll.
+  // Returns those of `ids` that are worth a poll.
   std::vector<uint64_t> wait(const std::vector<uint64_t>& ids, uint32_t timeout_ms, uint32_t max_steps) {
     std::vector<uint8_t> flags(ids.size());
     call(library_.wait, handle_, ids.data(), ids.size(), flags.data(), timeout_ms, max_steps);

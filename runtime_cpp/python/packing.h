@@ -1,4 +1,4 @@
-// The kernel's own packing and widening, for the compiler to learn what a matrix would gain.
+// The kernel's own packing and decoding, which tell the compiler what a matrix would gain.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -10,7 +10,7 @@
 
 namespace mpkc {
 
-// Takes the bits of a bf16 matrix. Returns what they widen to, and the escapes of each unit.
+// Takes the bits of a bf16 matrix. Returns what they decode to, and the escapes of each unit.
 inline pybind11::tuple pack_and_widen(const pybind11::array_t<uint16_t, pybind11::array::c_style>& matrix) {
   const auto given = matrix.unchecked<2>();
   const int rows = given.shape(0), depth = given.shape(1), units = ceil_div(depth, kUnitColumns);
@@ -24,7 +24,7 @@ inline pybind11::tuple pack_and_widen(const pybind11::array_t<uint16_t, pybind11
           visit(group[fragment_offset(row - first, column, depth)], row, column);
       }
     };
-    for_each_weight([&](uint16_t& own, int row, int column) { own = given(row, column); });
+    for_each_weight([&](uint16_t& weight, int row, int column) { weight = given(row, column); });
     for (int number = 0; number < units; ++number) {
       const UnitPacker packer(group.data(), depth, number);
       PackedUnit unit;
@@ -38,7 +38,7 @@ inline pybind11::tuple pack_and_widen(const pybind11::array_t<uint16_t, pybind11
           std::memcpy(&group[((number * kUnitBlocks + b) * 32 + lane) * 8], &blocks[b], 16);
       }
     }
-    for_each_weight([&](uint16_t own, int row, int column) { *widened.mutable_data(row, column) = own; });
+    for_each_weight([&](uint16_t weight, int row, int column) { *widened.mutable_data(row, column) = weight; });
   }
   return pybind11::make_tuple(widened, escapes);
 }

@@ -33,7 +33,7 @@ struct mpkc_model {
   std::optional<mpkc::Plain> plain;
   std::optional<mpkc::Follower> follower;
   std::optional<mpkc::Scorer> scorer;
-  std::optional<mpkc::Decoder> requests;  // last, so that the kernel stops first
+  std::optional<mpkc::Decoder> requests;  // This is last, so that the kernel stops first.
 };
 
 namespace mpkc {
@@ -98,7 +98,7 @@ mpkc_status mpkc_create(const char* folder, const mpkc_options* options, mpkc_mo
 
 void mpkc_destroy(mpkc_model* model) {
   if (!model || !model->owner.is_current()) return;
-  std::unique_ptr<mpkc_model> owned(model);  // which ends it even if its device can't be selected
+  std::unique_ptr<mpkc_model> owned(model);  // This frees it even if its device can't be selected.
   mpkc::with_model(model, nullptr, [&] { owned.reset(); });
 }
 
@@ -121,15 +121,19 @@ mpkc_status mpkc_describe(mpkc_model* model, mpkc_info* info, mpkc_error* error)
   return mpkc::with_model(model, error, [&] {
     const mpkc::Blob& blob = model->session.blob;
     mpkc_info all = mpkc::sized(info, "info");
-    all.is_decoder = blob.model.is_decoder, all.is_emulated = blob.model.compute_capability == 0;
-    all.max_batch = blob.max_batch(), all.max_context = blob.model.max_context, all.vocabulary = blob.model.vocabulary;
+    all.is_decoder = blob.model.is_decoder;
+    all.is_emulated = blob.model.compute_capability == 0;
+    all.max_batch = blob.max_batch();
+    all.max_context = blob.model.max_context;
+    all.vocabulary = blob.model.vocabulary;
     all.port_count = blob.ports.size();
     all.device_bytes = model->session.device_bytes();
     all.device_name = model->session.device_name.c_str();
     all.step_rows = model->requests ? model->requests->step_rows() : all.max_batch;
     all.kv_positions = uint64_t(model->session.kv_pages()) * mpkc::kKvPagePositions;
     all.size_sets = blob.is_general() ? blob.graphs.size() : 0;
-    all.rank = model->session.group ? model->session.group->rank : 0, all.ranks = blob.split.ranks;
+    all.rank = model->session.group ? model->session.group->rank : 0;
+    all.ranks = blob.split.ranks;
     std::memcpy(info, &all, all.size);
   });
 }

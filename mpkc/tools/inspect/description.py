@@ -27,7 +27,7 @@ class Node:
     task_count: int
     inputs: tuple[int, ...]
     traits: str = ""
-    not_fused: str = ""  # and why
+    not_fused: str = ""  # This gives the reason, if there is one.
     ir: str = ""
 
 
@@ -35,8 +35,8 @@ class Node:
 class Step:
     """A tGraph."""
 
-    nodes: tuple[Node, ...]  # the last one may stand for the empty tasks
-    tasks: Array  # their `operator_index` counts its nodes
+    nodes: tuple[Node, ...]  # The last node may stand for the empty tasks.
+    tasks: Array  # Their `operator_index` is an index into `nodes`.
     events: Array
 
 
@@ -59,11 +59,11 @@ def describe(path: Path, full: bool = False, terabytes_a_second: float | None = 
         log.warning("%s is left out, because it is damaged or of another build: %s", path.with_name(REPORT), error)
 
     summary = description.summary
-    own = ARCHITECTURES.get(summary["arch"], ARCHITECTURES["sm_90a"])
-    rate, streamed = terabytes_a_second or own.terabytes_a_second, summary["weight_bytes_a_step"]
+    architecture = ARCHITECTURES.get(summary["arch"], ARCHITECTURES["sm_90a"])
+    rate, streamed = terabytes_a_second or architecture.terabytes_a_second, summary["weight_bytes_a_step"]
     streamed += summary.get("expert_bytes_a_row", 0)
     summary["bandwidth_floor"] = {
-        "card": None if terabytes_a_second else own.card,
+        "card": None if terabytes_a_second else architecture.card,
         "terabytes_a_second": rate,
         "bytes": streamed,
         "ms": streamed / rate / 1e9,
@@ -92,7 +92,7 @@ def _step(records: Array, events: Array, names: list[str], kinds: list[str]) -> 
     for node, _, trigger in links:
         producers[trigger].add(node)
     for node, wait, _ in links:
-        inputs[node] |= {own for own in producers[wait] if own < node and wait != _runtime.NONE}
+        inputs[node] |= {producer for producer in producers[wait] if producer < node and wait != _runtime.NONE}
     nodes = (
         Node(names[number], kinds[number], int(counts[node]), tuple(sorted(inputs[node])))
         for node, number in enumerate(numbers)
@@ -109,17 +109,17 @@ def _with_report(description: Description, report: dict[str, Any]) -> Descriptio
         nodes = [
             replace(
                 node,
-                inputs=tuple(range(place)[own] for own in entry["inputs"]),  # which must be earlier ones
+                inputs=tuple(range(place)[index] for index in entry["inputs"]),  # Inputs must be earlier nodes.
                 traits=str(entry["traits"]),
                 not_fused=str(entry["not_fused"]),
                 ir=str(entry["ir"]),
             )
             for place, (node, entry) in enumerate(zip(step.nodes[:count], told["operators"], strict=True))
         ]
-        steps.append(replace(step, nodes=(*nodes, *(replace(own, inputs=()) for own in step.nodes[count:]))))
+        steps.append(replace(step, nodes=(*nodes, *(replace(extra, inputs=()) for extra in step.nodes[count:]))))
         passes = [
-            {"name": str(own["name"]), "tasks": int(own["tasks"]), "events": int(own["events"])}
-            for own in told["passes"]
+            {"name": str(record["name"]), "tasks": int(record["tasks"]), "events": int(record["events"])}
+            for record in told["passes"]
         ]
         graphs.append(graph | {"passes": passes})
     summary = description.summary | {

@@ -3,7 +3,7 @@
 from mpkc.tools.inspect.description import Step
 from mpkc.tools.inspect.text import printable
 
-MOST_CHARACTERS = 100  # of a line
+MAX_LINE_LENGTH = 100
 
 
 def as_dot(step: Step) -> str:
@@ -19,4 +19,4 @@ def as_dot(step: Step) -> str:
 
 def _quoted(text: str) -> str:
     """Graphviz reads HTML's entities in a label too."""
-    return printable(text[:MOST_CHARACTERS]).replace("\\", "\\\\").replace('"', r"\"").replace("&", "&amp;")
+    return printable(text[:MAX_LINE_LENGTH]).replace("\\", "\\\\").replace('"', r"\"").replace("&", "&amp;")

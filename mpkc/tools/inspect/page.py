@@ -30,7 +30,7 @@ def as_page(description: Description, title: str) -> str:
 
 
 def _columns(records: Array) -> dict[str, str]:
-    """Each field as deflated 32-bit words. A large model has a few hundred thousand tasks, most much like the last."""
+    """Encodes each field as deflated 32-bit words. A large model has some 100,000 tasks, and neighbours are alike."""
     return {
         field: base64.b64encode(zlib.compress(np.asarray(records[field], "<u4").tobytes())).decode()
         for field in records.dtype.names or ()

@@ -14,7 +14,7 @@ COLUMNS = {
 
 def printable(text: str) -> str:
     """A model's names must not steer a terminal."""
-    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in text)
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def facts_of(summary: dict[str, Any]) -> dict[str, str]:
@@ -50,16 +50,18 @@ def facts_of(summary: dict[str, Any]) -> dict[str, str]:
 def as_text(summary: dict[str, Any]) -> str:
     lines = [f"{name:9}{fact}" for name, fact in facts_of(summary).items()]
     lines += ["", "operators"]
-    for own in summary["recognised"]:
-        example = f"{'such as ' * (own['count'] > 1)}{own['first']}" if own["not_fused"] else ""
-        lines.append(f"{own['count']:7,}  {own['kind']:18}{'; '.join(filter(None, [own['traits'], example]))}".rstrip())
-        lines += [f"{'':27}not fused: {own['not_fused']}"] if own["not_fused"] else []
+    for entry in summary["recognised"]:
+        example = f"{'such as ' * (entry['count'] > 1)}{entry['first']}" if entry["not_fused"] else ""
+        lines.append(
+            f"{entry['count']:7,}  {entry['kind']:18}{'; '.join(filter(None, [entry['traits'], example]))}".rstrip()
+        )
+        lines += [f"{'':27}not fused: {entry['not_fused']}"] if entry["not_fused"] else []
 
     first = summary["graphs"][0]
     if "passes" in first:
         lines += ["", f"{'after':20}{'operators':>10}{'tasks':>10}{'events':>10}   (of the first tGraph)"]
         lines += [f"{name:20}{count:10,}" for name, count in summary["rewrites"].items()]
-        lines += ["{name:30}{tasks:10,}{events:10,}".format_map(own) for own in first["passes"]]
+        lines += ["{name:30}{tasks:10,}{events:10,}".format_map(record) for record in first["passes"]]
 
     lines += ["", "".join(f"{title:>15}" for title in COLUMNS)]
     lines += ["".join(f"{graph[key]:15,}" for key in COLUMNS.values()) for graph in summary["graphs"]]

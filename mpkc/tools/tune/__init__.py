@@ -18,22 +18,22 @@ from mpkc.tools.bench import DEFAULT_CONTEXT
 from mpkc.tools.tune.changes import changes
 from mpkc.tools.tune.trials import Trial, Trials
 
-LEAST_GAIN = 0.01  # less is within the noise
+MIN_GAIN = 0.01  # A smaller gain is within the noise.
 
 
 @dataclass(frozen=True)
 class Tuned:
-    trials: tuple[Trial, ...]  # the first has the folder's own choices
+    trials: tuple[Trial, ...]  # The first trial has the folder's own choices.
     best: Trial
     device: str
-    path: Path  # where the best is saved
+    path: Path  # The best choices are saved here.
 
 
 def tune(folder: Path, batch: int, context: int | None, vary: Collection[str], device: int) -> Tuned:
     manifest = read_manifest(folder)
     if not manifest.get("tuning_key"):
         raise InputError(f"tune takes a decoder that was compiled without --tp, and {folder} is not one")
-    if unknown := set(vary) - set(names := [own.name for own in fields(Choices)]):
+    if unknown := set(vary) - set(names := [field.name for field in fields(Choices)]):
         raise InputError(f"--vary takes {', '.join(names)}, not {', '.join(sorted(unknown))}")
     find_compiler(manifest["arch"])
     graph, start = read_graph(folder), Choices(**manifest["choices"])
@@ -42,7 +42,7 @@ def tune(folder: Path, batch: int, context: int | None, vary: Collection[str], d
     with tempfile.TemporaryDirectory(prefix="mpkc-tune-") as scratch:
         trials = Trials(folder, Path(scratch), batch, context, device)
         found = changes(graph, start, manifest["dtype"], trials.rows, gpu.multiprocessors - 1 if gpu else None)
-        results = _search(trials, start, [own for own in found if not vary or own[0] in vary])
+        results = _search(trials, start, [change for change in found if not vary or change[0] in vary])
     best = min(_gains(results), key=_time_of, default=results[0])
     path = saved_path(manifest["tuning_key"], trials.max_batch, gpu_name(manifest["arch"], device))
     save_choices(
@@ -52,15 +52,15 @@ def tune(folder: Path, batch: int, context: int | None, vary: Collection[str], d
 
 
 def _search(trials: Trials, start: Choices, singles: Sequence[tuple[str, Any]]) -> list[Trial]:
-    """Each change alone, and then all that gained together."""
+    """Tries each change alone, and then all those that gained together."""
     named = {_describe(name, value): {name: value} for name, value in singles}
-    results = trials.run([("none", start), *((title, start.changed(**own)) for title, own in named.items())])
+    results = trials.run([("none", start), *((title, start.changed(**change)) for title, change in named.items())])
     if results[0].fault:
         raise DeviceError(f"the folder's own choices fail in a new build: {results[0].fault}")
     together = start
     for trial in sorted(_gains(results), key=_time_of, reverse=True):
         together = together.changed(**named[trial.change])
-    is_new = together not in [own.choices for own in results]
+    is_new = together not in [trial.choices for trial in results]
     return results + trials.run([("all that gained", together)]) if is_new else results
 
 
@@ -69,8 +69,10 @@ def _time_of(trial: Trial) -> float:
 
 
 def _gains(results: Sequence[Trial]) -> list[Trial]:
-    return [own for own in results if _time_of(own) < _time_of(results[0]) * (1 - LEAST_GAIN)]
+    return [trial for trial in results if _time_of(trial) < _time_of(results[0]) * (1 - MIN_GAIN)]
 
 
 def _describe(name: str, value: Any) -> str:
-    return f"{name} {' '.join(f'{shape}: {own}' for shape, own in value.items()) if isinstance(value, dict) else value}"
+    if isinstance(value, dict):
+        value = " ".join(f"{shape}: {setting}" for shape, setting in value.items())
+    return f"{name} {value}"

@@ -9,29 +9,29 @@ from mpkc.ir.graph import Graph
 from mpkc.ops.linear import Linear
 from mpkc.passes.graph.pack_weights import candidates
 
-MOST_SHAPES = 5  # of linears, by their bytes
+MAX_SHAPES = 5  # Only the linear shapes with the most bytes are tuned.
 
 
-def changes(graph: Graph, start: Choices, dtype: str, rows: int, most_workers: int | None) -> Iterator[tuple[str, Any]]:
+def changes(graph: Graph, start: Choices, dtype: str, rows: int, max_workers: int | None) -> Iterator[tuple[str, Any]]:
     assert start.workers
-    most_workers = most_workers or start.workers
+    max_workers = max_workers or start.workers
     kinds = get_args(Weights) if dtype == "bf16" else ()
-    weights = {frozenset(candidates(graph, own)): own for own in (*kinds, start.weights)}  # that differ
+    weights = {frozenset(candidates(graph, kind)): kind for kind in (*kinds, start.weights)}
     others: dict[str, list[Any]] = {
-        "workers": sorted({most_workers, max(min(start.workers, most_workers) * 15 // 16, 1)}),
+        "workers": sorted({max_workers, max(min(start.workers, max_workers) * 15 // 16, 1)}),
         "weights": list(weights.values()),
         "hand_over": ["data", "tile"] if rows == 1 else [],
         "loads_in_flight": [1, 2, 3, 4],
-        "ring_pages": [own for own in (8, Choices.ring_pages) if own > start.loads_in_flight],
+        "ring_pages": [stages for stages in (8, Choices.ring_pages) if stages > start.loads_in_flight],
         "attention_spans": [2, 4, 16],
     }
-    yield from ((name, own) for name, values in others.items() for own in values if own != getattr(start, name))
+    yield from ((name, value) for name, values in others.items() for value in values if value != getattr(start, name))
     linears, sizes = {}, Counter[str]()
-    for own in graph.operators:
-        if type(own) is Linear:
-            linears[own.shape] = own
-            sizes[own.shape] += own.streamed.size_in_bytes
-    for shape, _ in sizes.most_common(MOST_SHAPES):
+    for operator in graph.operators:
+        if type(operator) is Linear:
+            linears[operator.shape] = operator
+            sizes[operator.shape] += operator.streamed.size_in_bytes
+    for shape, _ in sizes.most_common(MAX_SHAPES):
         linear = linears[shape]
         groups, tiles = int(linear.settings(rows, start.workers)["Groups"]), len(linear.tiles(rows, start.workers))
         if groups > 1:

@@ -24,15 +24,15 @@ from mpkc.tools.verify.compare import TOLERANCES, distance
 
 log = logging.getLogger("mpkc")
 
-MOST_BUILDS = 16  # at once
+MAX_BUILDS = 16  # This many run at once.
 
 
 @dataclass(frozen=True)
 class Trial:
     change: str
     choices: Choices
-    ms_per_step: float | None = None  # if it ran, and agrees with the reference
-    error: float | None = None  # of its worst row of logits, relative to the row's length
+    ms_per_step: float | None = None  # This is None unless it ran and agrees with the reference.
+    error: float | None = None  # This is the largest relative L2 error of a token's logits.
     fault: str | None = None
 
 
@@ -52,12 +52,12 @@ class Trials:
 
     def run(self, candidates: Sequence[tuple[str, Choices]]) -> list[Trial]:
         """All are built before any is timed."""
-        wanted = {self._key(own): own for _, own in candidates if self._key(own) not in self.builds}
+        wanted = {self._key(choices): choices for _, choices in candidates if self._key(choices) not in self.builds}
         log.info("building %d candidates", len(wanted))
         self.builds |= {key: self.scratch / str(number) for number, key in enumerate(wanted, len(self.builds))}
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_BUILDS)) as pool:
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_BUILDS)) as pool:
             list(pool.map(self._build, wanted.values()))
-        return [self._trial(*own) for own in candidates]
+        return [self._trial(*candidate) for candidate in candidates]
 
     @staticmethod
     def _key(choices: Choices) -> str:
@@ -92,7 +92,7 @@ class Trials:
         return float(time_generation(model, self.batch, self.context, steps, repeats)["ms_per_step"])
 
     def _logits(self, model: Model) -> Array:
-        """Of a step of the whole batch, and of two at the whole context."""
+        """Returns the logits of one step at the full batch, and of two steps at the full context."""
         random = np.random.default_rng(0)
         rows = [model.run({TOKENS_PORT: random.integers(model.vocabulary, size=(self.batch, 1))})[LOGITS_PORT][:, 0]]
         tokens = random.integers(model.vocabulary, size=self.context).tolist()

@@ -31,15 +31,15 @@ ROW_COUNTS = [*range(3, 130), 2, 1]
 class Comparison:
     run: str
     output: str
-    error: float  # of the worst row, relative to its length
-    place: tuple[int, ...]  # of that row
+    error: float  # This is the largest relative L2 error of a row.
+    place: tuple[int, ...]  # This is the index of that row.
 
 
 @dataclass(frozen=True)
 class Report:
     tolerance: float
     comparisons: tuple[Comparison, ...]
-    parting: str | None  # where the two first differ, if they do
+    parting: str | None  # This says where the two first differ, if they do.
 
 
 def verify(
@@ -75,9 +75,9 @@ def verify(
                 results.append({name: np.full(want.shape, np.nan) for name, want in run.want.items()})
     comparisons, parting = [], None
     for run, got in zip(runs, results, strict=True):
-        own = [Comparison(run.name, name, *distance(got[name], want)) for name, want in run.want.items()]
-        comparisons += own
-        if not parting and any(comparison.error > tolerance for comparison in own):
+        run_comparisons = [Comparison(run.name, name, *distance(got[name], want)) for name, want in run.want.items()]
+        comparisons += run_comparisons
+        if not parting and any(comparison.error > tolerance for comparison in run_comparisons):
             parting = locate(folder, imported, run, got, tolerance, device)
     return Report(tolerance, tuple(comparisons), parting)
 
@@ -95,7 +95,7 @@ def _runs(imported: Imported, compiled: Model, given: dict[str, Array], rng: np.
     program = imported.program
     if given:
         with suppress(NotFiniteError):
-            compiled.run({name: value.copy() for name, value in given.items()})  # it refuses what doesn't fit
+            compiled.run({name: value.copy() for name, value in given.items()})  # This refuses inputs that don't fit.
     if imported.signature:
         length = min(max(imported.signature.length or 0, TOKENS), compiled.max_context)
         for ids in given[TOKENS_PORT] if given else rng.integers(compiled.vocabulary, size=(1, length)):

@@ -14,9 +14,9 @@ TOLERANCES = {"bf16": 0.1, "fp16": 0.02, "fp32": 1e-3}
 @dataclass(frozen=True)
 class Run:
     name: str
-    graph: int  # which of a general program's
+    graph: int  # This indexes the graphs of a general program.
     feeds: dict[str, Array]
-    want: dict[str, Array]  # a masked element is one that the exported graph doesn't give
+    want: dict[str, Array]  # Elements that the exported graph doesn't give are masked.
     token_by_token: bool = False
 
     def results_of(self, compiled: Model) -> dict[str, Array]:

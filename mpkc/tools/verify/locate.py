@@ -60,7 +60,7 @@ def locate(folder: Path, imported: Imported, run: Run, got: dict[str, Array], to
             graph if dtype == "fp32" else widen(graph),
             {TOKENS_PORT: feeds[TOKENS_PORT][: _runtime.PANEL_ROWS]},
         )
-        number = next(i for i, own in enumerate(summary["graphs"]) if own["rows"] == _runtime.PANEL_ROWS)
+        number = next(i for i, bucket in enumerate(summary["graphs"]) if bucket["rows"] == _runtime.PANEL_ROWS)
     probe = _Probe(folder, number, dtype)
     if probe.kinds != [operator.kind for operator in graph.operators]:
         return "in their operators: it was compiled from another graph, or by another release"
@@ -73,7 +73,7 @@ def _first_fault(
     feeds: dict[str, Array],
     actual: dict[Activation, Array],
     got: dict[str, Array],
-    own_error: float,
+    operator_error: float,
     tolerance: float,
 ) -> str:
     ideal, drift = graph.values(feeds), None
@@ -90,13 +90,13 @@ def _first_fault(
             continue
         # Its meaning on the inputs that it really had.
         error = distance(actual[output], operator.evaluate(ideal | actual, feeds))[0]
-        if error > own_error:
+        if error > operator_error:
             how = "is not finite, so try a --dtype of more range" if np.isinf(error) else f"is off by {error:.2g}"
             return f"{where}: given its inputs, its result {how}{_weights_of(operator)}"
         if not drift and distance(actual[output], ideal[output])[0] > tolerance:
             drift = where
-    is_sparse = any(isinstance(own, ExpertUp) for own in graph.operators)
-    cause = "their rounding adds up" + (", or tips a router's choice between close experts" if is_sparse else "")
+    has_moe = any(isinstance(operator, ExpertUp) for operator in graph.operators)
+    cause = "their rounding adds up" + (", or tips a router's choice between close experts" if has_moe else "")
     return f"{drift or 'only in the outputs'}: each operator is right, but {cause}; try a finer --dtype"
 
 
@@ -105,8 +105,8 @@ def _gives_logits(operator: Operator) -> bool:
 
 
 def _weights_of(operator: Operator) -> str:
-    constants = (own for own in operator.operands() if isinstance(own, Constant))
-    names = list(dict.fromkeys(piece.weight.name for own in constants for piece in own.pieces))
+    constants = (operand for operand in operator.operands() if isinstance(operand, Constant))
+    names = list(dict.fromkeys(piece.weight.name for constant in constants for piece in constant.pieces))
     return f"; it reads {', '.join(names)}" if names else ""
 
 
@@ -170,12 +170,12 @@ class _Probe:
         if graph.is_decoder:
             tokens, sequence = feeds[TOKENS_PORT].tolist(), compiled.sequence()
             for first in range(0, len(tokens), self.rows):
-                own = tokens[first : first + self.rows]
+                chunk = tokens[first : first + self.rows]
                 try:
-                    sequence.logits(own)
+                    sequence.logits(chunk)
                 except NotFiniteError:
-                    sequence.append(own)
-                parts.append(read(len(own)))
+                    sequence.append(chunk)
+                parts.append(read(len(chunk)))
             return parts
         rows = {port.name: feeds[port.name].reshape(-1, *port.row_shape) for port in graph.ports if not port.is_output}
         for row in zip(*rows.values(), strict=True):

@@ -1,4 +1,5 @@
-// The kernel's side of the mailbox: carries out the host's orders, and admits requests in the order of their arrival.
+// The kernel's side of the mailbox: it carries out the host's orders, and admits requests in the order of their
+// arrival.
 #pragma once
 
 #include <cstddef>
@@ -13,18 +14,21 @@ class Admission {
   MPKC_DEVICE Admission(const Launch& launch, Desk& desk, Slots& slots, int lane)
       : launch_(launch), desk_(desk), slots_(slots), lane_(lane) {}
 
-  // False if the host wants the launch to end.
-  MPKC_DEVICE bool read_orders(bool regardless) {
-    const uint32_t bell = ptx::shuffle(ptx::flag_acquire(&desk_.bell), 0);
-    if (bell == bell_ && !regardless) return true;
+  // Returns false if the host wants the launch to end. Unless `force` is set, it reads only after the doorbell has
+  // rung.
+  MPKC_DEVICE bool read_orders(bool force) {
+    const uint32_t doorbell = ptx::shuffle(ptx::flag_acquire(&desk_.doorbell), 0);
+    if (doorbell == doorbell_ && !force) return true;
     ptx::sync_warp();
-    bell_ = bell, has_next_ = false;
-    // Arrivals before orders: a sequence's next request must not be seen without the cancelling of its last.
+    doorbell_ = doorbell;
+    has_next_ = false;
+    // Arrivals are read before orders, so that a sequence's next request is never seen before its last one's
+    // cancellation.
     const uint32_t word = lane_ < 2 ? ptx::host_acquire(&launch_.mailbox->arrivals + lane_) : 0;
     ptx::sync_warp();
     arrivals_ = ptx::shuffle(word, 0);
-    const Slot& own = slots_.own;
-    const Order order = own.use == Use::kFree ? Order::kRun : Order(ptx::host_load(&own.record->order));
+    const Slot& lane_slot = slots_.lane_slot;
+    const Order order = lane_slot.use == Use::kFree ? Order::kRun : Order(ptx::host_load(&lane_slot.record->order));
     slots_.retire(slots_.running() && order != Order::kRun ? Finish::kCancelled : Finish::kRunning);
     for (int slot; (slot = slots_.any(slots_.parked() && order == Order::kDrop)) >= 0;) slots_.release(slot);
     return !ptx::shuffle(word, 1);
@@ -36,15 +40,17 @@ class Admission {
       if (!has_next_) read_next();
       const Record& next = desk_.next;
       if (next.order != Order::kRun) continue;
-      const int claimed = ptx::reduce_add(slots_.running() ? claim(slots_.own.length, slots_.own.limit) : 0);
-      if (claimed + claim(next.length, next.limit) > launch_.kv_pages) return;
-      seat(next);
+      const int reserved =
+          ptx::reduce_add(slots_.running() ? pages_to_reserve(slots_.lane_slot.length, slots_.lane_slot.limit) : 0);
+      if (reserved + pages_to_reserve(next.length, next.limit) > launch_.kv_pages) return;
+      assign_slot(next);
     }
   }
 
  private:
-  // A page to grow into keeps a request from being preempted as soon as it has started.
-  MPKC_DEVICE int claim(int length, int limit) const {
+  // Returns the pages that admission reserves. One spare page keeps a request from being preempted as soon as it
+  // starts.
+  MPKC_DEVICE int pages_to_reserve(int length, int limit) const {
     return pages_for(least(least(length + kKvPagePositions, limit), launch_.max_context));
   }
 
@@ -60,20 +66,27 @@ class Admission {
     has_next_ = true;
   }
 
-  MPKC_DEVICE void seat(const Record& next) {
-    Slot& own = slots_.own;
-    int slot = slots_.any(slots_.parked() && own.sequence == next.sequence);
+  MPKC_DEVICE void assign_slot(const Record& next) {
+    Slot& lane_slot = slots_.lane_slot;
+    int slot = slots_.any(slots_.parked() && lane_slot.sequence == next.sequence);
     if (slot >= 0) {
       slots_.release(slot, pages_for(next.reusable));
     } else {
-      while ((slot = slots_.any(own.use == Use::kFree)) < 0) slots_.evict();
+      while ((slot = slots_.any(lane_slot.use == Use::kFree)) < 0) slots_.evict();
     }
     const uint64_t ticket = shuffle_64(lane_ == 0 ? ++launch_.serving->tickets : 0, 0);
     if (lane_ == slot) {
-      own.use = Use::kRunning, own.ticket = ticket, own.record = record_, own.sequence = next.sequence;
-      own.cached = least(own.cached, next.reusable), own.length = next.length, own.limit = next.limit;
-      own.logits = next.logits, own.logits_from = next.logits_from;
-      own.last_token = -1, own.samples = next.sampling.temperature > 0;
+      lane_slot.use = Use::kRunning;
+      lane_slot.ticket = ticket;
+      lane_slot.record = record_;
+      lane_slot.sequence = next.sequence;
+      lane_slot.cached = least(lane_slot.cached, next.reusable);
+      lane_slot.length = next.length;
+      lane_slot.limit = next.limit;
+      lane_slot.logits = next.logits;
+      lane_slot.logits_from = next.logits_from;
+      lane_slot.last_token = -1;
+      lane_slot.samples = next.sampling.temperature > 0;
       launch_.serving->sampling[slot] = next.sampling;
       launch_.serving->choices[slot] = {};
       ptx::host_store(&record_->stage, uint32_t(Stage::kAdmitted));
@@ -85,8 +98,8 @@ class Admission {
   Desk& desk_;
   Slots& slots_;
   const int lane_;
-  uint32_t bell_ = 0, arrivals_ = 0, taken_ = 0;
-  Record* record_ = nullptr;  // of which `desk_.next` is a copy
+  uint32_t doorbell_ = 0, arrivals_ = 0, taken_ = 0;
+  Record* record_ = nullptr;  // `desk_.next` is a copy of this record.
   bool has_next_ = false;
 };
 

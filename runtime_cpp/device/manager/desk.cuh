@@ -1,4 +1,4 @@
-// The manager's shared memory.
+// The manager's shared memory, and its waits.
 #pragma once
 
 #include "abi/serving.h"
@@ -7,12 +7,13 @@
 namespace mpkc {
 
 struct Desk {
-  Record next;    // a copy of the request at the head of the inbox
-  uint32_t bell;  // as last heard
-  uint32_t over;  // the launch has ended, or a worker's deadline has passed
+  Record next;        // This is a copy of the request at the head of the inbox.
+  uint32_t doorbell;  // The listener copies Mailbox::doorbell here.
+  uint32_t over;      // This is set once the launch has ended or a worker's deadline has passed.
 };
 
-// By a whole warp. Every worker waits for the manager under its own deadline, so that bounds this wait too.
+// A whole warp calls this, and gets false if the launch ends first. Every worker waits for the manager under a
+// deadline, which bounds this wait too.
 template <class Ready>
 MPKC_DEVICE bool warp_wait(const Desk& desk, int lane, Ready ready) {
   bool in_time = true;
@@ -21,7 +22,8 @@ MPKC_DEVICE bool warp_wait(const Desk& desk, int lane, Ready ready) {
   return ptx::shuffle(in_time, 0);
 }
 
-// Of a decoder's step. A worker without tasks doesn't hold that up, and must have read the plan too.
+// Waits for the end of a decoder's step. A worker without tasks doesn't trigger the end event, so this also waits until
+// every worker has read the plan.
 MPKC_DEVICE bool await_end(const Launch& launch, const Desk& desk, int lane, uint32_t step, uint32_t graph,
                            uint32_t epoch) {
   const uint32_t readers = (step + 1) * launch.workers;

@@ -7,12 +7,12 @@
 
 namespace mpkc {
 
-// A read of host memory takes microseconds, so this thread makes it in the planner's place.
+// A read of host memory takes microseconds, so this thread polls the doorbell in place of the planner.
 MPKC_DEVICE void run_listener(const Launch& launch, Desk& desk) {
   while (!ptx::flag_peek(&desk.over)) {
     if (launch.mailbox) {
-      const uint32_t bell = ptx::host_acquire(&launch.mailbox->bell);
-      if (bell != ptx::flag_peek(&desk.bell)) ptx::flag_release(&desk.bell, bell);
+      const uint32_t doorbell = ptx::host_acquire(&launch.mailbox->doorbell);
+      if (doorbell != ptx::flag_peek(&desk.doorbell)) ptx::flag_release(&desk.doorbell, doorbell);
       if (launch.ranks.count > 1 && ptx::host_load(&launch.mailbox->abort)) ptx::atomic_max(&launch.signals->fault, 1);
     }
     if (ptx::load_acquire(&launch.signals->fault)) ptx::flag_set(&desk.over, 1);
@@ -24,7 +24,10 @@ template <class Program>
 MPKC_DEVICE void run_manager(const Launch& launch) {
   Desk& desk = *static_cast<Desk*>(ptx::shared_memory());
   const int thread = ptx::thread_index(), warp = thread / 32, lane = thread % 32;
-  if (thread == 0) desk.bell = desk.over = 0;
+  if (thread == 0) {
+    desk.over = 0;
+    desk.doorbell = 0;
+  }
   ptx::sync_warp();
   ptx::barrier_sync<kStartBarrier, kThreads>();
 

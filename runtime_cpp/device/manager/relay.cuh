@@ -1,6 +1,6 @@
-// In a split model only rank 0 plans. It sends each step's plan to the other ranks, whose managers just follow.
+// With tensor parallelism only rank 0 plans. It sends each step's plan to the other ranks, whose managers just follow.
 //
-// It sends one only when all have finished the step before, so nothing of a step can overtake the last.
+// Rank 0 sends a plan only when all ranks have finished the previous step, so two steps never overlap.
 #pragma once
 
 #include "device/manager/desk.cuh"
@@ -8,9 +8,9 @@
 
 namespace mpkc {
 
-// By the planner's warp, once it has published the plan. With it go the tokens of prompts, and the KV pages.
+// The planner's warp calls this once it has published the plan. It also sends the prompts' tokens and the page tables.
 MPKC_DEVICE void send_plan(const Launch& launch, int lane, uint32_t step) {
-  constexpr int kBatch = 8;  // a read of host memory takes microseconds
+  constexpr int kBatch = 8;  // A read of host memory takes microseconds, so several are issued at once.
   const StepPlan& plan = launch.signals->plan;
   Exchange& exchange = *launch.ranks.exchange;
   const auto send = [&](auto* place, auto value) {
@@ -21,23 +21,24 @@ MPKC_DEVICE void send_plan(const Launch& launch, int lane, uint32_t step) {
     send(reinterpret_cast<Words4*>(&exchange.plan) + i, load_piece(reinterpret_cast<const Words4*>(&plan) + i));
   bool has_prompt = false;
   if (lane < plan.segment_count) {
-    const Segment& own = plan.segments[lane];
-    int32_t* const pages = launch.page_table + own.slot * launch.pages_per_slot;
-    for (int page = own.position / kKvPagePositions; page * kKvPagePositions < own.position + own.rows; ++page)
+    const Segment& segment = plan.segments[lane];
+    int32_t* const pages = launch.page_table + segment.slot * launch.pages_per_slot;
+    for (int page = segment.position / kKvPagePositions; page * kKvPagePositions < segment.position + segment.rows;
+         ++page)
       send(pages + page, load_int(pages + page));
-    has_prompt = own.rows > 1 || own.last_token < 0;
+    has_prompt = segment.rows > 1 || segment.last_token < 0;
   }
   ptx::sync_warp();
   for (uint32_t prompts = ptx::ballot(has_prompt); prompts; prompts &= prompts - 1) {
-    const Segment& own = plan.segments[ptx::lowest_bit(prompts)];
-    for (int first = lane; first < own.rows; first += 32 * kBatch) {
+    const Segment& segment = plan.segments[ptx::lowest_bit(prompts)];
+    for (int first = lane; first < segment.rows; first += 32 * kBatch) {
       int32_t tokens[kBatch];
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i)
-        tokens[i] = ptx::host_load(own.tokens + own.position + least(first + i * 32, own.rows - 1));
+        tokens[i] = ptx::host_load(segment.tokens + segment.position + least(first + i * 32, segment.rows - 1));
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * 32 < own.rows) send(exchange.tokens + own.row + first + i * 32, tokens[i]);
+        if (first + i * 32 < segment.rows) send(exchange.tokens + segment.row + first + i * 32, tokens[i]);
       }
     }
   }
@@ -54,7 +55,7 @@ MPKC_DEVICE bool await_followers(const Launch& launch, const Desk& desk, int lan
   });
 }
 
-// By one warp, in place of the planner.
+// On the other ranks, one warp runs this in place of the planner.
 MPKC_DEVICE void follow_plans(const Launch& launch, const Desk& desk, int lane) {
   Exchange& exchange = *launch.ranks.exchange;
   StepPlan& plan = launch.signals->plan;
@@ -65,10 +66,10 @@ MPKC_DEVICE void follow_plans(const Launch& launch, const Desk& desk, int lane) 
                   load_piece(reinterpret_cast<const Words4*>(&exchange.plan) + i));
     ptx::sync_warp();
     if (lane < plan.segment_count) {
-      Segment& own = plan.segments[lane];
-      const int64_t first = int64_t(own.output) * launch.vocabulary + first_token_of(launch, launch.ranks.own);
-      own.tokens = exchange.tokens + own.row - own.position;
-      if (own.logits) own.logits = at_rank(launch, launch.sampled_logits + first, 0);
+      Segment& segment = plan.segments[lane];
+      const int64_t first = int64_t(segment.output) * launch.vocabulary + first_token_of(launch, launch.ranks.own);
+      segment.tokens = exchange.tokens + segment.row - segment.position;
+      if (segment.logits) segment.logits = at_rank(launch, launch.sampled_logits + first, 0);
     }
     ptx::sync_warp();
     if (lane == 0) ptx::increment_release(&launch.signals->plans_written);

@@ -1,6 +1,7 @@
 // The requests that the kernel holds, one for each lane of the planner, and their KV pages.
 //
-// The whole warp makes each call with the same arguments, but for the predicates, which speak of a lane's own slot.
+// The whole warp makes each call with the same arguments, except for predicates, which describe the calling lane's
+// slot. A parked slot runs no request, and holds the KV of a kept sequence.
 #pragma once
 
 #include "abi/layout.h"
@@ -14,28 +15,28 @@ MPKC_DEVICE int pages_for(int positions) { return ceil_div(positions, kKvPagePos
 class Slots {
  public:
   MPKC_DEVICE Slots(const Launch& launch, int lane)
-      : own(launch.serving->slots[lane]), statistics(launch.serving->statistics), launch_(launch), lane_(lane) {}
+      : lane_slot(launch.serving->slots[lane]), statistics(launch.serving->statistics), launch_(launch), lane_(lane) {}
 
   MPKC_DEVICE void save() const {
-    launch_.serving->slots[lane_] = own;
+    launch_.serving->slots[lane_] = lane_slot;
     if (lane_ == 0) launch_.serving->statistics = statistics;
   }
 
-  MPKC_DEVICE bool running() const { return own.use == Use::kRunning; }
-  MPKC_DEVICE bool parked() const { return own.use == Use::kParked; }
-  // It runs, and has pages for every token that is known.
-  MPKC_DEVICE bool ready() const { return running() && own.pages >= pages_for(own.length); }
+  MPKC_DEVICE bool running() const { return lane_slot.use == Use::kRunning; }
+  MPKC_DEVICE bool parked() const { return lane_slot.use == Use::kParked; }
+  // A request is ready if it runs and has pages for every token that is known.
+  MPKC_DEVICE bool ready() const { return running() && lane_slot.pages >= pages_for(lane_slot.length); }
 
-  // Each gives -1 if there is none.
+  // Each returns the index of a slot whose lane passes true, or -1 if there is none.
   MPKC_DEVICE int any(bool among) const { return ptx::lowest_bit(ptx::ballot(among)); }
-  MPKC_DEVICE int oldest(bool among) const { return lowest(among, own.ticket); }
-  MPKC_DEVICE int youngest(bool among) const { return lowest(among, ~own.ticket); }
+  MPKC_DEVICE int oldest(bool among) const { return lowest(among, lane_slot.ticket); }
+  MPKC_DEVICE int youngest(bool among) const { return lowest(among, ~lane_slot.ticket); }
 
   // Tells the host of the newest token. The write is slow, so the planner leaves it until the next step runs.
   MPKC_DEVICE void report_token() {
     if (!unreported) return;
-    ptx::host_store(reinterpret_cast<int32_t*>(own.record + 1) + own.length - 1, own.last_token);
-    ptx::host_release(&own.record->known, own.length);
+    ptx::host_store(reinterpret_cast<int32_t*>(lane_slot.record + 1) + lane_slot.length - 1, lane_slot.last_token);
+    ptx::host_release(&lane_slot.record->known, lane_slot.length);
     unreported = false;
   }
 
@@ -45,43 +46,52 @@ class Slots {
     if (!ptx::ballot(ends)) return;
     if (ends) {
       report_token();
-      ptx::host_release(&own.record->finish, uint32_t(finish));
-      own.use = Use::kParked;
+      ptx::host_release(&lane_slot.record->finish, uint32_t(finish));
+      lane_slot.use = Use::kParked;
     }
-    for (int slot; (slot = any(parked() && !own.sequence)) >= 0;) release(slot);
+    for (int slot; (slot = any(parked() && !lane_slot.sequence)) >= 0;) release(slot);
   }
 
-  // Frees a parked slot, all but its first pages if another request of its sequence takes it over.
+  // Frees a parked slot. Its first `kept_pages` stay, for the next request of the same sequence.
   MPKC_DEVICE void release(int slot, int kept_pages = 0) {
     shrink(slot, kept_pages);
-    if (lane_ == slot) ptx::host_release(&own.record->stage, uint32_t(Stage::kReleased)), own.use = Use::kFree;
+    if (lane_ == slot) {
+      ptx::host_release(&lane_slot.record->stage, uint32_t(Stage::kReleased));
+      lane_slot.use = Use::kFree;
+    }
   }
 
-  // False if no slot is parked.
+  // Frees the oldest parked slot. Returns false if there is none.
   MPKC_DEVICE bool evict() {
     const int slot = oldest(parked());
-    if (slot >= 0) release(slot), ++statistics.evictions;
+    if (slot >= 0) {
+      release(slot);
+      ++statistics.evictions;
+    }
     return slot >= 0;
   }
 
-  // Gives pages for all known tokens, to the oldest request first. It takes them from parked sequences, and then from
-  // the youngest requests, which compute their KV again later. The pool holds a whole context, so the oldest always
-  // runs.
+  // Allocates pages for all known tokens, to the oldest request first. When the pool is short, it evicts parked
+  // sequences and then preempts the youngest requests, which recompute their KV later. The pool holds a whole context,
+  // so the oldest request always runs.
   MPKC_DEVICE void provide_pages() {
     for (int slot; (slot = oldest(running() && !ready())) >= 0;) {
-      const int missing = ptx::shuffle(pages_for(own.length) - own.pages, slot);
-      const uint64_t ticket = shuffle_64(own.ticket, slot);
-      const bool younger = running() && own.ticket > ticket;
-      if (free_count() + int(ptx::reduce_add(younger || parked() ? own.pages : 0)) < missing) return;
+      const int missing = ptx::shuffle(pages_for(lane_slot.length) - lane_slot.pages, slot);
+      const uint64_t ticket = shuffle_64(lane_slot.ticket, slot);
+      const bool younger = running() && lane_slot.ticket > ticket;
+      if (free_count() + int(ptx::reduce_add(younger || parked() ? lane_slot.pages : 0)) < missing) return;
       while (free_count() < missing) {
-        if (!evict()) shrink(youngest(younger && own.pages), 0), ++statistics.preemptions;
+        if (!evict()) {
+          shrink(youngest(younger && lane_slot.pages), 0);
+          ++statistics.preemptions;
+        }
       }
       grow(slot, missing);
     }
   }
 
-  Slot own;
-  Statistics statistics;  // the same in every lane
+  Slot lane_slot;         // This is the calling lane's slot.
+  Statistics statistics;  // Every lane holds the same values.
   bool unreported = false;
 
  private:
@@ -101,18 +111,21 @@ class Slots {
   }
 
   MPKC_DEVICE void shrink(int slot, int kept) {
-    const int count = int(ptx::shuffle(own.pages, slot)) - kept;
+    const int count = int(ptx::shuffle(lane_slot.pages, slot)) - kept;
     if (count <= 0) return;
     move_pages(launch_.free_pages + free_count(), launch_.page_table + slot * launch_.pages_per_slot + kept, count);
     statistics.free_pages += count;
-    if (lane_ == slot) own.pages = kept, own.cached = least(own.cached, kept * kKvPagePositions);
+    if (lane_ == slot) {
+      lane_slot.pages = kept;
+      lane_slot.cached = least(lane_slot.cached, kept * kKvPagePositions);
+    }
   }
 
   MPKC_DEVICE void grow(int slot, int count) {
     statistics.free_pages -= count;
-    const int held = ptx::shuffle(own.pages, slot);
+    const int held = ptx::shuffle(lane_slot.pages, slot);
     move_pages(launch_.page_table + slot * launch_.pages_per_slot + held, launch_.free_pages + free_count(), count);
-    if (lane_ == slot) own.pages += count;
+    if (lane_ == slot) lane_slot.pages += count;
   }
 
   const Launch& launch_;

@@ -141,7 +141,8 @@ class BlobReader {
               "a piece lies outside its buffer");
     }
     for (const format::Operator& op : blob_.operators) {
-      require_text(op.name), require_text(op.kind);
+      require_text(op.name);
+      require_text(op.kind);
       for (uint32_t buffer : op.operands) {
         require(buffer == kNone || buffer < blob_.buffers.size(), "an operand names no buffer");
       }
@@ -152,15 +153,17 @@ class BlobReader {
     uint64_t tasks = 0, events = 0;
     uint32_t rows = 0;
     for (const format::Graph& graph : blob_.graphs) {
-      const bool wide = blob_.model.is_decoder && rows && graph.rows == std::max<uint32_t>(kPanelRows, 2 * rows);
+      const bool is_prefill = blob_.model.is_decoder && rows && graph.rows == std::max<uint32_t>(kPanelRows, 2 * rows);
       require(blob_.is_general() ? graph.rows - 1 < kMaxWideRows
-                                 : graph.rows > rows && graph.rows <= (wide ? kMaxWideRows : kMaxRows),
+                                 : graph.rows > rows && graph.rows <= (is_prefill ? kMaxWideRows : kMaxRows),
               "a graph's row count is out of range");
       require(graph.event_count && tasks + graph.task_count <= blob_.tasks.size() &&
                   events + graph.event_count <= blob_.events.size(),
               "a graph lies outside the tasks or events");
       check_graph(graph, blob_.tasks.data() + tasks, blob_.events.data() + events);
-      tasks += graph.task_count, events += graph.event_count, rows = graph.rows;
+      tasks += graph.task_count;
+      events += graph.event_count;
+      rows = graph.rows;
     }
     require(rows && blob_.graphs.size() <= kMaxGraphs && tasks == blob_.tasks.size() && tasks < kMaxTasks &&
                 events == blob_.events.size(),
@@ -221,7 +224,10 @@ uint64_t Blob::layout_checksum() const {
     const uint32_t* first = reinterpret_cast<const uint32_t*>(records.data());
     words.insert(words.end(), first, first + records.size() * sizeof records[0] / 4);
   };
-  add(ports), add(shapes), add(buffers), add(operators);
+  add(ports);
+  add(shapes);
+  add(buffers);
+  add(operators);
   for (const format::Graph& graph : graphs) words.insert(words.end(), {graph.rows, graph.task_count});
   for (const format::Task& task : tasks)
     words.insert(words.end(), {task.operator_index, task.tile, task.row, task.rows, task.column, task.columns});

@@ -16,9 +16,9 @@ struct Blob {
   std::string build_id() const { return {header.build_id, sizeof header.build_id}; }
   bool is_general() const { return !shapes.empty(); }
   format::Slice slice_of(size_t piece) const;
-  // Of all that the kernel's compiled sizes must agree with: tiles, operands, buffers and shapes.
+  // Covers all that the kernel's compiled sizes must agree with: tiles, operands, buffers and shapes.
   uint64_t layout_checksum() const;
-  uint32_t max_batch() const;  // the rows of the largest narrow graph
+  uint32_t max_batch() const;  // This is the token count of the largest decode graph.
 
   format::Header header;
   format::Model model;

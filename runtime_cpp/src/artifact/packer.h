@@ -8,7 +8,7 @@
 
 namespace mpkc {
 
-// Of a packed buffer, as it lies while it is put together.
+// This is a packed buffer's plain form, in which it is assembled.
 inline uint64_t plain_bytes(const format::Buffer& buffer) {
   return buffer.bytes / group_bytes(buffer.columns, true) * group_bytes(buffer.columns, false);
 }
@@ -16,7 +16,10 @@ inline uint64_t plain_bytes(const format::Buffer& buffer) {
 class Packer {
  public:
   void pack(const format::Buffer& buffer, const void* plain, void* target) {
-    if (!pool_) count_ = platform::allocate(4), grow(1);
+    if (!pool_) {
+      count_ = platform::allocate(4);
+      grow(1);
+    }
     const uint64_t units = buffer.bytes / group_bytes(buffer.columns, true) * ceil_div(buffer.columns, kUnitColumns);
     for (uint32_t count;; grow(count + count / 4)) {
       platform::upload(count_.get(), &used_, 4, nullptr);
@@ -35,7 +38,8 @@ class Packer {
     std::vector<Spill> kept(used_);
     if (used_) platform::download(kept.data(), pool_.get(), used_ * sizeof(Spill), nullptr);
     pool_.reset();
-    capacity_ = capacity, pool_ = platform::allocate(bytes());
+    capacity_ = capacity;
+    pool_ = platform::allocate(bytes());
     if (used_) platform::upload(pool_.get(), kept.data(), used_ * sizeof(Spill), nullptr);
   }
 

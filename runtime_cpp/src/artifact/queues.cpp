@@ -6,7 +6,8 @@
 namespace mpkc {
 namespace {
 
-// Where a graph has tasks of both kinds. Either may have a wide linear, which holds four pages as a fifth loads.
+// JIT tasks get this many stages in a graph that also has AOT tasks. Either kind may include a prefill linear, which
+// holds four stages while a fifth loads.
 constexpr uint32_t kSharedJitPages = 5;
 
 template <class T>
@@ -23,14 +24,17 @@ Queues::Queues(const Blob& blob, const std::vector<void*>& buffers) : blob_(blob
   uint32_t first_task = 0, first_event = 0;
   for (const format::Graph& graph : blob.graphs) {
     add_graph(graph, first_task, first_event);
-    first_task += graph.task_count, first_event += graph.event_count;
+    first_task += graph.task_count;
+    first_event += graph.event_count;
   }
   starts_.push_back(queued_.size());
   for (JitEvent& event : events_) event.first += queued_.size();
   queued_.insert(queued_.end(), handed_.begin(), handed_.end());
   queued_.emplace_back();  // a loader fetches the first task even of an empty queue
   handed_ = {};
-  device_tasks_ = uploaded(queued_), device_starts_ = uploaded(starts_), device_events_ = uploaded(events_);
+  device_tasks_ = uploaded(queued_);
+  device_starts_ = uploaded(starts_);
+  device_events_ = uploaded(events_);
 }
 
 void Queues::add_graph(const format::Graph& graph, uint32_t first_task, uint32_t first_event) {
@@ -47,7 +51,8 @@ void Queues::add_graph(const format::Graph& graph, uint32_t first_task, uint32_t
     }
     JitEvent& event = events_[task.wait_event == kNone ? end_event : task.wait_event];
     if (event.tasks++ == 0) event.first = handed_.size();
-    handed_.push_back(task), ++jit_tasks;
+    handed_.push_back(task);
+    ++jit_tasks;
   }
   for (std::vector<Task>& queue : queues) {
     if (blob_.split.ranks > 1 && !jit_tasks) drop_local_events(queue);
@@ -82,8 +87,13 @@ Task Queues::resolve(uint32_t index, uint32_t first_event) const {
   const format::Task& record = blob_.tasks[index];
   const format::Operator& op = blob_.operators[record.operator_index];
   Task task = {};
-  task.variant = op.variant, task.index = index, task.tile = record.tile;
-  task.row = record.row, task.rows = record.rows, task.column = record.column, task.columns = record.columns;
+  task.variant = op.variant;
+  task.index = index;
+  task.tile = record.tile;
+  task.row = record.row;
+  task.rows = record.rows;
+  task.column = record.column;
+  task.columns = record.columns;
   task.trigger_event = record.trigger_event == kNone ? kNone : first_event + record.trigger_event;
   task.wait_event = record.wait_event == kNone ? kNone : first_event + record.wait_event;
   task.wait_count = record.wait_event == kNone ? 0 : blob_.events[task.wait_event].trigger_count;
@@ -96,7 +106,8 @@ void Queues::describe(Launch& launch) const {
   launch.tasks = reinterpret_cast<const Task*>(device_tasks_.get());
   launch.queue_start = reinterpret_cast<const uint32_t*>(device_starts_.get());
   launch.jit_events = reinterpret_cast<const JitEvent*>(device_events_.get());
-  launch.workers = blob_.model.workers, launch.graph_count = graphs_.size();
+  launch.workers = blob_.model.workers;
+  launch.graph_count = graphs_.size();
   std::copy(graphs_.begin(), graphs_.end(), launch.graphs);
   launch.schedulers = std::min<uint32_t>(launch.workers, kMaxSchedulers);
   launch.scheduler_capacity = scheduler_capacity_;

@@ -25,7 +25,7 @@ Session::Session(const std::string& folder, const mpkc_options& options)
   group.emplace(blob, options, deadline_ms_);
   try {
     load(folder, options);
-    group->least(0, "load the model");
+    group->min_over_ranks(0, "load the model");
   } catch (const Error& error) {
     group->report(error);
     throw;
@@ -35,7 +35,8 @@ Session::Session(const std::string& folder, const mpkc_options& options)
 void Session::load(const std::string& folder, const mpkc_options& options) {
   common_.loads_in_flight = options.loads_in_flight ? options.loads_in_flight : blob.model.loads_in_flight;
   common_.no_run_ahead = options.no_run_ahead;
-  common_.jitter_seed = options.jitter_seed, common_.deadline_ns = deadline_ms_ * uint64_t(1000000);
+  common_.jitter_seed = options.jitter_seed;
+  common_.deadline_ns = deadline_ms_ * uint64_t(1000000);
   if (common_.loads_in_flight >= kMaxRingPages)
     fail(MPKC_INVALID_ARGUMENT, "loads_in_flight must be below ", kMaxRingPages);
   if (options.fill > MPKC_FILL_NAN) fail(MPKC_INVALID_ARGUMENT, "fill must be an mpkc_fill, not ", options.fill);
@@ -48,15 +49,21 @@ void Session::load(const std::string& folder, const mpkc_options& options) {
   }
   device_name = device.name;
   size_cache(options.kv_positions, device);
-  if (group) kv_pages_ = group->least(kv_pages_, "size its cache"), group->map_memory();
-  common_.kv_pages = kv_pages_, common_.pages_per_slot = pages_per_slot();
-  common_.max_context = blob.model.max_context, common_.vocabulary = blob.model.vocabulary;
+  if (group) {
+    kv_pages_ = group->min_over_ranks(kv_pages_, "size its cache");
+    group->map_memory();
+  }
+  common_.kv_pages = kv_pages_;
+  common_.pages_per_slot = pages_per_slot();
+  common_.max_context = blob.model.max_context;
+  common_.vocabulary = blob.model.vocabulary;
 
   allocate_buffers(folder, options);
   queues_.emplace(blob, addresses_).describe(common_);
   if (kernel.has_jit)
     signal_bytes_ += sizeof(JitSignals) + uint64_t(common_.schedulers) * common_.scheduler_capacity * 8;
-  counters_ = platform::allocate(counter_bytes()), signals_ = platform::allocate(signal_bytes_);
+  counters_ = platform::allocate(counter_bytes());
+  signals_ = platform::allocate(signal_bytes_);
   common_.counters = reinterpret_cast<uint32_t*>(counters_.get());
   common_.signals = reinterpret_cast<Signals*>(signals_.get());
   common_.jit = reinterpret_cast<JitSignals*>(common_.signals + 1);
@@ -74,7 +81,8 @@ void Session::allocate_buffers(const std::string& folder, const mpkc_options& op
   }
   if (polled_bytes >> 32) fail(MPKC_BAD_ARTIFACT, folder, "/graph.bin is damaged: its polled buffers are too large");
   if (polled_bytes) polled_ = platform::allocate(polled_bytes);
-  common_.polled = reinterpret_cast<Words4*>(polled_.get()), common_.polled_pieces = polled_bytes / sizeof(Words4);
+  common_.polled = reinterpret_cast<Words4*>(polled_.get());
+  common_.polled_pieces = polled_bytes / sizeof(Words4);
 
   const std::vector<Tensor> bound(options.weights, options.weights + options.weight_count);
   addresses_ =

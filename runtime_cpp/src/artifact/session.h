@@ -19,12 +19,12 @@ class Session {
   // Clears what a launch starts from, and gives the arguments that don't depend on its work. `afresh` is for the first
   // launch and for one after a failure: it also sets every counter back to its start.
   Launch prepare_launch(bool afresh, platform::Stream stream);
-  // After a launch: the deadline that it passed or the value that it refused, if any.
+  // Reports the deadline that the last launch missed or the value that it refused, if any.
   std::optional<Error> read_fault(platform::Stream stream) const;
-  // Why a decoder's launch didn't end well.
+  // Says why a decoder's launch didn't end well.
   Error read_failure(platform::Stream stream) const;
   void read_buffer(uint32_t index, void* to, uint64_t bytes) const;
-  // Filled as the options ask.
+  // The memory is filled as mpkc_options.fill asks.
   platform::Memory allocate(uint64_t bytes) const;
 
   uint32_t blocks() const { return blob.model.workers + (blob.model.is_decoder || kernel.has_jit); }
@@ -37,7 +37,7 @@ class Session {
   const Kernel kernel = generated_kernel();
   std::string device_name;
   Tracer tracer{blob.tasks.size()};
-  std::optional<Group> group;  // of a split model
+  std::optional<Group> group;  // Only a tensor-parallel model has one.
 
  private:
   void load(const std::string& folder, const mpkc_options& options);
@@ -53,7 +53,7 @@ class Session {
   const mpkc_fill fill_;
   uint32_t kv_pages_ = 0;
   std::vector<platform::Memory> buffers_;
-  std::vector<void*> addresses_;  // that tasks get for each buffer
+  std::vector<void*> addresses_;  // Tasks get these addresses for the buffers.
   Packer packer_;
   std::optional<Queues> queues_;
   platform::Memory counters_, signals_, polled_;

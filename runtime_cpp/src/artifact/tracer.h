@@ -19,15 +19,17 @@ class Tracer {
     const std::lock_guard lock(mutex_);
     if (!times_) {
       times_ = platform::allocate(bytes());
-      platform::fill(times_.get(), 0, bytes(), nullptr), platform::synchronize(nullptr);
+      platform::fill(times_.get(), 0, bytes(), nullptr);
+      platform::synchronize(nullptr);
     }
     step_ = step + 1;
   }
 
-  // For each launch. A request holds for one.
+  // This is called for each launch. A request for a trace applies to one launch.
   void describe(Launch& launch, platform::Stream stream) {
     const std::lock_guard lock(mutex_);
-    launch.trace_step = std::exchange(step_, 0), launch.trace = reinterpret_cast<TaskTimes*>(times_.get());
+    launch.trace_step = std::exchange(step_, 0);
+    launch.trace = reinterpret_cast<TaskTimes*>(times_.get());
     if (launch.trace_step) platform::fill(times_.get(), 0, bytes(), stream);
   }
 

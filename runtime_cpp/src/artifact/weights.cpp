@@ -9,7 +9,7 @@
 namespace mpkc {
 namespace {
 
-// For each weight, the caller's tensor or null.
+// Each weight has the caller's tensor here, or null.
 std::vector<const Tensor*> match_names(const Blob& blob, const std::vector<Tensor>& bound) {
   std::map<std::string, size_t> index_of;
   for (size_t i = 0; i < blob.weights.size(); ++i) index_of[blob.text_at(blob.weights[i].name)] = i;
@@ -59,7 +59,7 @@ class WeightLoader {
         packer_(packer),
         pieces_(blob.weights.size()) {
     for (size_t i = 0; i < blob.pieces.size(); ++i) {
-      if (const uint32_t own = blob.slice_of(i).rank; own != kNone && own != rank) continue;
+      if (const uint32_t piece_rank = blob.slice_of(i).rank; piece_rank != kNone && piece_rank != rank) continue;
       const format::Piece& piece = blob.pieces[i];
       pieces_[piece.weight].push_back(i);
       if (blob.buffers[piece.buffer].kind == format::kPacked) ++unpacked_[piece.buffer].pieces_left;
@@ -71,7 +71,10 @@ class WeightLoader {
     if (pieces_[index].empty()) return;
     for (size_t piece : pieces_[index]) begin_piece(blob_.pieces[piece].buffer);
     PlaceJob job = {};
-    job.weight_columns = weight.columns, job.seed = index, job.mean = weight.mean, job.deviation = weight.deviation;
+    job.weight_columns = weight.columns;
+    job.seed = index;
+    job.mean = weight.mean;
+    job.deviation = weight.deviation;
     job.source_element = bound ? bound->element() : Element(weight.element);
     const uint64_t row_bytes = weight.columns * bytes_of(job.source_element);
     // An even count keeps the checksum's words aligned.
@@ -79,7 +82,8 @@ class WeightLoader {
     const bool stored = !bound && weight.file_offset;
     uint64_t checksum = 0;
     for (uint64_t row = 0; row < weight.rows; row += chunk_rows) {
-      job.row = row, job.rows = std::min(chunk_rows, weight.rows - row);
+      job.row = row;
+      job.rows = std::min(chunk_rows, weight.rows - row);
       const uint64_t offset = row * row_bytes, bytes = job.rows * row_bytes;
       // Rows of other ranks are read for the checksum alone.
       const auto overlaps = [&](size_t piece) { return narrowed(job, piece).rows > 0; };
@@ -95,7 +99,7 @@ class WeightLoader {
         job.source = bound->local ? bound->data + offset : stage(bound->data + offset, bytes);
       }
       for (size_t piece : pieces_[index]) {
-        if (const PlaceJob own = narrowed(job, piece); own.rows) platform::run(own);
+        if (const PlaceJob piece_job = narrowed(job, piece); piece_job.rows) platform::run(piece_job);
       }
     }
     if (stored && checksum != weight.checksum) {
@@ -106,7 +110,7 @@ class WeightLoader {
   }
 
  private:
-  // A packed matrix is put together plain. Weights come in the order of their use, so few are at a time.
+  // A packed matrix is first assembled in plain form. Weights come in the order of their use, so few are plain at once.
   struct Unpacked {
     size_t pieces_left = 0;
     platform::Memory plain;
@@ -142,22 +146,29 @@ class WeightLoader {
     const format::Piece& piece = blob_.pieces[index];
     const format::Slice slice = blob_.slice_of(index);
     const format::Buffer& buffer = blob_.buffers[piece.buffer];
-    job.column = slice.column, job.columns = buffer.columns, job.first_row = job.start = piece.start;
+    job.column = slice.column;
+    job.columns = buffer.columns;
+    job.first_row = job.start = piece.start;
     uint32_t rows = piece.count;
     if (piece.transposed) {
-      job.first_row = piece.start / job.weight_columns * slice.columns + slice.column, rows = buffer.columns;
-      job.column = job.start = piece.start % job.weight_columns, job.columns = piece.count;
+      job.first_row = piece.start / job.weight_columns * slice.columns + slice.column;
+      rows = buffer.columns;
+      job.column = job.start = piece.start % job.weight_columns;
+      job.columns = piece.count;
     }
     const uint32_t first = std::max(job.row, job.first_row), end = std::min(job.row + job.rows, job.first_row + rows);
     if (first >= end) return {};
     const uint64_t skipped = uint64_t(first - job.row) * job.weight_columns * bytes_of(job.source_element);
     if (job.source) job.source = static_cast<const char*>(job.source) + skipped;
-    job.row = first, job.rows = end - first;
+    job.row = first;
+    job.rows = end - first;
     job.target = (buffer.kind == format::kPacked ? unpacked_.at(piece.buffer).plain : buffers_[piece.buffer]).get();
     job.target_element = buffer.kind == format::kTable ? Element::kFp32 : Element(blob_.model.element);
-    job.target_columns = buffer.columns, job.fragments = is_matrix(buffer);
+    job.target_columns = buffer.columns;
+    job.fragments = is_matrix(buffer);
     job.transposed = piece.transposed;
-    job.destination = piece.destination, job.step = piece.step;
+    job.destination = piece.destination;
+    job.step = piece.step;
     return job;
   }
 

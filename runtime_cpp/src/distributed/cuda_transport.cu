@@ -29,8 +29,10 @@ Transport::Transport(int device, uint32_t rank, uint32_t ranks, uint64_t bytes)
          "NVSHMEM has been started in this process before, and can't be again; load the model in a new one");
   }
   // The ranks are on one machine, and use none of its collectives. What the user has set stays.
-  setenv("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo", 0), setenv("NVSHMEM_REMOTE_TRANSPORT", "none", 0);
-  setenv("NVSHMEM_DISABLE_NCCL", "1", 0), setenv("NVSHMEM_DISABLE_NVLS", "1", 0);
+  setenv("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo", 0);
+  setenv("NVSHMEM_REMOTE_TRANSPORT", "none", 0);
+  setenv("NVSHMEM_DISABLE_NCCL", "1", 0);
+  setenv("NVSHMEM_DISABLE_NVLS", "1", 0);
 }
 
 std::string Transport::make_id() {
@@ -43,22 +45,22 @@ std::string Transport::make_id() {
 }
 
 std::vector<char*> Transport::start(const std::string& text) {
-  State& own = *state_;
-  const platform::DeviceScope scope(own.device);
+  State& state = *state_;
+  const platform::DeviceScope scope(state.device);
   nvshmemx_uniqueid_t id;
   std::istringstream bytes(text);
   for (uint32_t i = 0, byte; i < sizeof id && bytes >> std::hex >> byte; ++i) reinterpret_cast<uint8_t*>(&id)[i] = byte;
   nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
-  nvshmemx_set_attr_uniqueid_args(own.rank, own.ranks, &id, &attributes);
+  nvshmemx_set_attr_uniqueid_args(state.rank, state.ranks, &id, &attributes);
   if (const int status = nvshmemx_hostlib_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes))
     fail(MPKC_DEVICE_ERROR, "NVSHMEM didn't start: status ", status, "; NVSHMEM_DEBUG=INFO shows why");
-  if (!(own.block = nvshmem_malloc(own.bytes))) {
-    fail(MPKC_OUT_OF_MEMORY, "NVSHMEM can't allocate ", own.bytes >> 20,
+  if (!(state.block = nvshmem_malloc(state.bytes))) {
+    fail(MPKC_OUT_OF_MEMORY, "NVSHMEM can't allocate ", state.bytes >> 20,
          " MiB; raise NVSHMEM_SYMMETRIC_SIZE, or lower --prefill-rows");
   }
   std::vector<char*> blocks;
-  for (uint32_t rank = 0; rank < own.ranks; ++rank) {
-    if (!blocks.emplace_back(static_cast<char*>(nvshmem_ptr(own.block, rank)))) {
+  for (uint32_t rank = 0; rank < state.ranks; ++rank) {
+    if (!blocks.emplace_back(static_cast<char*>(nvshmem_ptr(state.block, rank)))) {
       fail(MPKC_WRONG_DEVICE, "its GPU can't map the memory of rank ", rank,
            "'s; the GPUs need peer access, over NVLink or PCIe");
     }

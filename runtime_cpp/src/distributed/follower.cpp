@@ -17,7 +17,8 @@ void Follower::follow() {
       if (const auto order = links.take()) {
         run_launch(order->front().number);
       } else {
-        links.check_interruption(), links.listen(kIdleMs);
+        links.check_interruption();
+        links.listen(kIdleMs);
       }
     }
     halt();
@@ -32,7 +33,8 @@ void Follower::follow() {
 void Follower::run_launch(uint32_t max_steps) {
   Links& links = session_.group->links();
   Launch arguments = session_.prepare_launch(std::exchange(afresh_, false), background_.stream());
-  arguments.max_steps = max_steps, arguments.mailbox = new (mailbox_.get()) Mailbox{};
+  arguments.max_steps = max_steps;
+  arguments.mailbox = new (mailbox_.get()) Mailbox{};
   background_.launch(session_.kernel, session_.blocks(), arguments);
   for (; !background_.finished(); platform::pause(true)) {
     if (links.listen(0), links.is_closed()) return;

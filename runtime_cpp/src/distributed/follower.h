@@ -12,7 +12,7 @@ class Follower {
  public:
   explicit Follower(Session& session) : session_(session), mailbox_(platform::allocate_mapped(sizeof(Mailbox))) {}
 
-  // Until rank 0 closes the group. Its kernel has ended when it returns or throws.
+  // Runs until rank 0 closes the group. Its kernel has ended when it returns or throws.
   void follow();
 
  private:

@@ -60,14 +60,17 @@ auto Group::bounded(const char* purpose, Work work) {
   std::thread(std::move(task)).detach();
   const auto deadline = std::max(deadline_, kLeastTransportDeadline);
   for (const auto start = Clock::now(); result.wait_for(std::chrono::milliseconds(5)) != std::future_status::ready;) {
-    if (!links_->is_closed()) links_->keep_alive(), links_->check_interruption();
+    if (!links_->is_closed()) {
+      links_->keep_alive();
+      links_->check_interruption();
+    }
     if (Clock::now() - start > deadline)
       fail(MPKC_RANK_FAILED, "NVSHMEM didn't ", purpose, " within ", deadline.count(), " ms");
   }
   return result.get();
 }
 
-uint32_t Group::least(uint32_t number, const char* purpose) {
+uint32_t Group::min_over_ranks(uint32_t number, const char* purpose) {
   if (!links_) return number;
   if (rank) links_->send(Message::kValue, number);
   for (const Message& message : links_->await(purpose)) number = std::min(number, message.number);

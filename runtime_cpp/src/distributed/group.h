@@ -18,12 +18,12 @@ struct SymmetricLayout {
 
 class Group {
  public:
-  // Meets the other ranks.
+  // Connects to the other ranks.
   Group(const Blob& blob, const mpkc_options& options, uint32_t deadline_ms);
   ~Group();
 
-  // While they load. The first returns once all have given their number.
-  uint32_t least(uint32_t number, const char* purpose);
+  // The ranks call these while they load. The first returns once every rank has given its number.
+  uint32_t min_over_ranks(uint32_t number, const char* purpose);
   void map_memory();
   void keep_alive();
 
@@ -31,14 +31,14 @@ class Group {
   // Counts a launch, and gives its arguments.
   void describe(Launch& launch);
 
-  // For rank 0, which ends a launch only when all others have. Both throw once a rank has failed.
+  // Rank 0 calls these, and ends a launch only when all others have. Both throw once a rank has failed.
   void announce(uint32_t max_steps);
   bool have_finished(bool has_own_finished);
 
   // Tells the other ranks, and returns the group's first failure. No launch follows it.
   Error report(const Error& error) { return links_ ? links_->report(error) : error; }
   Links& links() { return *links_; }
-  // With the others, once rank 0 has closed the links.
+  // All ranks call this together, once rank 0 has closed the links.
   void finish();
 
   const uint32_t rank;
@@ -53,7 +53,7 @@ class Group {
   const format::Split split_;
   const int device_;
   const std::chrono::milliseconds deadline_;
-  std::optional<Links> links_;  // unless it runs alone
+  std::optional<Links> links_;  // This is empty if the rank runs alone.
   std::shared_ptr<Transport> transport_;
   platform::Memory stand_ins_;
   std::vector<char*> blocks_;

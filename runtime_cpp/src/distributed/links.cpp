@@ -18,10 +18,10 @@ struct Address {
   explicit Address(const std::string& group) {
     if (group.empty() || group.size() > kMostGroupBytes)
       fail(MPKC_INVALID_ARGUMENT, "a group's name must have 1 to ", kMostGroupBytes, " bytes");
-    join("mpkc-", getuid(), "-", group).copy(own.sun_path + 1, sizeof own.sun_path - 1);
+    join("mpkc-", getuid(), "-", group).copy(native.sun_path + 1, sizeof native.sun_path - 1);
   }
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&own); }
-  sockaddr_un own = {AF_UNIX, {}};
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&native); }
+  sockaddr_un native = {AF_UNIX, {}};
 };
 
 int open_socket() { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); }
@@ -51,7 +51,7 @@ Links::Links(const mpkc_options& options, uint32_t ranks, const std::string& bui
 void Links::gather(const std::string& group, uint32_t ranks, const std::string& build_id) {
   const Address address(group);
   const Socket door(open_socket());
-  if (bind(door.descriptor, address.get(), sizeof address.own) || ::listen(door.descriptor, 2 * ranks))
+  if (bind(door.descriptor, address.get(), sizeof address.native) || ::listen(door.descriptor, 2 * ranks))
     fail(MPKC_RANK_FAILED, "can't be rank 0 of the group '", group, "': ", std::strerror(errno));
   std::vector<bool> present(ranks);
   present[0] = true;
@@ -81,7 +81,7 @@ void Links::join_rank_0(const std::string& group, const std::string& build_id) {
   const Address address(group);
   for (const auto start = Clock::now(); !has_passed(start); listen(2), check_interruption()) {
     Socket socket(open_socket());
-    if (connect(socket.descriptor, address.get(), sizeof address.own) || !is_own_user(socket.descriptor)) continue;
+    if (connect(socket.descriptor, address.get(), sizeof address.native) || !is_own_user(socket.descriptor)) continue;
     links_.push_back({std::move(socket), 0});
     return send(Message::kHello, rank_, build_id);
   }
@@ -93,7 +93,8 @@ void Links::send(Message::Kind kind, uint32_t number, const std::string& text) {
   Message message = {kind, number, {}};
   text.copy(message.text, sizeof message.text - 1);
   for (const Link& link : links_) ::send(link.socket.descriptor, &message, sizeof message, MSG_NOSIGNAL);
-  spoken_ = Clock::now(), is_closed_ |= kind == Message::kClose;
+  spoken_ = Clock::now();
+  is_closed_ |= kind == Message::kClose;
 }
 
 void Links::listen(int timeout_ms) {
@@ -113,7 +114,8 @@ void Links::receive(Link& link) {
     if (bytes < 0 && (errno == EINTR || errno == ECONNRESET)) continue;
     if (bytes != sizeof message)
       stop(link.rank == kNoRank ? "a rank has ended while it started" : join("rank ", link.rank, " has ended"));
-    message.text[sizeof message.text - 1] = 0, link.heard = Clock::now();
+    message.text[sizeof message.text - 1] = 0;
+    link.heard = Clock::now();
     if (message.kind == Message::kFailure) stop(message.text);
     if (message.kind == Message::kHello) link.rank = message.number;
     is_closed_ = message.kind == Message::kClose;
@@ -134,7 +136,10 @@ uint32_t Links::late_rank() const {
 std::optional<std::vector<Message>> Links::take() {
   if (late_rank() != kNoRank) return std::nullopt;
   std::vector<Message> messages;
-  for (Link& link : links_) messages.push_back(link.waiting.front()), link.waiting.pop_front();
+  for (Link& link : links_) {
+    messages.push_back(link.waiting.front());
+    link.waiting.pop_front();
+  }
   return messages;
 }
 

@@ -25,17 +25,17 @@ class Links {
   // Returns when all ranks have come, and hold the same build.
   Links(const mpkc_options& options, uint32_t ranks, const std::string& build_id, uint32_t deadline_ms);
 
-  // From rank 0 to all the others, or from one of those to rank 0.
+  // A message goes from rank 0 to all the others, or from one of those to rank 0.
   void send(Message::Kind kind, uint32_t number = 0, const std::string& text = "");
   // Takes in what has come, after waiting up to that long for something.
   void listen(int timeout_ms);
-  // The same, while this rank is busy. It shows the others that it is, so that their deadlines start anew.
+  // Listens while this rank is busy, and sends a heartbeat so that the others' deadlines start anew.
   void keep_alive(int timeout_ms = 0);
-  // The next message of each link, if each has one.
+  // Returns the next message of each link, if each has one.
   std::optional<std::vector<Message>> take();
-  // Waits for those, while no rank has been silent for the deadline.
+  // Waits for a message on each link, unless a rank stays silent until the deadline.
   std::vector<Message> await(const char* purpose);
-  // The first rank that has no message waiting.
+  // Returns the first rank that has no message waiting.
   uint32_t late_rank() const;
 
   // Tells the others, unless a failure is known. Returns the first one.

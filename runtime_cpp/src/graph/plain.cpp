@@ -53,7 +53,8 @@ void Plain::launch(const Binding& binding, platform::Stream stream, bool wait) {
   std::vector<uint32_t> epochs = std::exchange(epochs_, {});
   Launch arguments = session_.prepare_launch(epochs.empty() || recording, stream);
   epochs.resize(arguments.graph_count, session_.steps_before);
-  arguments.graph = binding.graph, arguments.epoch = recording ? 0 : epochs[binding.graph];
+  arguments.graph = binding.graph;
+  arguments.epoch = recording ? 0 : epochs[binding.graph];
   arguments.total_rows = binding.rows,
   arguments.max_steps = ceil_div(binding.rows, arguments.graphs[binding.graph].rows);
   arguments.failed = reinterpret_cast<uint32_t*>(failed_.get());
@@ -72,7 +73,9 @@ void Plain::launch(const Binding& binding, platform::Stream stream, bool wait) {
 void Plain::report_failure() {
   if (!failed()) return;
   if (busy_ || recorded_) platform::synchronize_device();
-  busy_.reset(), epochs_.clear(), failed() = 0;
+  busy_.reset();
+  epochs_.clear();
+  failed() = 0;
   throw session_.read_fault(nullptr).value_or(Error(MPKC_DEVICE_ERROR, "an earlier run failed in the kernel"));
 }
 

@@ -24,8 +24,8 @@ class Plain {
   Session& session_;
   const platform::MappedMemory failed_;
   std::mutex mutex_;
-  std::vector<uint32_t> epochs_;          // of each graph; empty before the first launch and after a failed one
-  std::optional<platform::Stream> busy_;  // on which a launch may still be running
+  std::vector<uint32_t> epochs_;          // Each graph has one, from the first launch until a launch fails.
+  std::optional<platform::Stream> busy_;  // A launch may still be running on this stream.
   bool recorded_ = false;                 // a CUDA graph may now run the kernel at any time
 };
 

@@ -47,13 +47,19 @@ uint32_t choose_sizes(const Blob& blob, const std::vector<Tensor>& tensors) {
   std::vector<Shape> choices;
   for (uint32_t graph = 0; graph < blob.graphs.size(); ++graph) {
     const format::Shape* shape = &blob.shapes[graph * tensors.size()];
-    const auto fits = [&](const Shape& own) {
-      return std::equal(own.begin(), own.end(), shape->sizes, shape->sizes + shape->rank);
+    const auto fits = [&](const Shape& sizes) {
+      return std::equal(sizes.begin(), sizes.end(), shape->sizes, shape->sizes + shape->rank);
     };
     size_t i = 0;
-    while (i < tensors.size() && fits(tensors[i].shape)) ++i, ++shape;
+    while (i < tensors.size() && fits(tensors[i].shape)) {
+      ++i;
+      ++shape;
+    }
     if (i == tensors.size()) return graph;
-    if (i > furthest) furthest = i, choices.clear();
+    if (i > furthest) {
+      furthest = i;
+      choices.clear();
+    }
     const Shape expected(shape->sizes, shape->sizes + shape->rank);
     if (i == furthest && !std::count(choices.begin(), choices.end(), expected)) choices.push_back(expected);
   }
@@ -79,12 +85,12 @@ Element element_of(const Tensor& tensor, const format::Shape& shape) {
 
 void require_apart(const std::vector<Tensor>& tensors, const std::vector<bool>& written) {
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const Tensor& own = tensors[i];
+    const Tensor& tensor = tensors[i];
     for (size_t j = 0; written[i] && j < tensors.size(); ++j) {
       const Tensor& other = tensors[j];
-      if (own.data < other.data + other.bytes && other.data < own.data + own.bytes && i != j && own.size &&
+      if (tensor.data < other.data + other.bytes && other.data < tensor.data + tensor.bytes && i != j && tensor.size &&
           other.size) {
-        fail(MPKC_INVALID_ARGUMENT, "the output '", own.name, "' shares memory with '", other.name, "'");
+        fail(MPKC_INVALID_ARGUMENT, "the output '", tensor.name, "' shares memory with '", other.name, "'");
       }
     }
   }
@@ -116,7 +122,8 @@ mpkc_kind kind_of(const format::Shape& shape) {
 Binding::Binding(const Blob& blob, const std::vector<Tensor>& tensors)
     : ports(tensors.size()), written(tensors.size()) {
   if (blob.is_general()) {
-    graph = choose_sizes(blob, tensors), rows = blob.graphs[graph].rows;
+    graph = choose_sizes(blob, tensors);
+    rows = blob.graphs[graph].rows;
   } else {
     rows = count_rows(blob, tensors);
     while (graph + 1 < blob.graphs.size() && blob.graphs[graph].rows < rows) ++graph;

@@ -57,7 +57,7 @@ void synchronize_device();
 // Whether work on the stream is being recorded into a CUDA graph, rather than run.
 bool is_capturing(Stream stream);
 
-// Each item of a job of pack.cuh.
+// Runs each item of a job of pack.cuh.
 template <class Job>
 void run(const Job& job);
 void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream stream);
@@ -70,9 +70,9 @@ class Background {
 
   Stream stream() const;
   void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments);
-  // Of the last launch, until it has said so once. Throws if the device failed.
+  // Whether the last launch has finished; don't ask again after that. Throws if the device failed.
   bool finished();
-  // In place of that, for a launch whose result no longer matters.
+  // Use this instead for a launch whose result no longer matters.
   void await_end();
 
  private:
@@ -80,7 +80,7 @@ class Background {
   std::unique_ptr<State> state_;
 };
 
-// Between two looks at what the kernel has written. An eager pause keeps the core.
+// The host calls this between two polls of what the kernel has written. An eager pause keeps the core.
 void pause(bool eager);
 
 }  // namespace mpkc::platform

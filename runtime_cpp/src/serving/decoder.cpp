@@ -34,7 +34,10 @@ Sampling Decoder::sampling_of(const mpkc_request& given, Purpose purpose) const 
   if (given.stop_token_count && !given.stop_tokens) fail(MPKC_INVALID_ARGUMENT, "the list of stop tokens is null");
   std::set<int32_t> stops(given.stop_tokens, given.stop_tokens + given.stop_token_count);
   for (int32_t token : stops) check_token(token, "stop token");
-  if (!given.ignore_eos) stops.insert(model_.stop_tokens, model_.stop_tokens + kMaxStopTokens), stops.erase(-1);
+  if (!given.ignore_eos) {
+    stops.insert(model_.stop_tokens, model_.stop_tokens + kMaxStopTokens);
+    stops.erase(-1);
+  }
   if (stops.size() > kMaxStopTokens) {
     fail(MPKC_INVALID_ARGUMENT, "a request may have ", kMaxStopTokens, " stop tokens, and this has ", stops.size());
   }
@@ -60,7 +63,9 @@ uint64_t Decoder::submit(const mpkc_request& given, float* logits, Purpose purpo
 
   Record record = {};
   record.sampling = sampling_of(given, purpose);
-  record.sequence = given.sequence, record.logits = logits, record.logits_from = before;
+  record.sequence = given.sequence;
+  record.logits = logits;
+  record.logits_from = before;
   record.length = record.known = tokens.size();
   // The last token generated is never fed, so it may lie beyond the context.
   record.limit = std::min<uint64_t>(tokens.size() + given.max_new_tokens, model_.max_context + 1);
@@ -68,7 +73,8 @@ uint64_t Decoder::submit(const mpkc_request& given, float* logits, Purpose purpo
   const bool computes = given.max_new_tokens || (given.sequence && count);
   requests_[next_id_] = {computes ? engine_.add(record, tokens.data()) : nullptr, record.length, given.sequence,
                          before};
-  sequence.tokens = std::move(tokens), sequence.request = next_id_;
+  sequence.tokens = std::move(tokens);
+  sequence.request = next_id_;
   return next_id_++;
 }
 
@@ -131,7 +137,10 @@ void Decoder::cancel(uint64_t id) {
   bool writes = false;
   {
     const Lock lock(mutex_);
-    if (Job* job = find(id).job.get()) writes = job->record.logits && job->open(), engine_.cancel(*job);
+    if (Job* job = find(id).job.get()) {
+      writes = job->record.logits && job->open();
+      engine_.cancel(*job);
+    }
     if (!writes) return end(id, false);
   }
   const auto has_stopped = [&] {
@@ -231,17 +240,17 @@ mpkc_statistics Decoder::statistics() {
   // The kernel reports a step's expert reads and freed pages after its tokens. Without requests it is about to end.
   repeat_until([&] { return engine_.collect(), !engine_.running() || !requests_.empty(); }, kNone);
   const Lock lock(mutex_);
-  const Statistics own = engine_.statistics();
+  const Statistics totals = engine_.statistics();
   return {sizeof(mpkc_statistics),
           engine_.running(),
           engine_.launches(),
-          own.steps,
-          own.wide_steps,
-          own.rows,
-          own.preemptions,
-          own.evictions,
-          (session_.kv_pages() - own.free_pages) * kKvPagePositions,
-          own.expert_reads};
+          totals.steps,
+          totals.wide_steps,
+          totals.rows,
+          totals.preemptions,
+          totals.evictions,
+          (session_.kv_pages() - totals.free_pages) * kKvPagePositions,
+          totals.expert_reads};
 }
 
 }  // namespace mpkc

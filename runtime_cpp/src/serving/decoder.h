@@ -47,7 +47,7 @@ class Decoder {
   };
   struct Sequence {
     std::vector<int32_t> tokens;
-    size_t reusable = 0;  // leading tokens that whatever KV the kernel holds of it agrees with
+    size_t reusable = 0;  // Any KV that the kernel holds is valid for this many leading tokens.
     uint64_t request = 0;
   };
 

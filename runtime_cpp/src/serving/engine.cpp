@@ -7,7 +7,7 @@ namespace mpkc {
 namespace {
 
 constexpr uint32_t kDefaultStepsALaunch = 64;
-constexpr size_t kInboxRoom = 1024;  // for arrivals during a launch; any more wait for the next
+constexpr size_t kInboxRoom = 1024;  // This many requests may arrive during a launch. Others wait for the next.
 
 }  // namespace
 
@@ -18,7 +18,7 @@ Engine::Engine(Session& session, const mpkc_options& options)
       mailbox_(platform::allocate_mapped(sizeof(Mailbox))),
       serving_(platform::allocate(sizeof(Serving))),
       free_pages_(platform::allocate(uint64_t(session.kv_pages()) * 4)) {
-  if (!session.group) {  // which has them in its symmetric memory
+  if (!session.group) {  // A group has these in its symmetric memory.
     page_table_ = session.allocate(uint64_t(kSlots) * session.pages_per_slot() * 4);
     sampled_logits_ = session.allocate(uint64_t(session.blob.max_batch()) * session.blob.model.vocabulary * 4);
   }
@@ -26,7 +26,11 @@ Engine::Engine(Session& session, const mpkc_options& options)
   mailbox().statistics.free_pages = session.kv_pages();
 }
 
-Engine::~Engine() { publish(mailbox().stop, 1u), publish(mailbox().abort, 1u), ring(); }
+Engine::~Engine() {
+  publish(mailbox().stop, 1u);
+  publish(mailbox().abort, 1u);
+  ring();
+}
 
 std::shared_ptr<Job> Engine::add(const Record& contents, const int32_t* tokens) {
   const auto job = std::make_shared<Job>(pool_, contents);
@@ -38,13 +42,17 @@ std::shared_ptr<Job> Engine::add(const Record& contents, const int32_t* tokens) 
   jobs_.push_back(job);
   if (inbox_open_) {
     inbox()[mailbox().arrivals] = &job->record;
-    publish(mailbox().arrivals, mailbox().arrivals + 1), ring();
+    publish(mailbox().arrivals, mailbox().arrivals + 1);
+    ring();
   }
   return job;
 }
 
 void Engine::raise_order(Job& job, Order order) {
-  if (job.record.order < order) publish(job.record.order, order), ring();
+  if (job.record.order < order) {
+    publish(job.record.order, order);
+    ring();
+  }
 }
 
 void Engine::cancel(Job& job) {
@@ -67,7 +75,8 @@ void Engine::collect() {
     if (!ended && !failed) return;
     if (failed) fail_jobs(session_.read_failure(background_.stream()), false);
   } catch (const Error& error) {
-    publish(mailbox().abort, 1u), background_.await_end();
+    publish(mailbox().abort, 1u);
+    background_.await_end();
     fail_jobs(error, true);
   }
   running_ = inbox_open_ = false;
@@ -137,22 +146,27 @@ void Engine::launch(uint32_t max_steps) {
   Launch arguments = session_.prepare_launch(afresh_, background_.stream());
   arguments.max_steps = max_steps;
   arguments.serving = reinterpret_cast<Serving*>(serving_.get());
-  arguments.mailbox = &mailbox(), arguments.inbox = inbox();
+  arguments.mailbox = &mailbox();
+  arguments.inbox = inbox();
   if (!session_.group) {
     arguments.page_table = reinterpret_cast<int32_t*>(page_table_.get());
     arguments.sampled_logits = reinterpret_cast<float*>(sampled_logits_.get());
   }
   arguments.free_pages = reinterpret_cast<int32_t*>(free_pages_.get());
-  arguments.max_batch = session_.blob.max_batch(), arguments.step_rows = step_rows_;
+  arguments.max_batch = session_.blob.max_batch();
+  arguments.step_rows = step_rows_;
   mailbox().ended_well = mailbox().abort = 0;
   background_.launch(session_.kernel, session_.blocks(), arguments);
-  running_ = inbox_open_ = true, has_kernel_ended_ = afresh_ = false, ++launches_;
+  running_ = inbox_open_ = true;
+  has_kernel_ended_ = afresh_ = false;
+  ++launches_;
 }
 
 Statistics Engine::statistics() const {
-  const Statistics& own = mailbox().statistics;
-  return {acquire(own.steps),     acquire(own.wide_steps), acquire(own.rows),        acquire(own.preemptions),
-          acquire(own.evictions), acquire(own.free_pages), acquire(own.expert_reads)};
+  const Statistics& reported = mailbox().statistics;
+  return {acquire(reported.steps),       acquire(reported.wide_steps), acquire(reported.rows),
+          acquire(reported.preemptions), acquire(reported.evictions),  acquire(reported.free_pages),
+          acquire(reported.expert_reads)};
 }
 
 }  // namespace mpkc

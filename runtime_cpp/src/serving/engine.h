@@ -17,7 +17,7 @@ struct Job {
 
   RecordPool& pool;
   Record& record;
-  std::optional<Error> failure;  // of the launch that held it
+  std::optional<Error> failure;  // This is set if the launch that held the job has failed.
 };
 
 class Engine {
@@ -43,7 +43,7 @@ class Engine {
 
  private:
   void raise_order(Job& job, Order order);
-  void ring() { publish(mailbox().bell, mailbox().bell + 1); }
+  void ring() { publish(mailbox().doorbell, mailbox().doorbell + 1); }
   Mailbox& mailbox() const { return *reinterpret_cast<Mailbox*>(mailbox_.get()); }
   Record** inbox() const { return reinterpret_cast<Record**>(inbox_.get()); }
   void forget_ended_jobs();
@@ -56,14 +56,14 @@ class Engine {
   const int32_t step_rows_;
   const uint32_t steps_a_launch_;
   RecordPool pool_;
-  std::vector<std::shared_ptr<Job>> jobs_;  // that the kernel holds or is still to see, in order of arrival
+  std::vector<std::shared_ptr<Job>> jobs_;  // The kernel holds these or has yet to see them. The oldest is first.
   platform::MappedMemory mailbox_, inbox_;
   platform::Memory serving_, page_table_, free_pages_, sampled_logits_;
   size_t inbox_capacity_ = 0;
   bool running_ = false, has_kernel_ended_ = false, inbox_open_ = false, afresh_ = true;
   uint64_t launches_ = 0;
   std::optional<Error> last_failure_;
-  platform::Background background_;  // last, so that the kernel has ended before its memory goes
+  platform::Background background_;  // This is last, so that the kernel ends before its memory is freed.
 };
 
 }  // namespace mpkc

@@ -1,0 +1,213 @@
+// Runs the planner's warp on the emulator, without a model. One more thread stands in for the workers and the host.
+//
+// Standard input holds the fields of `Config` and then those of each `Request`, in order. Standard output gets a JSON
+// line for each step and for the end of each launch, which tests/serving/test_planner.py checks.
+#include <iostream>
+#include <numeric>
+#include <sstream>
+
+// A generated source defines these for its workers. The planner's headers need them, and the planner doesn't use them.
+#define MPKC_BEFORE_HOPPER false
+#define MPKC_SPARES_REGISTERS false
+#define MPKC_SHARED_KB 227
+#define MPKC_RING_PAGES 11
+
+#include "device/manager/planner.cuh"
+#include "emulator/fiber.cpp"
+#include "emulator/machine.cpp"
+#include "emulator/ptx.cpp"
+
+namespace mpkc {
+namespace {
+
+constexpr int kMaxTicks = 5000;  // A planner that has not finished by then never will.
+constexpr uint32_t kGraphRows[] = {1, 2, 4, 8, 16, 128, 256};
+
+struct Config {
+  int kv_pages, max_context, max_batch, step_rows, steps_a_launch;
+};
+
+// Time is counted in ticks. Each step and each launch takes one.
+struct Request {
+  int arrival, cancellation, sequence, reusable, length, limit;
+  struct {
+    Record record;
+    int32_t tokens[1024];
+  } memory;
+
+  Record& record() { return memory.record; }
+  bool is_open() {
+    return record().finish == Finish::kRunning && (record().stage != Stage::kWaiting || record().order == Order::kRun);
+  }
+};
+
+std::vector<Request> requests;
+size_t arrived = 0;
+int tick = 0;
+Serving serving;
+Mailbox mailbox;
+Signals signals;
+Desk manager_smem;
+std::vector<Record*> inbox;
+
+template <class Values>
+std::string json_list(const Values& values) {
+  std::ostringstream text;
+  for (const auto& value : values) text << (text.tellp() ? "," : "") << value;
+  return "[" + text.str() + "]";
+}
+
+std::string pages_of(const Launch& launch, int slot, int count) {
+  const int32_t* first = launch.page_table + slot * launch.pages_per_slot;
+  return json_list(std::vector(first, first + count));
+}
+
+std::string free_pages(const Launch& launch) {
+  return json_list(std::vector(launch.free_pages, launch.free_pages + mailbox.statistics.free_pages));
+}
+
+std::vector<int> open_requests() {
+  std::vector<int> open;
+  for (size_t i = 0; i < arrived; ++i) {
+    if (requests[i].is_open()) open.push_back(i);
+  }
+  return open;
+}
+
+// Requests arrive in order. As in the real host, a sequence has one open request at a time.
+bool may_arrive(const Request& request) {
+  for (int other : open_requests()) {
+    if (request.sequence && requests[other].sequence == request.sequence) return false;
+  }
+  return request.arrival <= tick;
+}
+
+void act_as_host() {
+  const uint32_t doorbell = manager_smem.doorbell;
+  for (; arrived < requests.size() && may_arrive(requests[arrived]); ++arrived) {
+    inbox[mailbox.arrivals++] = &requests[arrived].record();
+    manager_smem.doorbell = doorbell + 1;
+  }
+  for (int i : open_requests()) {
+    if (requests[i].cancellation != tick) continue;
+    requests[i].record().order = Order::kCancel;
+    manager_smem.doorbell = doorbell + 1;
+  }
+  ++tick;
+}
+
+void print_step(const Launch& launch) {
+  const StepPlan& plan = signals.plan;
+  std::vector<std::string> segments;
+  for (int i = 0; i < plan.segment_count; ++i) {
+    const Segment& segment = plan.segments[i];
+    const auto holds_tokens = [&](const Request& request) { return request.memory.tokens == segment.tokens; };
+    segments.push_back(
+        join(R"({"request":)", std::find_if(requests.begin(), requests.end(), holds_tokens) - requests.begin(),
+             R"(,"position":)", segment.position, R"(,"row":)", segment.row, R"(,"tokens":)", segment.rows,
+             R"(,"pages":)", pages_of(launch, segment.slot, pages_for(segment.position + segment.rows)), "}"));
+  }
+  std::cout << R"({"kind":"step","graph_tokens":)" << launch.graphs[plan.graph].rows << R"(,"open":)"
+            << json_list(open_requests()) << R"(,"free":)" << free_pages(launch) << R"(,"segments":)"
+            << json_list(segments) << "}\n";
+}
+
+void print_launch_end(const Launch& launch) {
+  std::vector<std::string> slots;
+  for (int i = 0; i < kSlots; ++i) {
+    slots.push_back(join(R"({"in_use":)", serving.slots[i].use != Use::kFree, R"(,"sequence":)",
+                         serving.slots[i].sequence, R"(,"pages":)", pages_of(launch, i, serving.slots[i].pages), "}"));
+  }
+  std::vector<int> lengths;
+  for (Request& request : requests) lengths.push_back(request.record().known);
+  std::cout << R"({"kind":"launch","open":)" << json_list(open_requests()) << R"(,"free":)" << free_pages(launch)
+            << R"(,"slots":)" << json_list(slots) << R"(,"lengths":)" << json_list(lengths) << R"(,"preemptions":)"
+            << mailbox.statistics.preemptions << R"(,"evictions":)" << mailbox.statistics.evictions << "}\n";
+}
+
+void act_as_workers(const Launch& launch) {
+  const uint64_t steps_before = serving.statistics.steps;
+  for (uint32_t step = 0;; ++step) {
+    while (signals.plans_written == step) ptx::spin();
+    if (signals.plan.rows == 0) return;
+    // The planner reports its free pages after it has published the plan.
+    while (mailbox.statistics.steps == steps_before + step) ptx::spin();
+    print_step(launch);
+    act_as_host();
+    ptx::increment_release(&launch.counters[signals.plan.graph * kCounterStride]);
+    ptx::increment_release(&signals.plans_read);
+  }
+}
+
+void kernel(Launch launch) {
+  const int thread = ptx::thread_index();
+  if (thread < 32) Planner<false>(launch, manager_smem, thread).run();
+  if (thread == 32) act_as_workers(launch);
+}
+
+void read_requests() {
+  Request request = {};
+  while (std::cin >> request.arrival >> request.cancellation >> request.sequence >> request.reusable >>
+         request.length >> request.limit) {
+    Record& record = request.record();
+    record.sequence = request.sequence;
+    record.reusable = request.reusable;
+    record.length = request.length;
+    record.known = request.length;
+    record.limit = request.limit;
+    requests.push_back(request);
+  }
+  inbox.resize(requests.size());
+}
+
+int run() {
+  Config config;
+  std::cin >> config.kv_pages >> config.max_context >> config.max_batch >> config.step_rows >> config.steps_a_launch;
+  read_requests();
+
+  std::vector<int32_t> page_table(kSlots * pages_for(config.max_context), -1);
+  std::vector<int32_t> pool(config.kv_pages);
+  std::iota(pool.begin(), pool.end(), 0);
+  serving.statistics.free_pages = config.kv_pages;
+  std::vector<uint32_t> counters(kMaxGraphs * kCounterStride);
+  Launch launch = {};
+  for (uint32_t rows : kGraphRows) {
+    launch.graphs[launch.graph_count] = {rows, launch.graph_count, 1, 0};
+    ++launch.graph_count;
+  }
+  launch.counters = counters.data();
+  launch.signals = &signals;
+  launch.workers = 1;
+  launch.max_steps = config.steps_a_launch;
+  launch.serving = &serving;
+  launch.mailbox = &mailbox;
+  launch.inbox = inbox.data();
+  launch.page_table = page_table.data();
+  launch.free_pages = pool.data();
+  launch.kv_pages = config.kv_pages;
+  launch.pages_per_slot = pages_for(config.max_context);
+  launch.max_context = config.max_context;
+  launch.max_batch = config.max_batch;
+  launch.step_rows = config.step_rows;
+
+  while (arrived < requests.size() || !open_requests().empty()) {
+    if (tick > kMaxTicks) {
+      std::cerr << "requests are still open after " << kMaxTicks << " ticks\n";
+      return 1;
+    }
+    mailbox.arrivals = 0;
+    for (size_t i = 0; i < arrived; ++i) {
+      if (requests[i].record().stage == Stage::kWaiting) inbox[mailbox.arrivals++] = &requests[i].record();
+    }
+    act_as_host();
+    signals = {};
+    emulator::Machine({kernel, 0, 0, false}, 1, launch).run(std::atomic<bool>(false));
+    print_launch_end(launch);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace mpkc
+
+int main() { return mpkc::run(); }

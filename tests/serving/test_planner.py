@@ -1,0 +1,159 @@
+"""The planner, admission and KV page allocation on their own, driven by tests/native/planner_driver.cpp."""
+
+import json
+import subprocess
+from dataclasses import astuple, dataclass
+from functools import cache
+from pathlib import Path
+
+import pytest
+from commands import output_of
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from mpkc import _runtime
+from mpkc.codegen.toolchain import find_compiler
+
+ROOT = Path(__file__).parents[2]
+PAGE = _runtime.KV_PAGE_POSITIONS
+MAX_CONTEXT = 4 * PAGE
+NEVER = -1
+
+
+@dataclass(frozen=True)
+class Request:
+    """The driver reads the fields in this order. Its clock ticks once for each step and each launch."""
+
+    arrival: int
+    cancellation: int
+    sequence: int  # A request of sequence 0 keeps no KV.
+    reusable: int
+    length: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    kv_pages: int
+    max_batch: int
+    step_tokens: int
+    steps_a_launch: int
+    requests: tuple[Request, ...]
+
+
+@st.composite
+def requests(draw):
+    # A prompt that ends just before a page does makes the request grow.
+    near_page_end = st.builds(lambda pages, room: pages * PAGE - room, st.integers(1, 4), st.integers(0, 3))
+    length = draw(near_page_end | st.integers(1, MAX_CONTEXT))
+    sequence = draw(st.integers(0, 3))
+    return Request(
+        arrival=draw(st.integers(0, 12)),
+        cancellation=draw(st.just(NEVER) | st.integers(0, 30)),
+        sequence=sequence,
+        reusable=draw(st.integers(0, length - 1)) if sequence else 0,
+        length=length,
+        limit=min(length + draw(st.integers(0, 6) | st.integers(PAGE, PAGE + 9)), MAX_CONTEXT + 1),
+    )
+
+
+workloads = st.builds(
+    Workload,
+    kv_pages=st.integers(MAX_CONTEXT // PAGE, 10),
+    max_batch=st.sampled_from([16, 4, 2, 1]),
+    step_tokens=st.sampled_from([256, 128, 40]),
+    steps_a_launch=st.sampled_from([64, 7, 2]),
+    requests=st.lists(requests(), min_size=2, max_size=8).map(tuple),
+)
+# Admission leaves each request one page to grow into, and these need three more.
+PREEMPTING = Workload(6, 4, 128, 7, (Request(0, NEVER, 0, 0, 60, 200),) * 3)
+# There are more kept sequences than the planner has slots.
+EVICTING = Workload(50, 16, 256, 2, tuple(Request(0, NEVER, number, 0, 5, 7) for number in range(1, 41)))
+
+
+def for_all_workloads(test):
+    return settings(max_examples=30)(example(PREEMPTING)(example(EVICTING)(given(workloads)(test))))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Returns a function that gives a workload's steps, and the state after each of its launches."""
+    driver = tmp_path_factory.mktemp("planner") / "driver"
+    flags = ["-std=c++17", "-fno-strict-aliasing", f"-I{ROOT}/runtime_cpp", f"-I{ROOT}/runtime_cpp/include"]
+    output_of(*find_compiler("host"), *flags, ROOT / "tests/native/planner_driver.cpp", "-o", driver)
+
+    @cache
+    def run(workload):
+        numbers = [workload.kv_pages, MAX_CONTEXT, workload.max_batch, workload.step_tokens, workload.steps_a_launch]
+        numbers += [number for request in workload.requests for number in astuple(request)]
+        done = subprocess.run([driver], input=" ".join(map(str, numbers)), capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+        lines = [json.loads(line) for line in done.stdout.splitlines()]
+        return [line for line in lines if line["kind"] == "step"], [line for line in lines if line["kind"] == "launch"]
+
+    return run
+
+
+def test_the_fixed_workloads_preempt_and_evict(run):
+    assert run(PREEMPTING)[1][-1]["preemptions"] > 0
+    assert run(EVICTING)[1][-1]["evictions"] > 0
+
+
+@for_all_workloads
+def test_pages_are_conserved(run, workload):
+    _, launches = run(workload)
+    for launch in launches:
+        held = [page for slot in launch["slots"] if slot["in_use"] for page in slot["pages"]]
+        assert sorted(launch["free"] + held) == list(range(workload.kv_pages))
+    # In the end only kept sequences hold pages.
+    assert all(slot["sequence"] for slot in launches[-1]["slots"] if slot["pages"])
+
+
+@for_all_workloads
+def test_no_page_has_two_writers_and_a_request_reads_only_its_kv(run, workload):
+    steps, _ = run(workload)
+    kv_cache = {}  # For each page and offset, this holds the request that wrote there last, and for which position.
+    for step in steps:
+        pages = step["free"] + [page for segment in step["segments"] for page in segment["pages"]]
+        assert len(pages) == len(set(pages))
+        for segment in step["segments"]:
+            reader = workload.requests[segment["request"]]
+            for position in range(segment["position"] + segment["tokens"]):
+                place = segment["pages"][position // PAGE], position % PAGE
+                if position >= segment["position"]:
+                    kv_cache[place] = segment["request"], position
+                writer, written_position = kv_cache[place]
+                is_inherited = position < reader.reusable and workload.requests[writer].sequence == reader.sequence
+                assert written_position == position
+                assert writer == segment["request"] or is_inherited
+
+
+@for_all_workloads
+def test_the_oldest_request_progresses_and_all_finish(run, workload):
+    steps, launches = run(workload)
+    next_position = {}
+    for step in steps:
+        oldest = step["open"][0]
+        segments = {segment["request"]: segment for segment in step["segments"]}
+        assert oldest in segments
+        segment = segments[oldest]
+        # Once a request is the oldest, it is never preempted.
+        assert segment["position"] == next_position.get(oldest, segment["position"])
+        next_position[oldest] = segment["position"] + segment["tokens"]
+    for request, length in zip(workload.requests, launches[-1]["lengths"], strict=True):
+        assert length == request.limit or request.cancellation != NEVER
+
+
+@for_all_workloads
+def test_a_step_fits_its_limits_and_its_graph(run, workload):
+    steps, _ = run(workload)
+    for step in steps:
+        # Admission is first come, first served.
+        assert {segment["request"] for segment in step["segments"]} <= set(step["open"][: workload.max_batch])
+        tokens = 0
+        for segment in step["segments"]:
+            assert segment["row"] == tokens
+            tokens += segment["tokens"]
+        assert tokens <= min(workload.step_tokens, step["graph_tokens"])
+        # A decode graph takes one token of each request.
+        assert tokens == len(step["segments"]) or step["graph_tokens"] > _runtime.MAX_ROWS
