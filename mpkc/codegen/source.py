@@ -2,8 +2,12 @@
 
 import re
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from functools import cache
 from pathlib import Path
+from typing import cast
 
 import jinja2
 
@@ -13,8 +17,8 @@ from mpkc.ir.conditions import as_cpp, as_text
 from mpkc.ir.formula import Call, Formula, Product, tensors_of, vectors_of, walk
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.graph import Graph
-from mpkc.ir.operator import FormulaOperator, Operator
-from mpkc.ir.plan import Plan
+from mpkc.ir.operator import FormulaOperator, Operator, Settings
+from mpkc.ir.plan import Kernels
 from mpkc.ops.generated import ExpressionOperator
 from mpkc.support.files import ASSETS
 
@@ -23,10 +27,11 @@ EMPTY_VARIANT = 0
 
 @dataclass(frozen=True)
 class Variant:
-    template: str
+    kernel: str
     header: str
+    operands: tuple[tuple[str, int], ...]  # name, index
     settings: tuple[tuple[str, str, str], ...]  # type, name, value
-    formula: tuple[str, ...]  # statements
+    epilogue: tuple[str, ...]  # statements
     members: tuple[str, ...]  # lines
     example: str = field(compare=False)
 
@@ -34,25 +39,42 @@ class Variant:
 class Variants:
     """Numbers the distinct instantiations, after the empty task."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.dtype = plan.dtype
+    def __init__(self, kernels: Kernels) -> None:
+        self.dtype = kernels.dtype
         self.numbers: dict[Variant, int] = {}
         self.of_operator = [
-            [self._number(op, *extent) for op, extent in zip(own.graph.operators, extents, strict=True)]
-            for own in plan.buckets
-            for extents in [own.graph.extents(own.tgraph.rows, plan.target.workers)]
+            [self._number(op, *extent) for op, extent in zip(step.graph.operators, extents, strict=True)]
+            for step in kernels.steps
+            for extents in [step.graph.extents(step.config.rows, kernels.target.workers)]
         ]
 
     def _number(self, operator: Operator, rows: int, workers: int) -> int:
-        settings = tuple(
-            (type(value).__name__, name, literal(value)) for name, value in operator.settings(rows, workers).items()
-        )
-        formula = _statements(operator.formula) if isinstance(operator, FormulaOperator) else ()
+        operands = tuple((_constant_name(name), index) for name, index in operator.operand_indices().items())
+        settings = tuple(_constants(operator.settings(rows, workers)))
+        epilogue = _statements(operator.formula) if isinstance(operator, FormulaOperator) else ()
         # A model's names stay plain text inside a comment.
         example = "".join(c if c.isascii() and (c.isalnum() or c in " ._'()/") else "_" for c in operator.name[:90])
-        own = members(operator, self.dtype) if isinstance(operator, ExpressionOperator) else ()
-        variant = Variant(type(operator).__name__, operator.header, settings, formula, own, example)
+        lines = members(operator, self.dtype) if isinstance(operator, ExpressionOperator) else ()
+        variant = Variant(operator.kernel, operator.header, operands, settings, epilogue, lines, example)
         return self.numbers.setdefault(variant, len(self.numbers) + 1)
+
+
+@cache
+def _constant_name(name: str) -> str:
+    return "k" + name.title().replace("_", "")
+
+
+def _constants(settings: Settings) -> Iterator[tuple[str, str, str]]:
+    """The C++ type, name and value of each setting. The type is the declared one, whatever the value's is."""
+    for setting in fields(settings):
+        name, value = _constant_name(setting.name), getattr(settings, setting.name)
+        if isinstance(value, Settings):
+            yield from _constants(value)
+        elif isinstance(value, Enum):
+            yield type(value).__name__, name, f"{type(value).__name__}::{_constant_name(value.name)}"
+        else:
+            declared = cast(type[float], setting.type)
+            yield declared.__name__, name, literal(declared(value))
 
 
 def _statements(formula: Formula) -> tuple[str, ...]:
@@ -83,7 +105,7 @@ def render(template: str, **context: object) -> str:
     return environment.get_template(f"{template}.j2").render(context)
 
 
-def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> None:
+def write_source(folder: Path, kernels: Kernels, variants: Variants, command: str) -> None:
     """Everything that the library is built from, but its build id."""
     runtime = ASSETS / "runtime_cpp"
     for part in ("abi", "device", "emulator", "src"):
@@ -94,17 +116,17 @@ def write_source(folder: Path, plan: Plan, variants: Variants, command: str) -> 
         "model.cu",
         variants=variants.numbers,
         headers=headers,
-        dtype=plan.dtype,
+        dtype=kernels.dtype,
         command=command,
-        design=plan.target.design,
-        ring_pages=plan.choices.ring_pages,
-        is_decoder=plan.graph.is_decoder,
-        is_split=plan.graph.ranks > 1,
-        has_jit=any(bucket.tgraph.jit for bucket in plan.buckets),
+        design=kernels.target.design,
+        ring_pages=kernels.choices.ring_pages,
+        is_decoder=kernels.graph.is_decoder,
+        is_split=kernels.graph.ranks > 1,
+        has_jit=kernels.has_jit,
     )
     (folder / "src/model.cu").write_text(model)
     (folder / "src/runtime.cu").write_text(
-        render("runtime.cu", has_nvshmem=needs_nvshmem(plan.target.arch, plan.graph.ranks))
+        render("runtime.cu", has_nvshmem=needs_nvshmem(kernels.target.arch, kernels.graph.ranks))
     )
 
 

@@ -79,8 +79,8 @@ def _nvcc_host_compiler() -> str:
     return os.path.join(compiler, "gcc") if os.path.isdir(compiler) else compiler
 
 
-def build_library(folder: Path, arch: str, library: str, ranks: int = 1) -> int:
-    """Returns how many sources were not in the cache."""
+def build_library(folder: Path, arch: str, library: str | None, ranks: int = 1) -> int:
+    """Returns how many sources were not in the cache. Without a library, it only fills the cache, ahead of a build."""
     compiler = find_compiler(arch)
     headers, libraries = _nvshmem_flags(find_nvshmem()) if needs_nvshmem(arch, ranks) else ([], [])
     host_compilers = [] if is_emulated(arch) else [_nvcc_host_compiler()]
@@ -89,9 +89,9 @@ def build_library(folder: Path, arch: str, library: str, ranks: int = 1) -> int:
         folder=str(folder),
         compile=[*compiler, *_compile_flags(arch), *headers],
         link=[*compiler, *_link_flags(arch), *libraries],
-        sources=SOURCES,
+        sources=SOURCES if library else SOURCES[:-1],  # The build id is known last.
         include_folders=INCLUDE_FOLDERS,
-        output=library,
+        output=library or "",
         cache=str(cache_folder()),
         compilers=[compiler[0], *host_compilers],
         environment=[f"{name}={os.environ.get(name, '')}" for name in variables],

@@ -183,7 +183,7 @@ int build(const BuildJob& job) {
   }
   evict(cache);
   for (std::future<void>& compilation : running) compilation.get();
-  produce(folder / job.output, job.link, folder, objects);
+  if (!job.output.empty()) produce(folder / job.output, job.link, folder, objects);
   return running.size();
 }
 

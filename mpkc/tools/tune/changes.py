@@ -8,15 +8,18 @@ from mpkc.ir.choices import Choices, Weights
 from mpkc.ir.graph import Graph
 from mpkc.ops.linear import Linear
 from mpkc.passes.graph.pack_weights import candidates
+from mpkc.target import Architecture
 
 MAX_SHAPES = 5  # Only the linear shapes with the most bytes are tuned.
 
 
-def changes(graph: Graph, start: Choices, dtype: str, rows: int, max_workers: int | None) -> Iterator[tuple[str, Any]]:
+def changes(
+    graph: Graph, gpu: Architecture, start: Choices, dtype: str, rows: int, max_workers: int | None
+) -> Iterator[tuple[str, Any]]:
     assert start.workers
     max_workers = max_workers or start.workers
     kinds = get_args(Weights) if dtype == "bf16" else ()
-    weights = {frozenset(candidates(graph, kind)): kind for kind in (*kinds, start.weights)}
+    weights = {frozenset(candidates(graph, kind, gpu)): kind for kind in (*kinds, start.weights)}
     others: dict[str, list[Any]] = {
         "workers": sorted({max_workers, max(min(start.workers, max_workers) * 15 // 16, 1)}),
         "weights": list(weights.values()),
@@ -33,7 +36,7 @@ def changes(graph: Graph, start: Choices, dtype: str, rows: int, max_workers: in
             sizes[operator.shape] += operator.streamed.size_in_bytes
     for shape, _ in sizes.most_common(MAX_SHAPES):
         linear = linears[shape]
-        groups, tiles = int(linear.settings(rows, start.workers)["Groups"]), len(linear.tiles(rows, start.workers))
+        groups, tiles = linear.pass_settings(rows, start.workers).gemm.groups, len(linear.tiles(rows, start.workers))
         if groups > 1:
             yield "pass_groups", {shape: groups // 2}
         if tiles > linear.segments and not linear.argmax:

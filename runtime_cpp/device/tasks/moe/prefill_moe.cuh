@@ -1,24 +1,23 @@
-// A mixture of experts for a wide step. A batch is up to a panel of the rows that chose one expert, and a unit of work
-// is one pass over a batch. The compute warps gather its rows while the loader streams its weights.
+// A mixture of experts (MoE) for a prefill step. A batch is up to a panel of the rows that chose one expert, and a unit
+// of work is one pass over a batch. The compute warps gather its rows while the loader streams its weights.
 //
-// Weights and slots are those of experts.cuh, and the router's result is that of a Route.
+// Weights and slots are those of decode_moe.cuh, and the router's result is that of a Route.
 #pragma once
 
-#include "device/tasks/gemm/wide_pass.cuh"
-#include "device/tasks/moe/expert_shares.cuh"
+#include "device/tasks/gemm/prefill_pass.cuh"
+#include "device/tasks/moe/batches.cuh"
 
 namespace mpkc {
 
-// What both operators do. An expert has kOutputs of them, and the input is kInputWidth wide.
-// Op: as for WidePass, with kExperts, kChosen, kSlotWidth, kTasks, kStatic.
+// Both operators work in these passes. An expert has kOutputs outputs, and the input is kInputWidth wide.
 template <class Op, int kOutputs, int kInputWidth, bool kReadsSlots>
 class ExpertPasses {
  public:
-  using Pass = WidePass<Op>;
+  using Pass = PrefillPass<Op>;
   static constexpr int kPassOutputs = Pass::kGroups * kGroupRows / Op::kProducts,
                        kPasses = ceil_div(kOutputs, kPassOutputs);
 
-  // A row of a batch.
+  // A member is a token of a batch.
   struct Member {
     uint16_t row, slot;
     float weight;
@@ -32,7 +31,7 @@ class ExpertPasses {
   static MPKC_DEVICE Members& members(Compute& self) { return *reinterpret_cast<Members*>(self.shared.block_scratch); }
 
   static MPKC_DEVICE const float* route_of(const Task& task, int row) {
-    return operand<float>(task, kRouterOperand) + row * row_stride(2 * Op::kChosen);
+    return operand<float>(task, Op::kRouterLogits) + row * row_stride(2 * Op::kChosen);
   }
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader, const Routing& routing) {
@@ -41,7 +40,8 @@ class ExpertPasses {
       MPKC_NO_UNROLL
       for (int group = first * Pass::kGroups; group < end * Pass::kGroups; group += Pass::kGroups) {
         const uint64_t offset = uint64_t(batch.expert * kExpertGroups + group) * Pass::kGroupBytes;
-        if (!Pass::load(loader, operand<uint8_t>(task, 0) + offset, kExpertGroups - group, [] { return true; }))
+        if (!Pass::load(loader, operand<uint8_t>(task, Op::kWeights) + offset, kExpertGroups - group,
+                        [] { return true; }))
           return false;
       }
       return true;
@@ -71,32 +71,37 @@ class ExpertPasses {
   }
 
  private:
-  // In the order of the step's rows. Returns their number.
+  // Lists a batch's members in the order of the step's tokens, and returns their number.
   static MPKC_DEVICE int find_members(const Task& task, Compute& self, Routing::Batch batch) {
-    Members& own = members(self);
+    Members& list = members(self);
     int found = -batch.rows;
     self.locate();
     MPKC_NO_UNROLL
     for (int first = 0; first < self.rows() && found < kPanelRows; first += kComputeThreads) {
       const int row = first + self.thread;
-      const float* route = route_of(task, least(row, self.rows() - 1));
+      const float* route = route_of(task, min(row, self.rows() - 1));
       Member member = {uint16_t(row), Op::kChosen, 0};
       MPKC_UNROLL
       for (int slot = 0; slot < Op::kChosen; ++slot) {
         const float expert = ptx::in_global(route)[slot], weight = ptx::in_global(route)[Op::kChosen + slot];
-        if (expert == batch.expert && row < self.rows()) member.slot = slot, member.weight = weight;
+        if (expert == batch.expert && row < self.rows()) {
+          member.slot = slot;
+          member.weight = weight;
+        }
       }
       const uint32_t votes = ptx::ballot(member.slot < Op::kChosen);
-      if (self.lane == 0) own.counts[self.warp] = ptx::count_bits(votes);
+      if (self.lane == 0) list.counts[self.warp] = ptx::count_bits(votes);
       self.sync();
       int place = found + ptx::count_bits(votes & ((1u << self.lane) - 1));
       MPKC_UNROLL
-      for (int warp = 0; warp < kComputeWarps; ++warp)
-        place += warp < self.warp ? own.counts[warp] : 0, found += own.counts[warp];
-      if (member.slot < Op::kChosen && place >= 0 && place < kPanelRows) own.of[place] = member;
+      for (int warp = 0; warp < kComputeWarps; ++warp) {
+        place += warp < self.warp ? list.counts[warp] : 0;
+        found += list.counts[warp];
+      }
+      if (member.slot < Op::kChosen && place >= 0 && place < kPanelRows) list.of[place] = member;
       self.sync();
     }
-    return least(found, +kPanelRows);
+    return min(found, +kPanelRows);
   }
 
   // A round's panels pass through registers into the warps' scratch. Where there are registers for it, they are
@@ -111,20 +116,20 @@ class ExpertPasses {
       uint16_t* const panels = self.scratch<uint16_t>(0);
       if (round) self.sync();
       for_each_piece(self, round, [&](int i, int row, int column) {
-        store_piece(panels + wide_offset(row, column % kUnitColumns, kUnitColumns),
+        store_piece(panels + panel_offset(row, column % kUnitColumns, kUnitColumns),
                     kFetchesAhead ? pieces_[i] : load(self, row, column));
       });
-      ptx::fence_proxy_async_shared();  // wgmma reads as bulk copies do
+      ptx::fence_proxy_async_shared();  // wgmma reads as TMA bulk copies do
       if constexpr (kFetchesAhead) fetch(self, round + 1);
       self.sync();
-      return {self.scratch<uint8_t>(0), self.scratch<uint8_t>(0) + kPageBytes};
+      return {self.scratch<uint8_t>(0), self.scratch<uint8_t>(0) + kStageBytes};
     }
     MPKC_DEVICE void release(Compute&, int) const {}
     // The sums pass through the same scratch.
     MPKC_DEVICE void close(Compute& self) const { self.sync(); }
 
    private:
-    static constexpr bool kFetchesAhead = !kSparesRegisters;
+    static constexpr bool kFetchesAhead = !ArchTraits::kSparesRegisters;
     static constexpr int kRowThreads = kUnitColumns / 8, kPieces = kPanelRows * kRowThreads / kComputeThreads;
     static_assert(2 * kPanelRows * kPanelColumns * 2 <= sizeof(Shared::warp_scratch));
 
@@ -134,13 +139,13 @@ class ExpertPasses {
       MPKC_UNROLL
       for (int i = 0; i < kPieces; ++i) {
         const int row = (i * kComputeThreads + self.thread) / kRowThreads;
-        if (row < rows_ && column < Op::kDepth) visit(i, row, column);
+        if (row < rows_ && column < Op::kK) visit(i, row, column);
       }
     }
     MPKC_DEVICE Words4 load(Compute& self, int row, int column) const {
       const Member& member = members(self).of[row];
       const int start = kReadsSlots ? member.slot * Op::kSlotWidth : 0;
-      return load_piece(operand(task_, 1) + wide_offset(member.row, start + column, kInputWidth));
+      return load_piece(operand(task_, Op::kInput) + panel_offset(member.row, start + column, kInputWidth));
     }
     MPKC_DEVICE void fetch(Compute& self, int round) {
       for_each_piece(self, round, [&](int i, int row, int column) { pieces_[i] = load(self, row, column); });
@@ -152,11 +157,10 @@ class ExpertPasses {
   };
 };
 
-// Op: as for ExpertPasses, with kWidth, kTensors, kVectors, formula(). Operands: as for ExpertUp.
 template <class Op>
-struct WideExpertUp {
-  using Passes = ExpertPasses<Op, Op::kSlotWidth, Op::kDepth, false>;
-  using Operands = FormulaPieces<Op, 4>;
+struct PrefillMoeUp {
+  using Passes = ExpertPasses<Op, Op::kSlotWidth, Op::kK, false>;
+  using Operands = EpiloguePieces<Op>;
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) {
     if (const Routing* routing = loader.await_routing(nullptr, 0)) Passes::load(task, loader, *routing);
@@ -168,9 +172,10 @@ struct WideExpertUp {
     list_batches(task, self);
     const auto finish = [&](typename Passes::Member member, int column, const float* products,
                             const Operands& operands) {
-      store_piece(operand(task, 2) + wide_offset(member.row, member.slot * Op::kSlotWidth + column, Op::kWidth),
-                  narrow_piece<typename Op::Type>(
-                      [&](int i) { return operands.apply(i, products + i * Op::kProducts) * member.weight; }));
+      store_piece(
+          operand(task, Op::kOutput) + panel_offset(member.row, member.slot * Op::kSlotWidth + column, Op::kWidth),
+          narrow_piece<typename Op::Type>(
+              [&](int i) { return operands.apply(i, products + i * Op::kProducts) * member.weight; }));
     };
     Passes::run(task, self, [&](int column) { return Operands::of(task, 0, column); }, finish, [](int, int) {});
   }
@@ -194,10 +199,10 @@ struct WideExpertUp {
       uint32_t count = 0;
       MPKC_NO_UNROLL
       for (int expert = self.lane; expert < round_up(Op::kExperts, 32); expert += 32) {
-        const uint32_t own = expert < Op::kExperts ? ceil_div(counts[expert], kPanelRows) : 0;
-        const uint32_t end = count + running_sum(own, self.lane);
-        for (uint32_t i = 0; i < own; ++i)
-          self.shared.routing.batches[end - own + i] = {uint16_t(expert), uint16_t(i * kPanelRows)};
+        const uint32_t batches = expert < Op::kExperts ? ceil_div(counts[expert], kPanelRows) : 0;
+        const uint32_t end = count + running_sum(batches, self.lane);
+        for (uint32_t i = 0; i < batches; ++i)
+          self.shared.routing.batches[end - batches + i] = {uint16_t(expert), uint16_t(i * kPanelRows)};
         count = ptx::shuffle(end, 31);
       }
       publish_batches(task, self, count);
@@ -207,10 +212,9 @@ struct WideExpertUp {
 };
 
 // A pass stores its rows' terms. The last pass to give a row one adds them all, in the order of their slots.
-// Op: as for WideExpertUp, with kHasBias.
-// Operands: as for ExpertDown, and at the end the terms [row][slot][column] and their counts [row][pass].
+// The terms are [token][slot][column], and their counts are [token][pass].
 template <class Op>
-struct WideExpertDown {
+struct PrefillMoeDown {
   using T = typename Op::Type;
   static constexpr int kPaddedWidth = round_up(Op::kWidth, kGroupRows);
   using Passes = ExpertPasses<Op, kPaddedWidth, Op::kChosen * Op::kSlotWidth, true>;
@@ -219,7 +223,9 @@ struct WideExpertDown {
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     self.await_inputs();
-    const auto prepare = [&](int column) { return Op::kHasBias ? load_piece(operand(task, 3) + column) : Words4{}; };
+    const auto prepare = [&](int column) {
+      return Op::kHasBias ? load_piece(operand(task, Op::kBias) + column) : Words4{};
+    };
     const auto finish = [&](typename Passes::Member member, int column, const float* products, Words4 bias) {
       store_piece(term(task, member.row, member.slot, column), narrow_piece<T>([&](int i) {
                     return products[i] + (Op::kHasBias ? member.weight * value_at<T>(bias, i) : 0);
@@ -230,7 +236,7 @@ struct WideExpertDown {
 
  private:
   static MPKC_DEVICE uint16_t* term(const Task& task, int row, int slot, int column) {
-    return operand(task, kRouterOperand + 1) + int64_t(row * Op::kChosen + slot) * kPaddedWidth + column;
+    return operand(task, Op::kTerms) + int64_t(row * Op::kChosen + slot) * kPaddedWidth + column;
   }
 
   static MPKC_DEVICE void add_up(const Task& task, Compute& self, int rows, int pass) {
@@ -238,7 +244,7 @@ struct WideExpertDown {
     self.locate();
     if (self.thread < rows) {
       uint32_t* const count =
-          operand<uint32_t>(task, kRouterOperand + 2) + members.of[self.thread].row * Passes::kPasses + pass;
+          operand<uint32_t>(task, Op::kCounts) + members.of[self.thread].row * Passes::kPasses + pass;
       members.is_last[self.thread] = ptx::increment_acquire_release(count) == Op::kChosen;
       if (members.is_last[self.thread]) ptx::store_relaxed(count, 0);
     }
@@ -248,14 +254,14 @@ struct WideExpertDown {
     for (int item = self.thread; item < rows * kRowPieces; item += kComputeThreads) {
       const int row = members.of[item / kRowPieces].row, column = (pass * kRowPieces + item % kRowPieces) * 8;
       if (!members.is_last[item / kRowPieces] || column >= Op::kWidth) continue;
-      const auto operands = FormulaPieces<Op, 4>::of(task, row, column);
+      const auto operands = EpiloguePieces<Op>::of(task, row, column);
       Words4 terms[Op::kChosen];
       MPKC_UNROLL
       for (int slot = 0; slot < Op::kChosen; ++slot) terms[slot] = load_piece(term(task, row, slot, column));
       float sums[8] = {};
       MPKC_UNROLL
       for (int i = 0; i < Op::kChosen * 8; ++i) sums[i % 8] += value_at<T>(terms[i / 8], i % 8);
-      store_piece(operand(task, 2) + wide_offset(row, column, Op::kWidth),
+      store_piece(operand(task, Op::kOutput) + panel_offset(row, column, Op::kWidth),
                   narrow_piece<T>([&](int i) { return operands.apply(i, sums + i); }));
     }
     self.sync();
