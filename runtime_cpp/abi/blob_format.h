@@ -11,9 +11,7 @@ namespace mpkc::format {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 constexpr char kMagic[] = "MPKCGRPH";
-// Each version keeps the records of the one before, and allows more values in them. Version 3 adds the shapes, and
-// version 4 the two sections after them.
-constexpr uint32_t kVersion = 4, kOldestVersion = 1;
+constexpr uint32_t kVersion = 4;
 constexpr int kMaxRowRank = 4, kMaxRank = 8;
 
 enum Section {
@@ -45,7 +43,7 @@ enum BufferKind : uint32_t {
   kPacked,
   kPolled
 };
-// Beside those of Element: the caller may choose.
+// These extend Element, for a port whose type the caller may choose.
 constexpr uint32_t kAnyFloat = 6, kAnyInt = 7;
 
 struct Header {
@@ -72,7 +70,7 @@ struct Port {
   uint32_t row_shape[kMaxRowRank];
 };
 
-// Of each port in each graph of a general program.
+// A general program has one for each port of each graph.
 struct Shape {
   uint32_t element, is_changed, rank;
   uint32_t sizes[kMaxRank];

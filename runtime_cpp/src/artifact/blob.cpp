@@ -52,22 +52,17 @@ class BlobReader {
       fail(MPKC_BAD_ARTIFACT, file_.path, " is not a graph.bin written by mpkc");
     }
     require(size >= sizeof header, "it is cut short");
-    if (header.version < format::kOldestVersion || header.version > format::kVersion) {
-      fail(MPKC_BAD_ARTIFACT, file_.path, " has format version ", header.version,
-           ", and this release reads up to version ", format::kVersion, "; upgrade mpkc or compile the model again");
+    if (header.version != format::kVersion) {
+      fail(MPKC_BAD_ARTIFACT, file_.path, " has format version ", header.version, ", and this release reads version ",
+           format::kVersion, header.version > format::kVersion ? "; upgrade mpkc or " : "; ",
+           "compile the model again");
     }
     require(header.bytes == size, size < header.bytes ? "it is cut short" : "it is longer than its header says");
     bytes_.resize(size);
     file_.read(bytes_.data(), 0, size);
     require(header.checksum == format::checksum(&bytes_[format::kChecksumStart], size - format::kChecksumStart),
             "its checksum doesn't match");
-    const uint32_t sections = header.version < 3   ? format::kShapes
-                              : header.version < 4 ? format::kSplit
-                                                   : format::kSections;
-    require(header.section_count == sections, "it has the wrong number of sections");
-    std::memcpy(header.counts, &bytes_[offsetof(format::Header, offsets) + 8 * sections], 8 * sections);
-    for (uint32_t later = sections; later < format::kSections; ++later)
-      header.offsets[later] = header.counts[later] = 0;
+    require(header.section_count == format::kSections, "it has the wrong number of sections");
   }
 
   template <class Record>
@@ -146,7 +141,8 @@ class BlobReader {
               "a piece lies outside its buffer");
     }
     for (const format::Operator& op : blob_.operators) {
-      require_text(op.name), require_text(op.kind);
+      require_text(op.name);
+      require_text(op.kind);
       for (uint32_t buffer : op.operands) {
         require(buffer == kNone || buffer < blob_.buffers.size(), "an operand names no buffer");
       }
@@ -157,20 +153,22 @@ class BlobReader {
     uint64_t tasks = 0, events = 0;
     uint32_t rows = 0;
     for (const format::Graph& graph : blob_.graphs) {
-      const bool wide = blob_.model.is_decoder && rows && graph.rows == std::max<uint32_t>(kPanelRows, 2 * rows);
+      const bool is_prefill = blob_.model.is_decoder && rows && graph.rows == std::max<uint32_t>(kPanelRows, 2 * rows);
       require(blob_.is_general() ? graph.rows - 1 < kMaxWideRows
-                                 : graph.rows > rows && graph.rows <= (wide ? kMaxWideRows : kMaxRows),
+                                 : graph.rows > rows && graph.rows <= (is_prefill ? kMaxWideRows : kMaxRows),
               "a graph's row count is out of range");
       require(graph.event_count && tasks + graph.task_count <= blob_.tasks.size() &&
                   events + graph.event_count <= blob_.events.size(),
               "a graph lies outside the tasks or events");
       check_graph(graph, blob_.tasks.data() + tasks, blob_.events.data() + events);
-      tasks += graph.task_count, events += graph.event_count, rows = graph.rows;
+      tasks += graph.task_count;
+      events += graph.event_count;
+      rows = graph.rows;
     }
     require(rows && blob_.graphs.size() <= kMaxGraphs && tasks == blob_.tasks.size() && tasks < kMaxTasks &&
                 events == blob_.events.size(),
             "the number of graphs or tasks is out of range");
-    require(!blob_.model.is_decoder || blob_.header.version < 2 || rows >= kPanelRows, "a decoder has no wide graph");
+    require(!blob_.model.is_decoder || rows >= kPanelRows, "a decoder has no prefill graph");
   }
 
   void check_graph(const format::Graph& graph, const format::Task* tasks, const format::Event* events) const {
@@ -226,7 +224,10 @@ uint64_t Blob::layout_checksum() const {
     const uint32_t* first = reinterpret_cast<const uint32_t*>(records.data());
     words.insert(words.end(), first, first + records.size() * sizeof records[0] / 4);
   };
-  add(ports), add(shapes), add(buffers), add(operators);
+  add(ports);
+  add(shapes);
+  add(buffers);
+  add(operators);
   for (const format::Graph& graph : graphs) words.insert(words.end(), {graph.rows, graph.task_count});
   for (const format::Task& task : tasks)
     words.insert(words.end(), {task.operator_index, task.tile, task.row, task.rows, task.column, task.columns});
