@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -91,8 +92,9 @@ class Weight:
     @staticmethod
     def derive(role: str, values: Array) -> "Weight":
         stored = np.ascontiguousarray(values, np.float32)
-        digest = hashlib.sha256(repr(stored.shape).encode() + stored.tobytes()).hexdigest()[:12]
-        return Weight(f"{role}.{digest}", stored.shape, "float32", lambda: stored, derived=True)
+        digest = hashlib.sha256(repr(stored.shape).encode())
+        digest.update(stored.reshape(-1).data)
+        return Weight(f"{role}.{digest.hexdigest()[:12]}", stored.shape, "float32", lambda: stored, derived=True)
 
     @property
     def element(self) -> str:
@@ -109,6 +111,32 @@ class Weight:
                 f"the graph computes on the values of '{self.name}'; compile with real weights, not --random-weights"
             )
         return self.source()
+
+    def read_rows(self, rows: Array | range, read: "Callable[[Weight], Array]") -> Array:
+        """Returns rows of `matrix_shape`. `read` is called only for the stored tensors that hold them."""
+        if not isinstance(self.source, Stack):
+            matrix = read(self).reshape(self.matrix_shape)
+            return matrix[rows.start : rows.stop] if isinstance(rows, range) else np.asarray(matrix[rows])
+        parts = self.source.parts
+        numbers, rows_in_part = np.divmod(rows, parts[0].matrix_shape[0])
+        blocks = [parts[number].read_rows(rows_in_part[numbers == number], read) for number in np.unique(numbers)]
+        ranks = np.argsort(np.argsort(numbers, kind="stable"))
+        return np.asarray(np.concatenate(blocks)[ranks])
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The source of a weight that is stored as equal parts, one after another, as the experts of an MoE layer are."""
+
+    parts: tuple[Weight, ...]
+    shape: tuple[int, ...]
+
+    def __call__(self) -> Array:
+        first = self.parts[0].read()
+        stacked = np.empty((len(self.parts), *first.shape), first.dtype)
+        for number, part in enumerate(self.parts):
+            stacked[number] = part.read() if number else first
+        return stacked.reshape(self.shape)
 
 
 class Slice(NamedTuple):
@@ -169,14 +197,15 @@ class Constant:
         for piece in self.pieces:
             first, end = max(start, piece.destination), min(start + count, piece.destination + piece.count)
             if first < end:
-                own_start, target = piece.start + first - piece.destination, destination + (first - start) * step
-                yield replace(piece, start=own_start, count=end - first, destination=target, step=step)
+                source_row = piece.start + first - piece.destination
+                target = destination + (first - start) * step
+                yield replace(piece, start=source_row, count=end - first, destination=target, step=step)
 
     def select(self, rows: Sequence[int]) -> "Constant":
         starts = [i for i in range(len(rows)) if i == 0 or rows[i] != rows[i - 1] + 1]
         runs = pairwise([*starts, len(rows)])
         return replace(
-            self, rows=len(rows), pieces=tuple(own for i, end in runs for own in self.moved(rows[i], end - i, i))
+            self, rows=len(rows), pieces=tuple(piece for i, end in runs for piece in self.moved(rows[i], end - i, i))
         )
 
     @property
@@ -191,16 +220,21 @@ class Constant:
         """All its rows or some, as rank 0 has them."""
         rows = np.arange(self.rows) if rows is None else rows
         values = np.zeros((len(rows), self.columns))
+        # A read may be costly, as when it merges an adapter, and neighbouring pieces mostly share their tensor.
+        read = lru_cache(maxsize=2)(Weight.read)
         for piece in self.pieces:
             rank, column, columns = piece.slice or (0, 0, self.columns)
             places, rest = np.divmod(rows - piece.destination, piece.step)
             inside = (rest == 0) & (places >= 0) & (places < piece.count)
             if rank or not inside.any():
                 continue
-            stored = piece.weight.read().reshape(piece.weight.matrix_shape)
-            matrix, start = divmod(piece.start, stored.shape[1]) if piece.transposed else (0, piece.start)
-            stored = stored[matrix * columns : (matrix + 1) * columns].T if piece.transposed else stored
-            values[inside] = stored[start + places[inside], column : column + self.columns].astype(np.float64)
+            if piece.transposed:
+                matrix, start = divmod(piece.start, piece.weight.matrix_shape[1])
+                stored = piece.weight.read_rows(range(matrix * columns, (matrix + 1) * columns), read)
+                stored = stored.T[start + places[inside]]
+            else:
+                stored = piece.weight.read_rows(piece.start + places[inside], read)
+            values[inside] = stored[:, column : column + self.columns].astype(np.float64)
         return values[:, 0] if self.kind != "matrix" and self.columns == 1 else values
 
     def __str__(self) -> str:

@@ -3,12 +3,10 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, WeightRenaming
@@ -16,9 +14,8 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Weight
 from mpkc.errors import ModelFileError, UnsupportedError
 from mpkc.frontend.huggingface.checkpoint_files import weight_files
 from mpkc.frontend.torch.fx import dtype_of
-from mpkc.ir.values import Weight
+from mpkc.ir.values import Stack, Weight
 from mpkc.ir.weight_files import read_weights
-from mpkc.support.arrays import Array
 from mpkc.support.safetensors_io import ALL_DTYPES
 
 log = logging.getLogger("mpkc")
@@ -175,11 +172,4 @@ def _stacked(name: str, parts: int, weights: dict[tuple[int, int], Weight]) -> W
     if odd := next((part for part in weights.values() if (part.shape, part.dtype) != (first.shape, first.dtype)), None):
         raise ModelFileError(f"'{odd.name}' and '{first.name}' must have one shape and type")
     shape = (experts, parts * first.matrix_shape[0], first.matrix_shape[1])
-    return Weight(name, shape, first.dtype, partial(_join, [weights[place] for place in sorted(weights)], shape))
-
-
-def _join(weights: Sequence[Weight], shape: tuple[int, ...]) -> Array:
-    joined = np.empty((len(weights), *weights[0].shape), weights[0].read().dtype)
-    for place, weight in enumerate(weights):
-        joined[place] = weight.read()
-    return joined.reshape(shape)
+    return Weight(name, shape, first.dtype, Stack(tuple(weights[place] for place in sorted(weights)), shape))
