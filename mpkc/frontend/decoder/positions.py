@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -50,25 +51,36 @@ def learned_positions(
     return look_up(node.origin, output, (), POSITION), Sighting(rows[0][:, list(columns)] if columns else rows[0])
 
 
+@dataclass(eq=False)
+class _Table:
+    values: Array  # The rows of positions that no trace has reached are NaN.
+    has_conflict: bool = False  # Two traces have given one position different rows.
+
+    def write(self, start: int, rows: Array) -> None:
+        rows = rows[: len(self.values) - start]
+        known = self.values[start : start + len(rows)]
+        self.has_conflict |= bool(np.any(np.abs(known - rows) > 1e-5))
+        known[:] = rows
+
+    @cached_property
+    def constant(self) -> Constant:
+        return Constant.of("table", Weight.derive("rotary", self.values))
+
+
 class Survey:
     """Joins what the traces found, which must agree."""
 
     def __init__(self, context: int) -> None:
         self.context = context
         self.traced: list[Stretch] = []
-        self.parts: dict[Activation, list[Weight]] = defaultdict(list)
+        self.tables: dict[Activation, _Table] = {}
         self.reaches: dict[Activation, list[int]] = defaultdict(list)
         self.slopes: dict[Activation, Array] = {}
-        self.tables: dict[tuple[Weight, ...], Constant] = {}
 
     def add(self, traced: Stretch, sightings: Mapping[Activation, Sighting]) -> None:
         self.traced.append(traced)
-        distinct: dict[Weight, Weight] = {}
-        parts = {id(own): own for own in sightings.values()}
-        derived = {key: Weight.derive("rotary", own.table) for key, own in parts.items()}
+        self._add_rows(traced.past, sightings)
         for output, sighting in sightings.items():
-            part = derived[id(sighting)]
-            self.parts[output].append(distinct.setdefault(part, part))
             self.reaches[output].append(sighting.reach)
             if len(sighting.slopes) and not np.allclose(
                 self.slopes.setdefault(output, sighting.slopes), sighting.slopes, 1e-3, 1e-4
@@ -77,8 +89,25 @@ class Survey:
             # The further that a trace sees, the more digits it gives.
             self.slopes |= {output: sighting.slopes} if len(sighting.slopes) else {}
 
+    def _add_rows(self, start: int, sightings: Mapping[Activation, Sighting]) -> None:
+        """Operators share a table for as long as every trace gives them the same rows."""
+        arrays = {id(sighting.table): sighting.table for sighting in sightings.values()}
+        rows_of = {key: Weight.derive("rotary", array) for key, array in arrays.items()}
+        groups: dict[tuple[_Table | None, Weight], list[Activation]] = defaultdict(list)
+        for output, sighting in sightings.items():
+            groups[self.tables.get(output), rows_of[id(sighting.table)]].append(output)
+        tables: list[_Table] = []
+        for table, rows in groups:
+            if table is None:
+                tables.append(_Table(np.full((self.context, rows.shape[1]), np.nan, np.float32)))
+            else:
+                tables.append(_Table(table.values.copy(), table.has_conflict) if table in tables else table)
+        for table, ((_, rows), outputs) in zip(tables, groups.items(), strict=True):
+            table.write(start, rows.read())
+            self.tables |= dict.fromkeys(outputs, table)
+
     def complete(self, operator: Operator) -> Operator:
-        if isinstance(operator, Generated) and operator.output in self.parts and not operator.sources:
+        if isinstance(operator, Generated) and operator.output in self.tables and not operator.sources:
             return replace(operator, sources=(self._table(operator),))
         if not isinstance(operator, Attention):
             return operator
@@ -100,17 +129,10 @@ class Survey:
         return window
 
     def _table(self, operator: Operator) -> Constant:
-        parts = tuple(self.parts[operator.output])
-        if parts not in self.tables:
-            table = np.full((self.context, parts[0].shape[1]), np.nan, np.float32)
-            for traced, part in zip(self.traced, parts, strict=True):
-                rows = part.read()[: self.context - traced.past]
-                own = table[traced.past : traced.past + len(rows)]
-                if np.any(np.abs(own - rows) > 1e-5):
-                    raise UnsupportedError(
-                        f"{operator.name} is not supported here: the values of its positions change with the total "
-                        "length, as the angles of LongRoPE do; a --max-context below that threshold works"
-                    )
-                own[:] = rows
-            self.tables[parts] = Constant.of("table", Weight.derive("rotary", table))
-        return self.tables[parts]
+        table = self.tables[operator.output]
+        if table.has_conflict:
+            raise UnsupportedError(
+                f"{operator.name} is not supported here: the values of its positions change with the total "
+                "length, as the angles of LongRoPE do; a --max-context below that threshold works"
+            )
+        return table.constant

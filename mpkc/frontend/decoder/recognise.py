@@ -30,6 +30,7 @@ log = logging.getLogger("mpkc")
 
 DEFAULT_CONTEXT = 4096
 MOST_NEW_TOKENS, MOST_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
+MAX_PROVED_TOKENS = 8192  # A trace whose masks are proved rather than evaluated may have this many new tokens.
 ROLE_PROBE_LENGTH = 5
 
 
@@ -115,6 +116,12 @@ def _first_reading(
 
 def _decoder_tracer() -> Tracer:
     return Tracer(is_decoder=True)
+
+
+def _bounded_tracer() -> Tracer:
+    t = _decoder_tracer()
+    t.max_elements = MOST_MASK_ELEMENTS
+    return t
 
 
 def run_trace(
@@ -216,14 +223,14 @@ class _Tracing:
         end, new = past + new, self.signature.length or (new if self.has_cache else past + new)
         return Stretch(batch, max(end - new, 0) if self.has_cache else 0, new)
 
-    def _trace(self, stretch: Stretch, signature: Signature | None = None) -> _Trace:
+    def _trace(self, stretch: Stretch, signature: Signature | None = None, proves_masks: bool = False) -> _Trace:
         signature = signature or self.signature
-        t, inputs, outputs = run_trace(signature, stretch)
+        t, inputs, outputs = run_trace(signature, stretch, _bounded_tracer if proves_masks else _decoder_tracer)
         read, logits = t.read_positions(), logits_among(outputs, stretch)
         tokens = inputs[signature.program.inputs.index(signature.tokens)]
         _check_vocabulary(tokens, logits, self.is_wanted)
         _check_caches_are_free(signature, tokens, logits, outputs)
-        attention = AttentionFinder(t, stretch)
+        attention = AttentionFinder(t, stretch, proves_masks)
         starts_caches = self.is_merged and not stretch.past
         if starts_caches:
             attention.started_caches = {before_layout(node) for node in outputs if node is not logits}
@@ -265,9 +272,7 @@ class _Tracing:
         first = self.first
         if self.signature.length and first.is_movable and first.attention.capacity:
             return self._moved(stretch)
-        trace = first if stretch == first.stretch else self._trace(stretch)
-        self._like_first(trace.operators, first.operators)
-        return trace.sightings
+        return self._checked_sightings(first if stretch == first.stretch else self._trace(stretch))
 
     def _moved(self, stretch: Stretch) -> Mapping[Activation, Sighting]:
         """Every call has the same shapes, so the first trace serves, with other positions. Equal layers count once."""
@@ -306,15 +311,49 @@ class _Tracing:
         # Only a bias has values for each head.
         heads = max((len(own.slopes) for own in self.first.sightings.values() if np.any(own.slopes)), default=1)
         step = self.signature.length or max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // keys // heads), 1)
-        ends = [(max(start - 1, 0), min(start + step, context)) for start in range(0, context, step) if self.has_cache]
+        proved: list[Stretch] = []
+        if self.has_cache and not self.is_merged and not self.signature.length:
+            for stretch, sightings in self._proved_calls(context):
+                proved.append(stretch)
+                yield stretch, sightings
+        covered = proved[-1].past + proved[-1].new if proved else 0
+        starts = range(covered, context, step) if self.has_cache else ()
+        ends = [(max(start - 1, 0), min(start + step, context)) for start in starts]
         if self.is_merged:
             step, ends = context, [(0, context), *((past, past + 1) for past in (1, context // 2) if past < context)]
         stretches = [self.stretch(past, end - past) for past, end in [*ends, (context - 1, context)]]
         for stretch in dict.fromkeys(stretches):
             yield stretch, self.sightings(stretch)
+        stretches += proved
         for stretch in dict.fromkeys(self._other_lengths(context, min(step, context) if self.has_cache else context)):
             if stretch not in stretches:
                 yield stretch, self.sightings(stretch)
+
+    def _proved_calls(self, context: int) -> Iterator[tuple[Stretch, Mapping[Activation, Sighting]]]:
+        """Covers the context from its start with long calls, until one fails for any reason.
+
+        The short calls that take over evaluate every element of a mask, so only they decide what is refused.
+        """
+        start = 0
+        while start < context:
+            end = min(start + min(max(3 * start, MOST_NEW_TOKENS), MAX_PROVED_TOKENS), context)
+            stretch = self.stretch(max(start - 1, 0), end - max(start - 1, 0))
+            try:
+                sightings = self._checked_sightings(self._trace(stretch, proves_masks=True))
+            except UnsupportedError as error:
+                log.debug("evaluating the masks from position %d on, because %s", start, error)
+                return
+            yield stretch, sightings
+            start = end
+
+    def _checked_sightings(self, trace: _Trace) -> Mapping[Activation, Sighting]:
+        self._like_first(trace.operators, self.first.operators)
+        if trace is not self.first:
+            # A trace is a cycle of references, so its large arrays would otherwise wait for the garbage collector.
+            trace.attention.forget()
+            trace.finder.observers.clear()
+            trace.finder.t.known.clear()
+        return trace.sightings
 
     def _other_lengths(self, context: int, longest_prompt: int) -> Iterator[Stretch]:
         """The calls on both sides of each length at which the graph decides otherwise."""

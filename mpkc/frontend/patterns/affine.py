@@ -6,7 +6,7 @@ arrays that broadcast against each other, so that costs little at any size.
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -28,6 +28,10 @@ def same(a: Sequence[Array], b: Sequence[Array]) -> bool:
     return len(a) == len(b) and all(np.all(x == y) for x, y in zip(a, b, strict=True))
 
 
+def varies_along(at: Coordinates, axis: int) -> bool:
+    return any(values.ndim and values.shape[axis] > 1 for values in at)
+
+
 def reshaped(at: Coordinates, shape: Shape, other: Shape) -> Coordinates:
     """The same elements in another shape. Only the axes that split or merge are mixed."""
     result = [_ZERO] * len(other)
@@ -41,15 +45,20 @@ def reshaped(at: Coordinates, shape: Shape, other: Shape) -> Coordinates:
             else:
                 group.append(theirs.pop(0))
                 other_size *= other[group[-1]]
-        for axis in reversed(group):
+        for axis in reversed(group[1:]):
             flat, result[axis] = np.divmod(flat, other[axis])
+        is_in_range = not flat.size or (flat.min() >= 0 and flat.max() < other[group[0]])
+        result[group[0]] = flat if is_in_range else flat % other[group[0]]
     return tuple(map(compacted, result))
 
 
 def compacted(values: Array) -> Array:
     for axis in range(values.ndim):
-        first = values.take([0], axis)
-        values = first if values.shape[axis] > 1 and np.all(values == first) else values
+        if values.shape[axis] > 1:
+            first = values.take([0], axis)
+            # The last elements settle most cases without a pass over all of them.
+            if np.all(values.take([-1], axis) == first) and np.all(values == first):
+                values = first
     return values
 
 
@@ -99,8 +108,10 @@ class Sum:
 class Expander:
     """The layers of a model repeat one structure, so it is expanded once and they share the `Sum`."""
 
-    def __init__(self, t: Tracer) -> None:
+    def __init__(self, t: Tracer, read_constant: Callable[[Node, Coordinates], Array] | None = None) -> None:
+        """`read_constant` may give a constant at only some of the coordinates, and the factors then have its shape."""
         self.t = t
+        self._read_constant = read_constant or partial(value_at, t)
         self._known: dict[Hashable, Sum] = {}
         self.used: list[Sum] = []  # all that it has returned, until someone clears that
 
@@ -138,7 +149,7 @@ class Expander:
             return self._terms(value, own, sources)
 
         if not node.varies:
-            yield replace(term, factor=term.factor * value_at(self.t, node, term.at))
+            yield replace(term, factor=term.factor * self._read_constant(node, term.at))
         elif node in sources:
             yield replace(term, source=sources.index(node))
         elif node.op in LAYOUT_OPS:
@@ -152,12 +163,12 @@ class Expander:
                     yield from self._terms(part, replace(term, at=at, live=live), sources)
                 along = along - part.shape[axis]
         elif node.op == "where":
-            condition = value_at(self.t, node.inputs[0], term.at)
+            condition = self._read_constant(node.inputs[0], term.at)
             yield from of(node.inputs[1], live=condition)
             yield from of(node.inputs[2], live=~condition)
         elif node.op in ("mul", "div"):
             value, constant = sorted(node.inputs, key=lambda own: not own.varies)
-            factor = value_at(self.t, constant, term.at).astype(np.float64)
+            factor = self._read_constant(constant, term.at).astype(np.float64)
             yield from of(value, factor if node.op == "mul" else 1 / factor)
         else:
             for value, sign in zip(node.inputs, {"neg": [-1], "add": [1, 1], "sub": [1, -1]}[node.op], strict=True):

@@ -1,14 +1,20 @@
 """Evaluates the nodes that depend on no data: shape arithmetic, masks and rotary angles."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from mpkc.frontend.trace.node import NUMPY_TYPES, Depends, Node
+from mpkc.errors import UnsupportedError
+from mpkc.frontend.trace.node import NUMPY_TYPES, REDUCTION_OPS, Depends, Node
 from mpkc.ir.functions import FUNCTIONS, REDUCTIONS
 from mpkc.ir.values import Weight
 from mpkc.support.arrays import Array
+
+
+class TooLargeError(UnsupportedError):
+    """A constant would have more elements than its tracer allows."""
 
 
 class Constants:
@@ -18,6 +24,7 @@ class Constants:
         self.known: dict[Node, Array] = {}
         self.given: dict[Hashable, Array] = {}  # the value of each node of positions, by its name
         self.read_weights: set[Weight] = set()
+        self.max_elements: float = math.inf  # No constant may grow beyond this size as it is evaluated.
         self._positional: list[Node] = []
 
     def read_positions(self) -> set[str]:
@@ -64,6 +71,7 @@ class Constants:
             if any(value.kind == "float" for value in (node, *node.inputs)):
                 float_type = np.float64 if node.is_float64 else self.types["float"]
                 values = [value.astype(float_type, copy=False) for value in values]
+            self._require_small(node, np.broadcast(*values).size, values)
             return FUNCTIONS[node.op].numpy(*values)
         if node.op == "stored":
             self.read_weights.add(node.detail)
@@ -81,8 +89,15 @@ class Constants:
             return values[0]
         if node.is_float64:
             values = [value.astype(np.float64, copy=False) if value.dtype.kind == "f" else value for value in values]
+        # A reduction has a small result, and yet visits every element of its input.
+        visited = max(node.size, node.inputs[0].size) if node.op in REDUCTION_OPS else node.size
+        self._require_small(node, visited, values)
         pairs = zip(values, node.inputs, strict=True)
         return _evaluate_dense(node, *(np.broadcast_to(value, own.shape) for value, own in pairs))
+
+    def _require_small(self, node: Node, size: int, inputs: list[Array]) -> None:
+        if size > self.max_elements and all(size > value.size for value in inputs):
+            raise TooLargeError(f"{node.origin} makes a constant of {size:,} elements")
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mpkc.errors import UnsupportedError
 from mpkc.frontend.decoder.attention.heads import DIM, KEY, QUERY, HeadFinder, Heads, Stretch, Takes
+from mpkc.frontend.decoder.attention.mask_proof import KeyRuns, last_query_expander
 from mpkc.frontend.decoder.attention.masks import MASKED, Mask, classify
 from mpkc.frontend.patterns.affine import (
     Coordinates,
@@ -19,6 +20,7 @@ from mpkc.frontend.patterns.affine import (
     mesh,
     reshaped,
     same,
+    varies_along,
 )
 from mpkc.frontend.patterns.forms import without_guard
 from mpkc.frontend.trace.node import Node, before_layout, upstream
@@ -52,13 +54,12 @@ def _is_cache(node: Node) -> bool:
     return bool(holders) and before_layout(node.inputs[0]).op in holders
 
 
-def _varies_along(at: Coordinates, axis: int) -> bool:
-    return any(own.ndim and own.shape[axis] > 1 for own in at)
-
-
 class AttentionFinder:
-    def __init__(self, t: Tracer, stretch: Stretch) -> None:
+    def __init__(self, t: Tracer, stretch: Stretch, proves_masks: bool = False) -> None:
+        """If it `proves_masks`, it evaluates none of them whole, and refuses those that mask_proof.py doesn't cover."""
         self.t, self.stretch, self.expander = t, stretch, Expander(t)
+        self._last_query = last_query_expander(t) if proves_masks else None
+        self._tables: dict[tuple[int, int], tuple[Heads, Heads, tuple[Array, float]]] = {}
         self.heads = HeadFinder(self.expander, stretch)
         self.caches: dict[Node, int] = {}  # with how often each has been read
         # A merged decoder's branch for prompts outputs these keys and values, and joins them to no cache.
@@ -75,12 +76,17 @@ class AttentionFinder:
     def move(self, stretch: Stretch) -> None:
         """The tracer has been given that stretch's positions."""
         self.stretch = self.heads.stretch = stretch
-        self.expander.forget()
-        self.heads.forget()
-        self._masks.clear()
-        self._masked_scores.clear()
+        self.forget()
         for cache in self.caches:
             self._check_follows(cache)
+
+    def forget(self) -> None:
+        """Drops all that it has computed from the values of positions."""
+        self.expander.forget()
+        self.heads.forget()
+        self._tables.clear()
+        self._masks.clear()
+        self._masked_scores.clear()
 
     def visible_keys(self) -> list[Array]:
         """For each distinct mask, the keys that each query of the first head sees, at the tracer's positions."""
@@ -141,14 +147,14 @@ class AttentionFinder:
         softmax, at = follow_layout(weights, weights_at)
         softmax = without_guard(self.t, softmax)
         axis = softmax.detail
-        in_rows = same([at[axis]], [earlier]) and not _varies_along((*at[:axis], *at[axis + 1 :]), KEY)
+        in_rows = same([at[axis]], [earlier]) and not varies_along((*at[:axis], *at[axis + 1 :]), KEY)
         if in_rows and softmax.shape[axis] > length:
             raise softmax.refuse("it has more logits than there are keys, as with attention sinks")
-        if not in_rows or softmax.shape[axis] != length or _varies_along(at, DIM):
+        if not in_rows or softmax.shape[axis] != length or varies_along(at, DIM):
             raise softmax.refuse("it must be taken over the keys of one query")
-        scores, source, dot = self._scores(softmax.inputs[0], at)
+        scores, source, dot = self._scores(softmax.inputs[0], at, self._last_query)
         if scores not in self._masks:
-            self._masks[scores] = classify(softmax, scores, heads, stretch.past + token, earlier)
+            self._masks[scores] = self._mask(softmax, at, scores, heads, stretch.past + token, earlier)
             self._masked_scores.append((softmax.inputs[0], at))
             near = upstream(softmax.inputs, lambda own: own.varies and own is not source)
             self.masks.update(own for own in near if not own.varies)
@@ -173,6 +179,21 @@ class AttentionFinder:
         scale = float(np.float32(scale * key_factor * factor))
         return Found(query, key, value, dim, scale, cap, table, mask.reach, mask.slopes)
 
+    def _mask(self, softmax: Node, at: Coordinates, scores: Sum, heads: int, positions: Array, keys: Array) -> Mask:
+        if not self._last_query:
+            return classify(softmax, scores, heads, positions, keys)
+        mask = classify(softmax, scores, heads, positions[:, :, -1:], keys)
+        runs = KeyRuns(self.t, mask, positions, keys.size)
+        runs.check(softmax, self._scores(softmax.inputs[0], at, runs.expander)[0])
+        return mask
+
+    def _table(self, product: Node, query: Heads, key: Heads) -> tuple[Array, float]:
+        """Equal layers share the arrays of their rotation, and so the table. An entry keeps those arrays alive."""
+        identity = id(query.own), id(key.own)
+        if identity not in self._tables:
+            self._tables[identity] = query, key, _shared_table(product, query, key)
+        return self._tables[identity][2]
+
     def _queries_and_keys(
         self, product: Node, places: Sequence[tuple[Node, Coordinates]], heads: int, dim: int
     ) -> tuple[Heads, Heads, Array, float]:
@@ -182,18 +203,22 @@ class AttentionFinder:
             with suppress(UnsupportedError):
                 query, key = (self.heads.find(*own, heads, dim, takes) for own in places)
                 if (query.norm and query.norm.epsilon) == (key.norm and key.norm.epsilon):
-                    return query, key, *_shared_table(product, query, key)
+                    return query, key, *self._table(product, query, key)
         query, key = (self.heads.find(*own, heads, dim, "nothing") for own in places)
-        return query, key, *_shared_table(product, query, key)
+        return query, key, *self._table(product, query, key)
 
-    def _scores(self, node: Node, at: Coordinates) -> tuple[Sum, Node, Term]:
+    def _scores(self, node: Node, at: Coordinates, sampling: Expander | None = None) -> tuple[Sum, Node, Term]:
         """Their sum, and its one term that isn't a constant, with the source of that."""
         inner, inner_at = follow_layout(node, at)
         if inner.op == "maximum":  # some models keep masked scores finite
             value, floor = sorted(inner.inputs, key=lambda own: not own.varies)
             if (self.t.scalar(floor) or 0) <= 6 * MASKED and value.shape == inner.shape:
                 node, at = value, inner_at
-        scores, sources = self.expander.expand(node, at, lambda _: False)
+        if sampling:
+            # The parts of a join would be told apart at every query and key, so a join counts as a source.
+            scores, sources = sampling.expand(node, at, lambda value: value.op == "concat")
+        else:
+            scores, sources = self.expander.expand(node, at, lambda _: False)
         terms = [term for term in scores.terms if term.source is not None]
         if len(terms) != 1:
             raise node.refuse("attention scores must be scaled products of queries and keys, and a mask of positions")
@@ -204,7 +229,7 @@ class AttentionFinder:
         _, past, new = self.stretch
         total, sources = self.expander.expand(node, at, lambda value: _is_cache(value) or value in self.started_caches)
         if not any(map(_is_cache, sources)):
-            if length != new or past or _varies_along(at, QUERY):
+            if length != new or past or varies_along(at, QUERY):
                 raise node.refuse("keys and values must be their cache, joined with those of the new tokens")
             factor = 1.0
             if self.started_caches:
@@ -218,7 +243,7 @@ class AttentionFinder:
         plain = len(total.terms) == 1 and term.factor.size == 1 and term.live.all()
         axis = cache.detail if plain else 0
         others = (*term.at[:axis], *term.at[axis + 1 :])
-        if not plain or not same([term.at[axis]], [earlier]) or any(_varies_along(others, own) for own in (QUERY, KEY)):
+        if not plain or not same([term.at[axis]], [earlier]) or any(varies_along(others, own) for own in (QUERY, KEY)):
             raise cache.refuse("a cache must have an axis of positions, and be read as it is stored")
         self._check_follows(cache)
         self.caches[cache] = self.caches.get(cache, 0) + 1
