@@ -1,7 +1,9 @@
 """From a model's files to the Graph. Only this package and `backend` import onnx, torch or transformers."""
 
+import gc
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,6 +39,18 @@ class Imported:
         return self.graphs[0]
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A full collection visits every object of torch and transformers, and takes longer than a trace does."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, 5, 1000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_collections()
 def import_model(
     model: str,
     max_context: int | None,

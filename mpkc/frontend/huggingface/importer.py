@@ -3,6 +3,8 @@
 import logging
 import tempfile
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,14 @@ from mpkc.frontend.huggingface.checkpoint import as_loaded, bind, read_checkpoin
 from mpkc.frontend.huggingface.export_failures import explain_failure, refuse_state_layers
 from mpkc.frontend.huggingface.lora import merge_adapter
 from mpkc.frontend.huggingface.model_configs import CONFIG, context_in
+from mpkc.frontend.huggingface.repeated_layers import RepeatedLayers
 from mpkc.frontend.torch.fx import import_exported
 from mpkc.frontend.trace.program import Program
 from mpkc.support.files import read_json_object, read_text
 
 log = logging.getLogger("mpkc")
+
+_PREFIX = "model."  # This is where the exported step holds the model.
 
 
 def import_huggingface(folder: Path, adapter: AdapterConfig | None, random_weights: bool) -> tuple[Program, int | None]:
@@ -42,8 +47,7 @@ def import_huggingface(folder: Path, adapter: AdapterConfig | None, random_weigh
         exported = _export(model)
     except Exception as error:
         raise explain_failure(model, error) from error
-    prefix = "model."  # where the exported step holds the model
-    program = import_exported(exported, lambda name: weights.get(name.removeprefix(prefix)), prefix)
+    program = import_exported(exported, lambda name: weights.get(name.removeprefix(_PREFIX)), _PREFIX)
     # This comes last, because a model that isn't supported often has other names in its files too.
     if not random_weights:
         require_match(model, stored, base_weights, folder)
@@ -133,10 +137,22 @@ def _export(model: Any) -> Any:
             setattr(
                 module, name, torch.nn.Parameter(torch.zeros((), dtype=parameter.dtype).expand(parameter.shape), False)
             )
+    try:
+        layers = RepeatedLayers(model)
+        exported = _export_step(model, layers.skipping)
+        layers.restore(exported, _PREFIX)
+    except Exception as error:  # The model's code may raise anything at a stand-in, and the full export decides.
+        log.debug("exporting every layer, because %s", first_line(error))
+    else:
+        return exported
+    return _export_step(model, nullcontext)
+
+
+def _export_step(model: Any, around_call: Callable[[], AbstractContextManager[None]]) -> Any:
     # Sizes of 0 and 1 would be fixed.
     batch, new, old = 2, 3, 5
     # A config doesn't always say what the cache holds, so the model runs once without values.
-    with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+    with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), around_call():
         ids = torch.zeros(batch, old, dtype=torch.int64)
         shapes = [tensor.shape for tensor in _Step(model)(ids, torch.ones_like(ids), ids, [])[1:]]
     past = [torch.zeros(shape, dtype=model.dtype) for shape in shapes]
@@ -144,5 +160,5 @@ def _export(model: Any) -> Any:
     positions = torch.arange(old, old + new).repeat(batch, 1)
     free = torch.export.Dim.DYNAMIC
     sizes = [*[{0: free, 1: free}] * 3, [{0: free, 2: free}] * len(past)]
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), around_call():
         return torch.export.export(_Step(model), (ids, mask, positions, past), dynamic_shapes=tuple(sizes))
