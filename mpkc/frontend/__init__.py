@@ -2,9 +2,10 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from mpkc.errors import UnsupportedError
@@ -12,8 +13,9 @@ from mpkc.frontend.decoder.moe.recognise import RoutingError, with_experts
 from mpkc.frontend.decoder.recognise import FixedLengthError, NoLogitsError, recognise_decoder
 from mpkc.frontend.decoder.signature import Signature
 from mpkc.frontend.general.program import lower_general
+from mpkc.frontend.huggingface.graph_cache import cached_graph
 from mpkc.frontend.rows.recognise import recognise_plain
-from mpkc.frontend.sources import Source, open_source
+from mpkc.frontend.sources import HuggingFaceModel, ModelFiles, Source, find_model, open_found
 from mpkc.frontend.trace.folded_weights import noting_folds, pin_weights
 from mpkc.frontend.trace.program import Program
 from mpkc.frontend.trace.sizes import Dims, how_to_fix, require_exported_for, size_sets
@@ -26,10 +28,10 @@ AS_GENERAL = "Without its cache, the model may compile as a general program: giv
 
 @dataclass(frozen=True)
 class Imported:
-    program: Program
+    # This gives the program, and its signature if it is a decoder. For a cached graph, it imports the model again.
+    traced: Callable[[], tuple[Program, Signature | None]]
     sizes: list[dict[str, int]]  # each combination of those that the user gave
     graphs: tuple[Graph, ...]  # a general program has one for each set of sizes
-    signature: Signature | None = None  # of a decoder
     stop_tokens: tuple[int, ...] = ()
     tokenizer_files: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
@@ -37,6 +39,14 @@ class Imported:
     @property
     def graph(self) -> Graph:
         return self.graphs[0]
+
+    @property
+    def program(self) -> Program:
+        return self.traced()[0]
+
+    @property
+    def signature(self) -> Signature | None:
+        return self.traced()[1]
 
 
 @contextmanager
@@ -59,7 +69,30 @@ def import_model(
     random_weights: bool,
     dtype: str | None = None,
 ) -> Imported:
-    source = open_source(model, random_weights)
+    found = find_model(model, random_weights)
+
+    @cache
+    def in_full() -> Imported:
+        return _import_source(open_found(found, random_weights), max_context, dims, example_shapes, dtype)
+
+    if not isinstance(found, HuggingFaceModel) or found.adapter or dims or example_shapes:
+        return in_full()
+    # A Hugging Face model is a decoder, or is refused.
+    graph = cached_graph(found.folder, random_weights, (max_context, dtype), lambda: in_full().graph)
+    if in_full.cache_info().currsize:
+        return in_full()
+    files = ModelFiles((found.folder,))
+    stop_tokens = files.stop_tokens(graph.vocabulary)
+    return Imported(lambda: in_full().traced(), [{}], (graph,), stop_tokens, files.tokenizer_files)
+
+
+def _import_source(
+    source: Source,
+    max_context: int | None,
+    dims: Dims,
+    example_shapes: Mapping[str, tuple[int, ...]],
+    dtype: str | None,
+) -> Imported:
     program = source.program
     sets = size_sets(program, dims, example_shapes)
     missing, takes_tokens = how_to_fix(program, sets[0]), any(spec.kind != "float" for spec in program.inputs)
@@ -100,7 +133,7 @@ def _as_decoder(source: Source, sets: list[dict[str, int]], max_context: int | N
     decoder = recognise_decoder(with_experts(program), sets[0], max_context, source.max_context, dtype)
     graph, signature = pin_weights(decoder.graph, folded), replace(decoder.signature, program=source.program)
     stop_tokens = source.stop_tokens(graph.vocabulary)
-    return Imported(source.program, sets, (graph,), signature, stop_tokens, source.tokenizer_files)
+    return Imported(lambda: (source.program, signature), sets, (graph,), stop_tokens, source.tokenizer_files)
 
 
 def _as_rows(program: Program, sets: list[dict[str, int]], dtype: str | None, is_only_way: bool) -> Imported:
@@ -109,7 +142,7 @@ def _as_rows(program: Program, sets: list[dict[str, int]], dtype: str | None, is
     graphs = {recognise_plain(with_experts(noting), sizes, dtype, is_only_way) for sizes in sets}
     if len(graphs) > 1:
         raise UnsupportedError("what it does to a row depends on its sizes")
-    return Imported(program, sets, (pin_weights(graphs.pop(), folded),))
+    return Imported(lambda: (program, None), sets, (pin_weights(graphs.pop(), folded),))
 
 
 def _as_general(program: Program, sets: list[dict[str, int]], dtype: str | None) -> Imported:
@@ -118,4 +151,4 @@ def _as_general(program: Program, sets: list[dict[str, int]], dtype: str | None)
     graphs: list[Graph] = []
     for sizes in sets:
         graphs.append(lower_general(noting, sizes, graphs[0].dtype if graphs else dtype))
-    return Imported(program, sets, tuple(pin_weights(graph, folded) for graph in graphs))
+    return Imported(lambda: (program, None), sets, tuple(pin_weights(graph, folded) for graph in graphs))

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from mpkc import _runtime
 from mpkc.errors import InputError, ModelFileError, UnsupportedError
+from mpkc.frontend.huggingface.adapter_config import AdapterConfig
 from mpkc.frontend.huggingface.hub import HubName, locate
 from mpkc.frontend.huggingface.model_configs import configured_context, configured_stop_tokens
 from mpkc.frontend.huggingface.tokenizer_files import (
@@ -23,12 +25,10 @@ log = logging.getLogger("mpkc")
 
 
 @dataclass(frozen=True)
-class Source:
-    """A model's graph, and what the files around it say about the model."""
+class ModelFiles:
+    """What the files around a model's graph say about the model."""
 
-    program: Program
-    folders: tuple[Path, ...]  # where its configs and its tokenizer are looked for, the nearest first
-    max_context: int | None = None  # the context that the model was made for, if a config gives it
+    folders: tuple[Path, ...]  # Its configs and its tokenizer are looked for in these, the nearest first.
     is_onnx: bool = False
 
     @cached_property
@@ -48,12 +48,28 @@ class Source:
         return tuple(tokens)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Source(ModelFiles):
+    program: Program
+    max_context: int | None = None  # This is the context that the model was made for, if a config gives it.
+
+
+class HuggingFaceModel(NamedTuple):
+    folder: Path
+    adapter: AdapterConfig | None
+
+
 def open_source(model: str, random_weights: bool) -> Source:
+    return open_found(find_model(model, random_weights), random_weights)
+
+
+def find_model(model: str, random_weights: bool) -> Path | HuggingFaceModel:
+    """Returns the path of an exported file, or the local folders of a Hugging Face model."""
     path = Path(model)
     is_export = path.suffix.lower() in (".onnx", ".pt2") and not path.is_dir()
     hub_name = None if is_export else HubName.parse(model)
     if hub_name:
-        return _open_huggingface(hub_name, random_weights)
+        return _find_huggingface(hub_name, random_weights)
     if not path.exists():
         raise ModelFileError(f"{model} doesn't exist; name an .onnx or .pt2 file, or a Hugging Face folder or hub name")
     if is_export and not path.is_file():
@@ -61,10 +77,10 @@ def open_source(model: str, random_weights: bool) -> Source:
     log.info("reading %s", model)
     refuse_lfs_pointer(path)
     if is_export:
-        return _open_export(path)
+        return path
     if path.is_file() and path.name not in ("config.json", "adapter_config.json"):
         raise InputError(f"{model} is not an .onnx or .pt2 file; export it with torch.onnx.export or torch.export.save")
-    return _open_huggingface(path if path.is_dir() else path.parent, random_weights)
+    return _find_huggingface(path if path.is_dir() else path.parent, random_weights)
 
 
 def _open_export(path: Path) -> Source:
@@ -74,17 +90,23 @@ def _open_export(path: Path) -> Source:
     if path.suffix.lower() == ".onnx":
         from mpkc.frontend.onnx.importer import import_onnx
 
-        return Source(import_onnx(path), folders, configured_context(folders), is_onnx=True)
+        return Source(folders, is_onnx=True, program=import_onnx(path), max_context=configured_context(folders))
     from mpkc.frontend.torch.pt2 import import_pt2
 
-    return Source(import_pt2(path), folders, configured_context(folders))
+    return Source(folders, program=import_pt2(path), max_context=configured_context(folders))
 
 
-def _open_huggingface(model: Path | HubName, random_weights: bool) -> Source:
+def _find_huggingface(model: Path | HubName, random_weights: bool) -> HuggingFaceModel:
     if not find_spec("torch") or not find_spec("transformers"):
         raise UnsupportedError("a Hugging Face model needs torch and transformers; install mpkc's [huggingface] extra")
+    return HuggingFaceModel(*locate(model, with_weights=not random_weights))
+
+
+def open_found(model: Path | HuggingFaceModel, random_weights: bool) -> Source:
+    if isinstance(model, Path):
+        return _open_export(model)
     from mpkc.frontend.huggingface.importer import import_huggingface
 
-    base, adapter = locate(model, with_weights=not random_weights)
+    base, adapter = model
     program, max_context = import_huggingface(base, adapter, random_weights)
-    return Source(program, (adapter.folder, base) if adapter else (base,), max_context)
+    return Source((adapter.folder, base) if adapter else (base,), program=program, max_context=max_context)
