@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from mpkc.frontend.decoder.attention.heads import Stretch
+from mpkc.frontend.decoder.attention.heads import TraceShape
 from mpkc.frontend.decoder.recognise import logits_among, run_trace
 from mpkc.frontend.decoder.signature import Signature
 from mpkc.frontend.trace.dtypes import numpy_type
@@ -79,11 +79,14 @@ def decoder_logits(signature: Signature, tokens: Array) -> Array:
 
     parts = []
     for past in calls:
-        stretch = Stretch(batch if isinstance(batch, int) else 1, past, new)
-        known[signature.tokens.name] = np.tile(np.resize(tokens[past:], new), (stretch.batch, 1))
-        t, _, outputs = run_trace(signature, stretch, lambda: _Routing(value_of, is_decoder=True))
+        trace_shape = TraceShape(batch if isinstance(batch, int) else 1, past, new)
+        known[signature.tokens.name] = np.tile(np.resize(tokens[past:], new), (trace_shape.batch, 1))
+        t, _, outputs = run_trace(signature, trace_shape, lambda: _Routing(value_of, is_decoder=True))
         assert isinstance(t, _Routing)
-        logits, results = logits_among(outputs, stretch), [*outputs, *(change.after for change in t.changes.values())]
+        logits, results = (
+            logits_among(outputs, trace_shape),
+            [*outputs, *(change.after for change in t.changes.values())],
+        )
         holders = {before_layout(put.inputs[0]): node for node in results if (put := before_layout(node)).op == "put"}
         given = t.values() | {node: known[node.detail] for node in holders if node.detail in known}
         values, *states = evaluate(t, [logits, *holders.values()], given)

@@ -85,7 +85,7 @@ def test_one_hidden_key_in_the_middle_of_a_long_call_is_seen(hidden, tmp_path):
         def masked(self, scores, query, key):
             return scores.masked_fill((key > query) | hidden(query, key), -torch.inf)
 
-    with pytest.raises(UnsupportedError, match="700 is hidden.* 2500"):
+    with pytest.raises(UnsupportedError, match=r"700 is hidden.* 2500"):
         imported(save_pt2(Hiding(layers=1), tmp_path), 3000)
 
 

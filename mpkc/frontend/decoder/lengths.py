@@ -14,14 +14,14 @@ from itertools import pairwise, product
 import numpy as np
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.decoder.attention.heads import Stretch
+from mpkc.frontend.decoder.attention.heads import TraceShape
 from mpkc.frontend.decoder.signature import Signature
 from mpkc.frontend.trace.node import Depends, Node, upstream
 from mpkc.frontend.trace.tracer import Tracer
 from mpkc.ir.conditions import as_text, value_of
 
-MOST_BREAKS = 16  # Each takes a bisection and two more checks of the whole model.
-MOST_BATCH = 64
+MAX_BREAKS = 16  # Each takes a bisection and two more checks of the whole model.
+MAX_BATCH = 64
 
 # These are the names of primitives and of Python's operators on sizes.
 _COMPARISONS = {"less", "less_equal", "equal", "maximum", "minimum", "lt", "le", "gt", "ge", "eq", "ne"}
@@ -77,10 +77,10 @@ def breaks(decisions_at: Callable[[int], Decisions], shortest: int, longest: int
         if below != above and high - low > 1:
             pending += [((low + high) // 2, high), (low, (low + high) // 2)]
         elif below != above:
-            if (count := count + 1) > MOST_BREAKS:
+            if (count := count + 1) > MAX_BREAKS:
                 origin = next(origin for origin in (*below, *above) if below.get(origin) != above.get(origin))
                 raise UnsupportedError(
-                    f"{origin} is not supported here: it changes at more than {MOST_BREAKS} lengths below {high + 1}"
+                    f"{origin} is not supported here: it changes at more than {MAX_BREAKS} lengths below {high + 1}"
                 )
             yield from (low, high)
 
@@ -92,13 +92,13 @@ def exported_limit(signature: Signature, has_cache: bool, wanted: int) -> tuple[
     torch.export never allows for them in its guards.
     """
     conditions, fixed_batch = signature.program.conditions, signature.tokens.shape[0]
-    batches = [fixed_batch] if isinstance(fixed_batch, int) else range(2, MOST_BATCH + 1)
+    batches = [fixed_batch] if isinstance(fixed_batch, int) else range(2, MAX_BATCH + 1)
     failures = []
     for batch, new in product(batches, [signature.length] if signature.length else [2, 3]):
         shortest = new + 2 if has_cache else new
         lengths = np.arange(shortest, max(wanted, shortest) + 1) if not signature.length else np.array([shortest])
-        stretch = Stretch(batch, lengths - new, new) if has_cache else Stretch(batch, 0, lengths)  # type: ignore[arg-type]
-        shapes = signature.shapes(stretch)
+        trace_shape = TraceShape(batch, lengths - new, new) if has_cache else TraceShape(batch, 0, lengths)  # type: ignore[arg-type]
+        shapes = signature.shapes(trace_shape)
         ends = []
         for condition in conditions:
             holds = np.broadcast_to(value_of(condition, lambda size: shapes[size.input][size.axis]), lengths.shape)  # noqa: B023

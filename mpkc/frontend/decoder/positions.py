@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.decoder.attention.heads import Columns, Stretch
+from mpkc.frontend.decoder.attention.heads import Columns, TraceShape
 from mpkc.frontend.patterns.affine import broadcast_from, follow_layout, mesh, reshaped, same
 from mpkc.frontend.trace.node import Node
 from mpkc.frontend.trace.precision import Precision
@@ -20,35 +20,35 @@ from mpkc.support.arrays import Array
 
 
 @dataclass(frozen=True)
-class Sighting:
+class PositionSample:
     table: Array  # the rows of the trace's new tokens
     reach: int = 0  # 0 if the trace shows no window
     slopes: Array = field(default_factory=lambda: np.empty(0))  # as in a Mask
 
 
 def learned_positions(
-    precision: Precision, node: Node, user: Node, columns: Columns, stretch: Stretch, output: Activation
-) -> tuple[Generated, Sighting]:
-    """Looks a constant operand up by position. Unless it is rows of a weight, the survey gives it its table."""
+    precision: Precision, node: Node, user: Node, columns: Columns, trace_shape: TraceShape, output: Activation
+) -> tuple[Generated, PositionSample]:
+    """Looks a constant operand up by position. Unless it is rows of a weight, PositionTables gives it its table."""
     t = precision.t
-    grid = stretch.batch, stretch.new, user.size // stretch.rows
+    grid = trace_shape.batch, trace_shape.new, user.size // trace_shape.rows
     _, token, column = everywhere = mesh(*grid)
     source, at = follow_layout(node, broadcast_from(reshaped(everywhere, grid, user.shape), node.shape))
     if source.op == "take" and source.detail == 0 and source.inputs[0].rank == 2:
         source, at = source.inputs[0], (t.dense(source.inputs[1])[at[:-1]], at[-1])
     if source.op == "stored" and source.shape[1:] == grid[2:] and not columns:
         first = int(np.min(at[0]))
-        if first + stretch.new > source.shape[0]:
+        if first + trace_shape.new > source.shape[0]:
             raise node.refuse(f"its table has only {source.shape[0]} rows")
-        if first >= stretch.past and same(at, [first + token, column]):
+        if first >= trace_shape.past and same(at, [first + token, column]):
             table = Constant.of("rows" if precision.holds(source.detail) else "table", source.detail)
-            return look_up(node.origin, output, (table,), POSITION, first - stretch.past), Sighting(
-                np.empty((stretch.new, 0))
+            return look_up(node.origin, output, (table,), POSITION, first - trace_shape.past), PositionSample(
+                np.empty((trace_shape.new, 0))
             )
     rows = np.broadcast_to(t.compact(node), user.shape).reshape(grid)
     if not np.array_equal(rows, np.broadcast_to(rows[0], grid)):
         raise user.refuse("its constant operand differs between sequences")
-    return look_up(node.origin, output, (), POSITION), Sighting(rows[0][:, list(columns)] if columns else rows[0])
+    return look_up(node.origin, output, (), POSITION), PositionSample(rows[0][:, list(columns)] if columns else rows[0])
 
 
 @dataclass(eq=False)
@@ -67,35 +67,35 @@ class _Table:
         return Constant.of("table", Weight.derive("rotary", self.values))
 
 
-class Survey:
+class PositionTables:
     """Joins what the traces found, which must agree."""
 
     def __init__(self, context: int) -> None:
         self.context = context
-        self.traced: list[Stretch] = []
+        self.traced: list[TraceShape] = []
         self.tables: dict[Activation, _Table] = {}
         self.reaches: dict[Activation, list[int]] = defaultdict(list)
         self.slopes: dict[Activation, Array] = {}
 
-    def add(self, traced: Stretch, sightings: Mapping[Activation, Sighting]) -> None:
+    def add(self, traced: TraceShape, samples: Mapping[Activation, PositionSample]) -> None:
         self.traced.append(traced)
-        self._add_rows(traced.past, sightings)
-        for output, sighting in sightings.items():
-            self.reaches[output].append(sighting.reach)
-            if len(sighting.slopes) and not np.allclose(
-                self.slopes.setdefault(output, sighting.slopes), sighting.slopes, 1e-3, 1e-4
+        self._add_rows(traced.past, samples)
+        for output, sample in samples.items():
+            self.reaches[output].append(sample.reach)
+            if len(sample.slopes) and not np.allclose(
+                self.slopes.setdefault(output, sample.slopes), sample.slopes, 1e-3, 1e-4
             ):
                 raise UnsupportedError("an attention is not supported: its bias by distance changes with the length")
             # The further that a trace sees, the more digits it gives.
-            self.slopes |= {output: sighting.slopes} if len(sighting.slopes) else {}
+            self.slopes |= {output: sample.slopes} if len(sample.slopes) else {}
 
-    def _add_rows(self, start: int, sightings: Mapping[Activation, Sighting]) -> None:
+    def _add_rows(self, start: int, samples: Mapping[Activation, PositionSample]) -> None:
         """Operators share a table for as long as every trace gives them the same rows."""
-        arrays = {id(sighting.table): sighting.table for sighting in sightings.values()}
+        arrays = {id(sample.table): sample.table for sample in samples.values()}
         rows_of = {key: Weight.derive("rotary", array) for key, array in arrays.items()}
         groups: dict[tuple[_Table | None, Weight], list[Activation]] = defaultdict(list)
-        for output, sighting in sightings.items():
-            groups[self.tables.get(output), rows_of[id(sighting.table)]].append(output)
+        for output, sample in samples.items():
+            groups[self.tables.get(output), rows_of[id(sample.table)]].append(output)
         tables: list[_Table] = []
         for table, rows in groups:
             if table is None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from mpkc.errors import InputError, UnsupportedError
 from mpkc.frontend.decoder.attention.finder import AttentionFinder
-from mpkc.frontend.decoder.attention.heads import Stretch
+from mpkc.frontend.decoder.attention.heads import TraceShape
 from mpkc.frontend.decoder.lengths import breaks, decisions_of, exported_limit
-from mpkc.frontend.decoder.positions import Sighting, Survey
+from mpkc.frontend.decoder.positions import PositionSample, PositionTables
 from mpkc.frontend.decoder.roles import DecoderTrace, check_uses, prove_role, unproved_inputs
 from mpkc.frontend.decoder.rows import RowFinder
 from mpkc.frontend.decoder.signature import FORM, Signature, readings
@@ -29,8 +29,8 @@ from mpkc.support.arrays import Array
 log = logging.getLogger("mpkc")
 
 DEFAULT_CONTEXT = 4096
-MOST_NEW_TOKENS, MOST_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
-MAX_PROVED_TOKENS = 8192  # A trace whose masks are proved rather than evaluated may have this many new tokens.
+MAX_NEW_TOKENS, MAX_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
+MAX_PROVED_TOKENS = 12288  # A trace whose masks are proved rather than evaluated may have this many new tokens.
 ROLE_PROBE_LENGTH = 5
 
 
@@ -53,9 +53,9 @@ class Decoder:
 
 @dataclass(frozen=True)
 class _Trace:
-    stretch: Stretch
+    trace_shape: TraceShape
     operators: list[Operator]
-    sightings: dict[Activation, Sighting]
+    samples: dict[Activation, PositionSample]
     finder: RowFinder
     attention: AttentionFinder
     uses: DecoderTrace
@@ -63,9 +63,9 @@ class _Trace:
 
 
 def recognise_decoder(
-    program: Program, sizes: Mapping[str, int], context: int | None, own_limit: int | None, dtype: str | None
+    program: Program, sizes: Mapping[str, int], context: int | None, model_limit: int | None, dtype: str | None
 ) -> Decoder:
-    wanted = context or min(DEFAULT_CONTEXT, own_limit or DEFAULT_CONTEXT)
+    wanted = context or min(DEFAULT_CONTEXT, model_limit or DEFAULT_CONTEXT)
     tracing = _first_reading(program, sizes, wanted, dtype, bool(context))
     first, length = tracing.first, tracing.signature.length
     if not any(isinstance(operator, Attention) for operator in first.operators):
@@ -85,17 +85,17 @@ def recognise_decoder(
         log.warning("the context is limited to %d positions, because %s", wanted, reason)
     context = context or tracing.longest_context(wanted)
 
-    survey = Survey(context)
-    survey.add(first.stretch, first.sightings)
+    tables = PositionTables(context)
+    tables.add(first.trace_shape, first.samples)
     log.info("checking the model at %d positions", context)
     try:
-        for stretch, sightings in tracing.cover(context):
-            survey.add(stretch, sightings)
+        for trace_shape, samples in tracing.cover(context):
+            tables.add(trace_shape, samples)
     except UnsupportedError as error:
         raise UnsupportedError(f"{error}; a lower --max-context may avoid that") from error
 
     ports = Port(TOKENS_PORT, False, ()), Port(LOGITS_PORT, True, (vocabulary,))
-    operators = tuple(map(survey.complete, first.operators))
+    operators = tuple(map(tables.complete, first.operators))
     return Decoder(Graph(operators, ports, context, dtype=first.finder.precision.dtype), tracing.signature)
 
 
@@ -120,17 +120,17 @@ def _decoder_tracer() -> Tracer:
 
 def _bounded_tracer() -> Tracer:
     t = _decoder_tracer()
-    t.max_elements = MOST_MASK_ELEMENTS
+    t.max_elements = MAX_MASK_ELEMENTS
     return t
 
 
 def run_trace(
-    signature: Signature, stretch: Stretch, tracer: Callable[[], Tracer] = _decoder_tracer
+    signature: Signature, trace_shape: TraceShape, tracer: Callable[[], Tracer] = _decoder_tracer
 ) -> tuple[Tracer, list[Node], list[Node]]:
     """The tracer, the inputs and the outputs, once the signature has learned all that a trace can teach it."""
     for _ in range(2 * len(signature.program.inputs) + 2):
         t = tracer()
-        inputs = signature.inputs(t, stretch)
+        inputs = signature.inputs(t, trace_shape)
         try:
             outputs = signature.program.trace(t, inputs)
         except ShapeMismatchError as mismatch:
@@ -138,9 +138,9 @@ def run_trace(
                 continue
             raise
         counters = {
-            name: own.before.shape
-            for name, own in t.changes.items()
-            if own.before.op == "literal" and own.before.kind == "int"
+            name: change.before.shape
+            for name, change in t.changes.items()
+            if change.before.op == "literal" and change.before.kind == "int"
         }
         if not counters:
             return t, inputs, outputs
@@ -148,9 +148,9 @@ def run_trace(
     raise UnsupportedError("the sizes of the cache don't settle; fix them with --dim")
 
 
-def logits_among(outputs: Sequence[Node], stretch: Stretch) -> Node:
+def logits_among(outputs: Sequence[Node], trace_shape: TraceShape) -> Node:
     """They are those of each token, or of each sequence's last."""
-    shapes = (stretch.batch, stretch.new), (stretch.batch, 1), (stretch.batch,)
+    shapes = (trace_shape.batch, trace_shape.new), (trace_shape.batch, 1), (trace_shape.batch,)
     found = [node for node in outputs if node.shape[:-1] in shapes and node.op not in ("concat", "put")]
     if len(found) != 1:
         raise NoLogitsError(
@@ -186,14 +186,14 @@ class _Tracing:
     def __init__(self, signature: Signature, context: int, dtype: str | None, is_wanted: bool) -> None:
         self.signature, self.dtype, self.is_wanted = signature, dtype, is_wanted
         self.by_position: set[str] = set()
-        own_batch, new = signature.tokens.shape[0], signature.length or min(context, 3)
-        stretch = Stretch(own_batch if isinstance(own_batch, int) else 2, 0, new)
-        self.has_cache = signature.program.has_cache or bool(run_trace(signature, stretch)[0].changes)
+        fixed_batch, new = signature.tokens.shape[0], signature.length or min(context, 3)
+        trace_shape = TraceShape(fixed_batch if isinstance(fixed_batch, int) else 2, 0, new)
+        self.has_cache = signature.program.has_cache or bool(run_trace(signature, trace_shape)[0].changes)
         self.is_merged = bool(signature.program.cache_flag)
         past = min(context - new, 5) if self.has_cache and not signature.length and not self.is_merged else 0
-        self.first = self._trace(stretch._replace(past=past))
+        self.first = self._trace(trace_shape._replace(past=past))
         self.dtype = self.first.finder.precision.dtype
-        self.by_position = {output.name for output in self.first.sightings}
+        self.by_position = {output.name for output in self.first.samples}
         self._prove_roles()
 
     def _prove_roles(self) -> None:
@@ -201,41 +201,41 @@ class _Tracing:
         if not names or not any(isinstance(operator, Attention) for operator in self.first.operators):
             return
         end = min(ROLE_PROBE_LENGTH, self.first.attention.capacity or ROLE_PROBE_LENGTH)
-        stretch = self.stretch(max(end - 3, 0), min(end, 3)) if self.has_cache else self.first.stretch
-        probe = self._trace(stretch) if self.has_cache else self.first
+        trace_shape = self.trace_shape(max(end - 3, 0), min(end, 3)) if self.has_cache else self.first.trace_shape
+        probe = self._trace(trace_shape) if self.has_cache else self.first
 
         def notices(name: str, value: Array) -> bool:
             try:
-                other = self._trace(stretch, replace(self.signature, replaced={name: value}))
+                other = self._trace(trace_shape, replace(self.signature, replaced={name: value}))
             except UnsupportedError:
                 return True
-            pairs = zip(probe.sightings.values(), other.sightings.values(), strict=False)
+            pairs = zip(probe.samples.values(), other.samples.values(), strict=False)
             return other.operators == probe.operators and any(not np.array_equal(a.table, b.table) for a, b in pairs)
 
         for name in names:
             prove_role(self.signature, name, probe.uses, self.has_cache, notices)
 
-    def stretch(self, past: int, new: int) -> Stretch:
+    def trace_shape(self, past: int, new: int) -> TraceShape:
         """The nearest that the model takes."""
-        batch = own if isinstance(own := self.signature.tokens.shape[0], int) else 1
+        batch = size if isinstance(size := self.signature.tokens.shape[0], int) else 1
         if self.is_merged and new > 1:
-            return Stretch(batch, 0, past + new)
+            return TraceShape(batch, 0, past + new)
         end, new = past + new, self.signature.length or (new if self.has_cache else past + new)
-        return Stretch(batch, max(end - new, 0) if self.has_cache else 0, new)
+        return TraceShape(batch, max(end - new, 0) if self.has_cache else 0, new)
 
-    def _trace(self, stretch: Stretch, signature: Signature | None = None, proves_masks: bool = False) -> _Trace:
+    def _trace(self, trace_shape: TraceShape, signature: Signature | None = None, proves_masks: bool = False) -> _Trace:
         signature = signature or self.signature
-        t, inputs, outputs = run_trace(signature, stretch, _bounded_tracer if proves_masks else _decoder_tracer)
-        read, logits = t.read_positions(), logits_among(outputs, stretch)
+        t, inputs, outputs = run_trace(signature, trace_shape, _bounded_tracer if proves_masks else _decoder_tracer)
+        read, logits = t.read_positions(), logits_among(outputs, trace_shape)
         tokens = inputs[signature.program.inputs.index(signature.tokens)]
         _check_vocabulary(tokens, logits, self.is_wanted)
         _check_caches_are_free(signature, tokens, logits, outputs)
-        attention = AttentionFinder(t, stretch, proves_masks)
-        starts_caches = self.is_merged and not stretch.past
+        attention = AttentionFinder(t, trace_shape, proves_masks)
+        starts_caches = self.is_merged and not trace_shape.past
         if starts_caches:
             attention.started_caches = {before_layout(node) for node in outputs if node is not logits}
-        finder = RowFinder(Precision(t, self.dtype), stretch, [tokens], attention, self.by_position)
-        if logits.size != stretch.rows * logits.shape[-1]:
+        finder = RowFinder(Precision(t, self.dtype), trace_shape, [tokens], attention, self.by_position)
+        if logits.size != trace_shape.rows * logits.shape[-1]:
             finder.keep_all_tokens(logits)
         operators = finder.operators([(LOGITS_PORT, logits)])
 
@@ -248,16 +248,16 @@ class _Tracing:
         for name, change in t.changes.items():
             if change.after not in passed_on and name not in signature.counters:
                 raise change.after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
-        self._check_counters(t, stretch)
+        self._check_counters(t, trace_shape)
         given = {node.detail: node for node in inputs if node.detail in signature.roles}
         uses = DecoderTrace(logits, finder, attention, given, read)
         check_uses(signature, uses)
-        return _Trace(stretch, operators, dict(finder.sightings), finder, attention, uses, is_movable=not read)
+        return _Trace(trace_shape, operators, dict(finder.samples), finder, attention, uses, is_movable=not read)
 
-    def _check_counters(self, t: Tracer, stretch: Stretch) -> None:
+    def _check_counters(self, t: Tracer, trace_shape: TraceShape) -> None:
         for name in self.signature.counters:
             after = t.changes[name].after
-            if after.varies or np.any(t.compact(after) != stretch.past + stretch.new):
+            if after.varies or np.any(t.compact(after) != trace_shape.past + trace_shape.new):
                 raise after.refuse(f"it changes '{name}', which is neither a cache nor a count of tokens")
 
     def _like_first(self, operators: Sequence[Operator], others: Sequence[Operator]) -> None:
@@ -268,35 +268,35 @@ class _Tracing:
             name = differing[0].name if differing else LOGITS_PORT
             raise UnsupportedError(f"{name} is not supported here: it changes with the batch or the length")
 
-    def sightings(self, stretch: Stretch) -> Mapping[Activation, Sighting]:
+    def samples(self, trace_shape: TraceShape) -> Mapping[Activation, PositionSample]:
         first = self.first
         if self.signature.length and first.is_movable and first.attention.capacity:
-            return self._moved(stretch)
-        return self._checked_sightings(first if stretch == first.stretch else self._trace(stretch))
+            return self._moved(trace_shape)
+        return self._checked_samples(first if trace_shape == first.trace_shape else self._trace(trace_shape))
 
-    def _moved(self, stretch: Stretch) -> Mapping[Activation, Sighting]:
+    def _moved(self, trace_shape: TraceShape) -> Mapping[Activation, PositionSample]:
         """Every call has the same shapes, so the first trace serves, with other positions. Equal layers count once."""
         finder, operators = self.first.finder, {operator.output: operator for operator in self.first.operators}
-        stretch = stretch._replace(batch=finder.stretch.batch)
-        for name, value in self.signature.positions(stretch).items():
+        trace_shape = trace_shape._replace(batch=finder.trace_shape.batch)
+        for name, value in self.signature.positions(trace_shape).items():
             finder.t.give(name, value)
-        finder.stretch = stretch
-        self.first.attention.move(stretch)
-        self._check_counters(finder.t, stretch)
+        finder.trace_shape = trace_shape
+        self.first.attention.move(trace_shape)
+        self._check_counters(finder.t, trace_shape)
         seen = {}
         for output, observer in finder.observers.items():
             if observer.signature not in seen:
                 self._like_first([observer.find()], [operators[output]])
-                seen[observer.signature] = finder.sightings[output]
+                seen[observer.signature] = finder.samples[output]
         return {output: seen[observer.signature] for output, observer in finder.observers.items()}
 
     def longest_context(self, wanted: int) -> int:
         """Less than `wanted` where the graph ends earlier, as it does with a stored table of rotary angles."""
-        works, fails, length = min(self.first.stretch.past + self.first.stretch.new, wanted), wanted + 1, wanted
+        works, fails, length = min(self.first.trace_shape.past + self.first.trace_shape.new, wanted), wanted + 1, wanted
         reason = None
         while works + 1 < fails:
             try:
-                self.sightings(self.stretch(length - 1, 1))
+                self.samples(self.trace_shape(length - 1, 1))
                 works = length
             except UnsupportedError as error:
                 fails, reason = length, error
@@ -305,67 +305,71 @@ class _Tracing:
             log.warning("the context is limited to %d positions, because beyond them %s", works, reason)
         return works
 
-    def cover(self, context: int) -> Iterator[tuple[Stretch, Mapping[Activation, Sighting]]]:
-        """Where the model allows it, each stretch shares a position with the one before."""
+    def cover(self, context: int) -> Iterator[tuple[TraceShape, Mapping[Activation, PositionSample]]]:
+        """Where the model allows it, each trace shares a position with the one before."""
         keys = self.first.attention.capacity or context
         # Only a bias has values for each head.
-        heads = max((len(own.slopes) for own in self.first.sightings.values() if np.any(own.slopes)), default=1)
-        step = self.signature.length or max(min(MOST_NEW_TOKENS, MOST_MASK_ELEMENTS // keys // heads), 1)
-        proved: list[Stretch] = []
+        heads = max((len(sample.slopes) for sample in self.first.samples.values() if np.any(sample.slopes)), default=1)
+        step = self.signature.length or max(min(MAX_NEW_TOKENS, MAX_MASK_ELEMENTS // keys // heads), 1)
+        proved: list[TraceShape] = []
         if self.has_cache and not self.is_merged and not self.signature.length:
-            for stretch, sightings in self._proved_calls(context):
-                proved.append(stretch)
-                yield stretch, sightings
+            for trace_shape, samples in self._proved_calls(context):
+                proved.append(trace_shape)
+                yield trace_shape, samples
         covered = proved[-1].past + proved[-1].new if proved else 0
         starts = range(covered, context, step) if self.has_cache else ()
         ends = [(max(start - 1, 0), min(start + step, context)) for start in starts]
         if self.is_merged:
             step, ends = context, [(0, context), *((past, past + 1) for past in (1, context // 2) if past < context)]
-        stretches = [self.stretch(past, end - past) for past, end in [*ends, (context - 1, context)]]
-        for stretch in dict.fromkeys(stretches):
-            yield stretch, self.sightings(stretch)
-        stretches += proved
-        for stretch in dict.fromkeys(self._other_lengths(context, min(step, context) if self.has_cache else context)):
-            if stretch not in stretches:
-                yield stretch, self.sightings(stretch)
+        trace_shapes = [self.trace_shape(past, end - past) for past, end in [*ends, (context - 1, context)]]
+        for trace_shape in dict.fromkeys(trace_shapes):
+            yield trace_shape, self.samples(trace_shape)
+        trace_shapes += proved
+        for trace_shape in dict.fromkeys(
+            self._other_lengths(context, min(step, context) if self.has_cache else context)
+        ):
+            if trace_shape not in trace_shapes:
+                yield trace_shape, self.samples(trace_shape)
 
-    def _proved_calls(self, context: int) -> Iterator[tuple[Stretch, Mapping[Activation, Sighting]]]:
+    def _proved_calls(self, context: int) -> Iterator[tuple[TraceShape, Mapping[Activation, PositionSample]]]:
         """Covers the context from its start with long calls, until one fails for any reason.
 
         The short calls that take over evaluate every element of a mask, so only they decide what is refused.
         """
         start = 0
         while start < context:
-            end = min(start + min(max(3 * start, MOST_NEW_TOKENS), MAX_PROVED_TOKENS), context)
-            stretch = self.stretch(max(start - 1, 0), end - max(start - 1, 0))
+            end = min(start + min(max(3 * start, MAX_NEW_TOKENS), MAX_PROVED_TOKENS), context)
+            trace_shape = self.trace_shape(max(start - 1, 0), end - max(start - 1, 0))
             try:
-                sightings = self._checked_sightings(self._trace(stretch, proves_masks=True))
+                samples = self._checked_samples(self._trace(trace_shape, proves_masks=True))
             except UnsupportedError as error:
                 log.debug("evaluating the masks from position %d on, because %s", start, error)
                 return
-            yield stretch, sightings
+            yield trace_shape, samples
             start = end
 
-    def _checked_sightings(self, trace: _Trace) -> Mapping[Activation, Sighting]:
+    def _checked_samples(self, trace: _Trace) -> Mapping[Activation, PositionSample]:
         self._like_first(trace.operators, self.first.operators)
         if trace is not self.first:
             # A trace is a cycle of references, so its large arrays would otherwise wait for the garbage collector.
             trace.attention.forget()
             trace.finder.observers.clear()
             trace.finder.t.known.clear()
-        return trace.sightings
+        return trace.samples
 
-    def _other_lengths(self, context: int, longest_prompt: int) -> Iterator[Stretch]:
+    def _other_lengths(self, context: int, longest_prompt: int) -> Iterator[TraceShape]:
         """The calls on both sides of each length at which the graph decides otherwise."""
         if self.signature.length or context < 2:
             return
-        decisions_at = cache(lambda stretch: decisions_of(run_trace(self.signature, stretch)[0]))
-        if not decisions_at(self.stretch(0, 2)).items() <= decisions_at(self.stretch(0, 1)).items():
-            yield self.stretch(0, 1)
+        decisions_at = cache(lambda trace_shape: decisions_of(run_trace(self.signature, trace_shape)[0]))
+        if not decisions_at(self.trace_shape(0, 2)).items() <= decisions_at(self.trace_shape(0, 1)).items():
+            yield self.trace_shape(0, 1)
         # With one new token, what depends on its position couldn't be told from what depends on the length.
-        calls: list[tuple[Callable[[int], Stretch], int]] = [(lambda length: self.stretch(0, length), longest_prompt)]
+        calls: list[tuple[Callable[[int], TraceShape], int]] = [
+            (lambda length: self.trace_shape(0, length), longest_prompt)
+        ]
         if self.has_cache:
             new = 1 if self.is_merged else 2
-            calls.append((lambda length: self.stretch(length - new, new), context))
+            calls.append((lambda length: self.trace_shape(length - new, new), context))
         for call_of, longest in calls:
             yield from map(call_of, breaks(lambda length: decisions_at(call_of(length)), 2, max(longest, 2)))  # noqa: B023

@@ -23,7 +23,7 @@ KNOWN_ROLES = {"attention_mask": "mask", "position_ids": "position", "cache_posi
 
 
 class DecoderTrace(NamedTuple):
-    """What a trace at one stretch has been found to do."""
+    """What a trace at one trace has been found to do."""
 
     logits: Node
     finder: RowFinder
@@ -41,7 +41,7 @@ def check_uses(signature: Signature, trace: DecoderTrace) -> None:
     """A mask must reach an attention, and positions must be the only source of what depends on positions."""
     logits, finder, attention, *_ = trace
     live, tables = set(upstream([logits])), finder.looked_up
-    rotates = any(sighting.table.size for output, sighting in finder.sightings.items() if output not in tables)
+    rotates = any(sample.table.size for output, sample in finder.samples.items() if output not in tables)
     for name, node in trace.given.items():
         if node not in live:
             continue
@@ -67,7 +67,7 @@ def prove_role(
 ) -> None:
     """`notices` traces the model again with another value for an input, and tells whether that moved its positions."""
     node, value = trace.given[name], trace.finder.t.given[name]
-    is_mask, (_, past, new) = signature.roles[name] == "mask", trace.finder.stretch
+    is_mask, (_, past, new) = signature.roles[name] == "mask", trace.finder.trace_shape
     if not is_mask and not has_cache and (not node.rank or node.shape[-1] != new):
         fits = False  # It would be the position of the first token, and no call could have any but 0.
     elif node not in upstream([trace.logits]):
@@ -83,7 +83,7 @@ def prove_role(
 
 def _pads(trace: DecoderTrace, name: str) -> bool:
     """A zero hides its own key and no other. As a document's number, it would cut its query off from the rest."""
-    last = trace.finder.stretch.past + trace.finder.stretch.new - 1
+    last = trace.finder.trace_shape.past + trace.finder.trace_shape.new - 1
 
     def keys_of_last_query(hidden_key: int | None) -> Array:
         value = trace.finder.t.given[name]
@@ -98,7 +98,7 @@ def _pads(trace: DecoderTrace, name: str) -> bool:
 
 def _numbers_tokens(trace: DecoderTrace, name: str) -> bool:
     t, attention, node = trace.finder.t, trace.attention, trace.given[name]
-    value, (_, past, new) = t.given[name], trace.finder.stretch
+    value, (_, past, new) = t.given[name], trace.finder.trace_shape
     if node in upstream(_cache_places(attention)):
         return True
     if encodings := [constant for constant in _constants_from(node, trace.logits) if constant not in attention.masks]:

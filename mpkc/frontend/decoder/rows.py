@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mpkc.frontend.decoder.attention.finder import AttentionFinder, is_attention
-from mpkc.frontend.decoder.attention.heads import Columns, Heads, Stretch, as_columns
+from mpkc.frontend.decoder.attention.heads import Columns, Heads, TraceShape, as_columns
 from mpkc.frontend.decoder.generic import ByPosition, fuse_row
-from mpkc.frontend.decoder.positions import Sighting, learned_positions
+from mpkc.frontend.decoder.positions import PositionSample, learned_positions
 from mpkc.frontend.patterns.affine import follow_layout, mesh, reshaped, same
 from mpkc.frontend.patterns.forms import find_norm
 from mpkc.frontend.patterns.weights import is_one_matrix, matrix_of, vector_of
@@ -39,19 +39,19 @@ class _Value(NamedTuple):
 
 
 class Observer(NamedTuple):
-    """Finds an operator that depends on positions again. Those of one signature find the same `Sighting`."""
+    """Finds an operator that depends on positions again. Those of one signature find the same `PositionSample`."""
 
     signature: Hashable
     find: Callable[[], Operator]
 
 
 class RowFinder:
-    """Each node that it accepts holds the stretch's rows, one after another, whatever its shape."""
+    """Each node that it accepts holds the trace's rows, one after another, whatever its shape."""
 
     def __init__(
         self,
         precision: Precision,
-        stretch: Stretch,
+        trace_shape: TraceShape,
         inputs: Sequence[Node],
         attention: AttentionFinder | None = None,
         by_position: Collection[str] = (),
@@ -59,10 +59,10 @@ class RowFinder:
     ) -> None:
         """An earlier trace has shown that the values named in `by_position` differ between positions."""
         self.t, self.precision = precision.t, precision
-        self.stretch, self.inputs, self.attention = stretch, inputs, attention
+        self.trace_shape, self.inputs, self.attention = trace_shape, inputs, attention
         self.by_position, self.has_generic = by_position, has_generic
         # What each operator doesn't have yet, because it takes all traces to know.
-        self.sightings: dict[Activation, Sighting] = {}
+        self.samples: dict[Activation, PositionSample] = {}
         self.observers: dict[Activation, Observer] = {}
         self.looked_up: dict[Activation, Node] = {}  # the constants that differ between positions
         self._values: dict[_Value, Activation] = {}
@@ -74,7 +74,7 @@ class RowFinder:
 
     def keep_all_tokens(self, output: Node) -> None:
         """For a model that drops all but the last token before its head. The others can have logits just as well."""
-        batch, _, new = self.stretch
+        batch, _, new = self.trace_shape
 
         def is_cut(node: Node) -> bool:
             axis, picked = node.detail if node.op == "slice" else (0, None)
@@ -84,7 +84,7 @@ class RowFinder:
             )
 
         self._last_rows = {
-            node for node in upstream([output], lambda own: own.varies and not is_cut(own)) if node.varies
+            node for node in upstream([output], lambda source: source.varies and not is_cut(source)) if node.varies
         }
         self._cuts = set(filter(is_cut, self._last_rows))
         if any(node.op == "input" or is_attention(node) for node in self._last_rows - self._cuts):
@@ -96,30 +96,33 @@ class RowFinder:
             value = self._value(node)
             last.append(Output(name, Activation(f"port{port}", value.width), port, value))
         while self._pending:
-            own = self._pending.pop()
-            place = before_layout(own.node).index, 1 + (own.is_generic or bool(own.columns))
-            self._found.append((place, self._operator(own, self._values[own])))
+            pending = self._pending.pop()
+            place = before_layout(pending.node).index, 1 + (pending.is_generic or bool(pending.columns))
+            self._found.append((place, self._operator(pending, self._values[pending])))
         return [operator for _, operator in sorted(self._found, key=lambda pair: pair[0])] + last
 
-    def _stretch(self, node: Node) -> Stretch:
-        return self.stretch._replace(new=1) if node in self._last_rows else self.stretch
+    def _shape_of(self, node: Node) -> TraceShape:
+        return self.trace_shape._replace(new=1) if node in self._last_rows else self.trace_shape
 
     def _width(self, node: Node) -> int:
-        return node.size // self._stretch(node).rows
+        return node.size // self._shape_of(node).rows
 
     def _value(self, node: Node, columns: Columns = (), is_generic: bool = False) -> Activation:
         if not node.varies:
             raise node.refuse("it must depend on the model's input")
-        if node.size % self._stretch(node).rows or not node.size:
+        if node.size % self._shape_of(node).rows or not node.size:
             raise node.refuse("it must keep a row for each token, or for each row of the input")
-        own = _Value(node, columns, is_generic)
-        while not own.is_generic and (simpler := self._simplified(own)) != own:
-            own = simpler
-        if own not in self._values:
-            width, element = len(own.columns) or self._width(own.node), self.precision.element(own.node)
-            self._values[own] = Activation(str(len(self._values)), width, element=element)
-            self._pending.append(own)
-        return self._values[own]
+        canonical = _Value(node, columns, is_generic)
+        while not canonical.is_generic and (simpler := self._simplified(canonical)) != canonical:
+            canonical = simpler
+        if canonical not in self._values:
+            width, element = (
+                len(canonical.columns) or self._width(canonical.node),
+                self.precision.element(canonical.node),
+            )
+            self._values[canonical] = Activation(str(len(self._values)), width, element=element)
+            self._pending.append(canonical)
+        return self._values[canonical]
 
     def _simplified(self, value: _Value) -> _Value:
         node = value.node
@@ -127,10 +130,10 @@ class RowFinder:
             return value._replace(node=node.inputs[0])
         if node.op not in LAYOUT_OPS or (is_attention(node) and self.attention and node not in self._last_rows):
             return value
-        rows, width = shape = self._stretch(node).rows, self._width(node)
+        rows, width = shape = self._shape_of(node).rows, self._width(node)
         source, at = follow_layout(node, reshaped(mesh(*shape), shape, node.shape), self._cuts)
         # With one token a transpose may change nothing, and the result must not depend on that.
-        moves = any(own.op == "transpose" for own in upstream([node], lambda own: own is not source))
+        moves = any(step.op == "transpose" for step in upstream([node], lambda view: view is not source))
         if source.size % rows == 0 and (not moves or self._is_anchored(source)):
             row, column = reshaped(at, source.shape, (rows, source.size // rows))
             column = np.broadcast_to(column, (column.shape[0] if column.ndim else 1, width))
@@ -147,22 +150,24 @@ class RowFinder:
                 and node not in self._cuts
                 and not self._is_norm(node)
             ):
-                inputs = [own for own in node.inputs if own.varies]
-                is_whole = node.kind != "int" and (node.op == "slice" or all(own.size == node.size for own in inputs))
+                inputs = [operand for operand in node.inputs if operand.varies]
+                is_whole = node.kind != "int" and (
+                    node.op == "slice" or all(operand.size == node.size for operand in inputs)
+                )
                 passes = (
-                    own
-                    for own in sorted(inputs, key=lambda own: -own.index)
-                    if own.op != "matmul" or not is_attention(own)
+                    value
+                    for value in sorted(inputs, key=lambda operand: -operand.index)
+                    if value.op != "matmul" or not is_attention(value)
                 )
                 self._anchored[node] = is_whole and any(map(self._is_anchored, passes))
             else:
-                is_own = (
+                is_operator = (
                     node.op in ("input", "experts")
                     or node in self._cuts
                     or self._is_linear(node)
                     or self._is_embedding(node)
                 )
-                self._anchored[node] = is_own or self._is_norm(node) or bool(self.attention and is_attention(node))
+                self._anchored[node] = is_operator or self._is_norm(node) or bool(self.attention and is_attention(node))
         return self._anchored[node]
 
     def _is_linear(self, node: Node) -> bool:
@@ -219,8 +224,8 @@ class RowFinder:
             return Norm(node.origin, output, PRODUCT, self._value(norm.input), norm.epsilon, norm.centered)
         if self._is_formula(node):
             operands = (
-                self._operand(own, value, Activation(f"{output.name}.{i}", output.width, element="fp32"))
-                for i, own in enumerate(node.inputs)
+                self._operand(operand, value, Activation(f"{output.name}.{i}", output.width, element="fp32"))
+                for i, operand in enumerate(node.inputs)
             )
             return Elementwise(node.origin, output, Call(node.op, tuple(operands)))
         return self._generated(value, output)
@@ -253,8 +258,11 @@ class RowFinder:
             )
 
         by_position = ByPosition(lambda number: f"{output.name}.{number}" in self.by_position, table)
-        fused, tables = fuse_row(self.precision, root, value.columns, self._stretch(root), is_value, by_position)
-        operands = tuple(tables.get(own) or self._value(own) if isinstance(own, Node) else own for own in fused.sources)
+        fused, tables = fuse_row(self.precision, root, value.columns, self._shape_of(root), is_value, by_position)
+        operands = tuple(
+            tables.get(source) or self._value(source) if isinstance(source, Node) else source
+            for source in fused.sources
+        )
         return Generated(root.origin, output, operands, *fused[1:])
 
     def _observed(self, output: Activation, find: Callable[[], Operator]) -> Operator:
@@ -266,10 +274,10 @@ class RowFinder:
 
     def _attention(self, finder: AttentionFinder, node: Node, output: Activation) -> Attention:
         found, origin = finder.find(node), before_layout(node).origin
-        self.sightings[output] = Sighting(found.table, found.reach, found.slopes)
+        self.samples[output] = PositionSample(found.table, found.reach, found.slopes)
         projections = tuple(
-            self._value(own.projection, own.columns, not self._is_anchored(before_layout(own.projection)))
-            for own in (found.query, found.key, found.value)
+            self._value(heads.projection, heads.columns, not self._is_anchored(before_layout(heads.projection)))
+            for heads in (found.query, found.key, found.value)
         )
         if projections[0].width != output.width:
             raise before_layout(node).refuse("each head must have a query of its own")
@@ -280,8 +288,8 @@ class RowFinder:
         )
 
     def _head_norm(self, heads: Heads, dim: int) -> InputNorm | None:
-        gain = heads.gain or self.t.literal(np.ones(dim))
-        return InputNorm(vector_of(self.t, gain), heads.norm.epsilon) if heads.norm else None
+        norm_weight = heads.norm_weight or self.t.literal(np.ones(dim))
+        return InputNorm(vector_of(self.t, norm_weight), heads.norm.epsilon) if heads.norm else None
 
     def _operand(self, node: Node, user: _Value, spare: Activation) -> Formula:
         """`spare` is for a constant that turns out to differ between positions."""
@@ -302,7 +310,7 @@ class RowFinder:
             raise reader.refuse("its constant operand differs from row to row")
 
         def find() -> Operator:
-            operator, self.sightings[spare] = learned_positions(self.precision, node, *user[:2], self.stretch, spare)
+            operator, self.samples[spare] = learned_positions(self.precision, node, *user[:2], self.trace_shape, spare)
             return operator
 
         self.looked_up[spare] = node

@@ -7,7 +7,7 @@ from itertools import permutations, product
 import numpy as np
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.decoder.attention.heads import Stretch
+from mpkc.frontend.decoder.attention.heads import TraceShape
 from mpkc.frontend.trace.node import Node, Shape
 from mpkc.frontend.trace.program import InputSpec, Program
 from mpkc.frontend.trace.tracer import ShapeMismatchError, Tracer
@@ -31,7 +31,7 @@ class Signature:
     @property
     def length(self) -> int | None:
         """Of the tokens of a call, if that is fixed."""
-        return own if isinstance(own := self.tokens.shape[1], int) else None
+        return size if isinstance(size := self.tokens.shape[1], int) else None
 
     @property
     def plausibility(self) -> int:
@@ -44,7 +44,10 @@ class Signature:
     def learn(self, mismatch: ShapeMismatchError) -> bool:
         """Whether that taught it a cache's sizes."""
         spec = next(spec for spec in self.program.inputs if spec.name == mismatch.name)
-        agrees = all(isinstance(own, str) or own == size for own, size in zip(spec.shape, mismatch.shape, strict=True))
+        agrees = all(
+            isinstance(declared, str) or declared == size
+            for declared, size in zip(spec.shape, mismatch.shape, strict=True)
+        )
         found = mismatch.axis, tuple(0 if axis in (0, mismatch.axis) else n for axis, n in enumerate(mismatch.shape))
         if spec.kind != "float" or not agrees or self.caches.get(spec.name) == found:
             return False
@@ -53,44 +56,47 @@ class Signature:
                 self.caches[other.name] = found
         return True
 
-    def inputs(self, t: Tracer, stretch: Stretch) -> list[Node]:
-        known = {name: t.positions(name, value) for name, value in self.positions(stretch).items()}
+    def inputs(self, t: Tracer, trace_shape: TraceShape) -> list[Node]:
+        known = {name: t.positions(name, value) for name, value in self.positions(trace_shape).items()}
         t.states = {name: known[name] for name in self.counters}
         return [
-            known.get(spec.name) or t.input(spec.name, self._shape(spec, stretch), spec.kind)
+            known.get(spec.name) or t.input(spec.name, self._shape(spec, trace_shape), spec.kind)
             for spec in self.program.inputs
         ]
 
-    def positions(self, stretch: Stretch) -> dict[str, Array]:
+    def positions(self, trace_shape: TraceShape) -> dict[str, Array]:
         """The values of the inputs and buffers that follow from where the tokens are."""
-        end = stretch.past + stretch.new
-        values = {name: np.full(shape, stretch.past) for name, shape in self.counters.items()}
+        end = trace_shape.past + trace_shape.new
+        values = {name: np.full(shape, trace_shape.past) for name, shape in self.counters.items()}
         for spec in self.program.inputs:
             if spec.name in self.roles:
-                shape = self._shape(spec, stretch)
+                shape = self._shape(spec, trace_shape)
                 places = np.arange(shape[-1]) if shape else np.asarray(0)
-                row = places < end if self.roles[spec.name] == "mask" else stretch.past + places
+                row = places < end if self.roles[spec.name] == "mask" else trace_shape.past + places
                 values[spec.name] = np.broadcast_to(row, shape).astype(bool if spec.kind == "bool" else int)
         return values | self.replaced
 
-    def shapes(self, stretch: Stretch) -> dict[str, Shape]:
-        return {spec.name: self._shape(spec, stretch) for spec in self.program.inputs}
+    def shapes(self, trace_shape: TraceShape) -> dict[str, Shape]:
+        return {spec.name: self._shape(spec, trace_shape) for spec in self.program.inputs}
 
-    def _shape(self, spec: InputSpec, stretch: Stretch) -> Shape:
+    def _shape(self, spec: InputSpec, trace_shape: TraceShape) -> Shape:
         if spec is self.tokens:
-            return stretch.batch, stretch.new
+            return trace_shape.batch, trace_shape.new
         if spec.name in self.roles:
             length = spec.shape[-1] if spec.shape else 1
             if self.roles[spec.name] == "mask":
-                length = length if isinstance(length, int) else stretch.past + stretch.new
+                length = length if isinstance(length, int) else trace_shape.past + trace_shape.new
             else:
-                length = 1 if length == 1 else stretch.new
-            return (stretch.batch, length)[2 - len(spec.shape) :]
+                length = 1 if length == 1 else trace_shape.new
+            return (trace_shape.batch, length)[2 - len(spec.shape) :]
         free = _free_axes(spec)
         guess = tuple(self.sizes.get(size, 1) if isinstance(size, str) else size for size in spec.shape)
         axis, shape = self.caches.get(spec.name, (free[0] if len(free) == 1 else self.length_axis, guess))
-        batch = spec.shape[0] if isinstance(spec.shape[0], int) else stretch.batch
-        return batch, *(stretch.past if own == axis and own in free else shape[own] for own in range(1, len(shape)))
+        batch = spec.shape[0] if isinstance(spec.shape[0], int) else trace_shape.batch
+        return batch, *(
+            trace_shape.past if dimension == axis and dimension in free else shape[dimension]
+            for dimension in range(1, len(shape))
+        )
 
 
 def _free_axes(cache: InputSpec) -> list[int]:

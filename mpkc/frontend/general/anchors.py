@@ -14,10 +14,10 @@ from mpkc.ir.values import Constant
 from mpkc.ops.norm import InputNorm
 from mpkc.ops.products import MOST_ATTENTION_DEPTH
 
-LEAST_DEPTH = 9  # shallower products stay in float32, because they may make rotary angles
-MOST_LINEAR_ROWS = 64  # with more, streaming the weights for each 16 rows costs more than it saves
-MOST_CHAIN, MOST_CHAIN_OPERANDS = 40, 3
-MOST_MOVED_FACTOR = 2.0**16  # A larger factor, or a smaller inverse, might be what keeps a product within float32.
+MIN_DEPTH = 9  # shallower products stay in float32, because they may make rotary angles
+MAX_LINEAR_ROWS = 64  # with more, streaming the weights for each 16 rows costs more than it saves
+MAX_CHAIN, MAX_CHAIN_OPERANDS = 40, 3
+MAX_MOVED_FACTOR = 2.0**16  # A larger factor, or a smaller inverse, might be what keeps a product within float32.
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Anchors:
     def _add(self, node: Node) -> None:
         is_exact = not self.precision.uses_tensor_cores(node)
         anchor = None if is_exact else self._attention(node)
-        if not anchor and (node.inputs[0].shape[-1] < LEAST_DEPTH or (not is_exact and self._add_linear(node))):
+        if not anchor and (node.inputs[0].shape[-1] < MIN_DEPTH or (not is_exact and self._add_linear(node))):
             return
         anchor = anchor or ProductAnchor(node, [], is_exact)
         anchor.chain = self._chain(node, lambda user: user not in self.formulas, moves=True)
@@ -97,7 +97,7 @@ class Anchors:
                 factor = self.t.scalar(others[0]) or 0
                 # The factor may be what brings a float32 value into the range of fp16.
                 may_overflow = self.precision.dtype == "fp16" and self.precision.element(inner) != "model"
-                is_moderate = 1 / MOST_MOVED_FACTOR <= abs(factor) <= MOST_MOVED_FACTOR
+                is_moderate = 1 / MAX_MOVED_FACTOR <= abs(factor) <= MAX_MOVED_FACTOR
                 if not is_moderate or inner.kind != "float" or may_overflow:
                     return
                 anchor.skipped[node], anchor.factor = inner, anchor.factor * factor
@@ -118,13 +118,13 @@ class Anchors:
         """
         taken, length, operands = [start], 1, set[Node]()
         waiting = [(user.index, user) for user in self.users[start]]
-        while waiting and taken[-1] not in self.outputs and len(taken) < MOST_CHAIN:
+        while waiting and taken[-1] not in self.outputs and len(taken) < MAX_CHAIN:
             node = heapq.heappop(waiting)[1]
             if node is taken[-1]:
                 continue
-            operands |= {own for own in node.inputs if own not in taken and self.t.scalar(own) is None}
+            operands |= {operand for operand in node.inputs if operand not in taken and self.t.scalar(operand) is None}
             fits = node.op in (*FUNCTIONS, "cast", "reshape") and node.size == start.size and not self._is_summed(node)
-            if not fits or node in self._claimed or not accepts(node) or len(operands) > MOST_CHAIN_OPERANDS:
+            if not fits or node in self._claimed or not accepts(node) or len(operands) > MAX_CHAIN_OPERANDS:
                 break
             taken.append(node)
             length = len(taken) if node.kind == "float" and all(user is node for _, user in waiting) else length
@@ -157,7 +157,7 @@ class Anchors:
         x, weight = node.inputs[0], self.precision.before_rounding(node.inputs[1])
         depth, width = weight.shape[-2:]
         rows = node.size // width
-        if not x.varies or rows > MOST_LINEAR_ROWS or x.size != rows * depth:
+        if not x.varies or rows > MAX_LINEAR_ROWS or x.size != rows * depth:
             return False
         matrix = matrix_of(self.t, weight, True) if is_one_matrix(self.t, weight) else stored_matrix(weight, True)
         if not matrix or (
@@ -166,11 +166,16 @@ class Anchors:
             return False
 
         def accepts(user: Node) -> bool:
-            def fits(own: Node) -> bool:
-                is_tensor = own.varies and own.size == user.size and own.kind != "int" and own.op != "stored"
-                is_vector = user.shape[-1:] == (width,) and self.vector(own, width)
-                is_computed = own.kind == "float" or own in inside
-                return self.t.scalar(own) is not None or bool((is_tensor and is_computed) or is_vector)
+            def fits(candidate: Node) -> bool:
+                is_tensor = (
+                    candidate.varies
+                    and candidate.size == user.size
+                    and candidate.kind != "int"
+                    and candidate.op != "stored"
+                )
+                is_vector = user.shape[-1:] == (width,) and self.vector(candidate, width)
+                is_computed = candidate.kind == "float" or candidate in inside
+                return self.t.scalar(candidate) is not None or bool((is_tensor and is_computed) or is_vector)
 
             inside.add(user)
             same = self.formulas.get(user, (rows, width)) == (rows, width)
@@ -183,7 +188,7 @@ class Anchors:
 
         inside = {node}
         chain = self._chain(node, accepts, moves=False)
-        self.formulas |= {own: (rows, width) for own in chain if own.op != "reshape"}
+        self.formulas |= {link: (rows, width) for link in chain if link.op != "reshape"}
         self.linears[node] = self._with_norm(x, matrix)
         return True
 
@@ -195,12 +200,12 @@ class Anchors:
             return node, None
 
         scaled, bias = without_vector(without_reshape(self.precision.before_rounding(x)), "add")
-        node, gain = without_vector(scaled, "mul")
+        node, norm_weight = without_vector(scaled, "mul")
         found = find_norm(self.t, node) if node.shape[-1:] == (matrix.columns,) else None
         # The task reads its input in 16 bits, and a norm can depend on the digits that this would drop.
         if not found or self.precision.element(found.input) != "model":
             return LinearAnchor(x, matrix, None)
-        norm = InputNorm.of(matrix.columns, found.epsilon, found.centered, gain, bias)
+        norm = InputNorm.of(matrix.columns, found.epsilon, found.centered, norm_weight, bias)
         return LinearAnchor(found.input if norm else x, matrix, norm)
 
     def _attention(self, node: Node) -> ProductAnchor | None:
@@ -214,21 +219,23 @@ class Anchors:
         if softmax.op != "softmax" or softmax.detail != softmax.rank - 1 or not is_same_grid(node.inputs[0]):
             return None
         earlier = upstream(
-            softmax.inputs, lambda own: own.op in (*FUNCTIONS, "cast", "reshape") and own.size == softmax.size
+            softmax.inputs, lambda source: source.op in (*FUNCTIONS, "cast", "reshape") and source.size == softmax.size
         )
-        first = next((own for own in reversed(earlier) if own.op == "matmul" and is_same_grid(own)), None)
+        first = next((source for source in reversed(earlier) if source.op == "matmul" and is_same_grid(source)), None)
         if not first or first.kind != "float" or not first.varies or softmax.shape[-1] != keys:
             return None
         if not self.precision.uses_tensor_cores(first):
             return None
         scores = [first]
-        for own in earlier:
-            scores += [own] if any(value in scores for value in own.inputs) else []
-        outside = {value for own in scores[1:] for value in own.inputs if value not in scores and value.size > 1}
-        inside = {*upstream(node.inputs[:1], lambda own: own is not scores[-1]), *scores}
-        private = all(user in inside or user is node for own in inside if own.varies for user in self.users[own])
-        in_order = all(own.size == first.size and own.op in (*FUNCTIONS, "cast", "reshape") for own in scores[1:])
-        fits = LEAST_DEPTH <= first.inputs[0].shape[-1] <= MOST_ATTENTION_DEPTH and len(outside) <= MOST_CHAIN_OPERANDS
+        for candidate in earlier:
+            scores += [candidate] if any(value in scores for value in candidate.inputs) else []
+        outside = {value for score in scores[1:] for value in score.inputs if value not in scores and value.size > 1}
+        inside = {*upstream(node.inputs[:1], lambda source: source is not scores[-1]), *scores}
+        private = all(
+            user in inside or user is node for member in inside if member.varies for user in self.users[member]
+        )
+        in_order = all(score.size == first.size and score.op in (*FUNCTIONS, "cast", "reshape") for score in scores[1:])
+        fits = MIN_DEPTH <= first.inputs[0].shape[-1] <= MOST_ATTENTION_DEPTH and len(outside) <= MAX_CHAIN_OPERANDS
         if not private or not in_order or not fits or inside & self.outputs or node.inputs[1] in inside:
             return None
         by_nan = match(("where", ("not", ("equal", "softmax", "softmax")), "zero", "softmax"), weights)

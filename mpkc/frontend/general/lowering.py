@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mpkc.frontend.general.anchors import Anchors, ProductAnchor
 from mpkc.frontend.general.products import spell_product
-from mpkc.frontend.patterns.expressions import At, Source, Speller
+from mpkc.frontend.patterns.expressions import At, ExprBuilder, Source
 from mpkc.frontend.patterns.fusion import as_deep_as_fits, fuse
 from mpkc.frontend.trace.node import LAYOUT_OPS, REDUCTION_OPS, Node, without_reshape
 from mpkc.frontend.trace.precision import Precision
@@ -22,7 +22,7 @@ from mpkc.ops.generated import Generated, elementwise
 from mpkc.ops.linear import Linear
 from mpkc.ops.products import MaskedAttention, Matmul
 
-MOST_REPEATED = 16  # operations that each user computes anew, which saves a hand-over
+MAX_REPEATED = 16  # operations that each user computes anew, which saves a hand-over
 COSTLY_OPS = {*REDUCTION_OPS, "softmax", "cumsum", "matmul", "put", "add_at", "sin", "cos", "tan", "pow"}
 _ELEMENTS = {"float": "fp32", "int": "int64", "bool": "bool"}
 
@@ -78,7 +78,7 @@ class GeneralLowering:
         return found
 
     def _choose_forms(self) -> dict[Node, Form]:
-        forms = {node: Form(*own) for node, own in self.anchors.formulas.items()}
+        forms = {node: Form(*formula) for node, formula in self.anchors.formulas.items()}
 
         def want(node: Node, form: Form) -> None:
             if (node := without_reshape(node)).varies and node.kind == "float" and node.op not in ("input", "stored"):
@@ -90,7 +90,7 @@ class GeneralLowering:
             for value in node.inputs if node not in self.anchors.linears else ():
                 if value.size == node.size and not self.anchors.vector(value, width):
                     want(value, Form(rows, width))
-        self._operands = [node for own in self.anchors.products.values() for node in self.anchors.viewed(own)]
+        self._operands = [node for product in self.anchors.products.values() for node in self.anchors.viewed(product)]
         for anchor in self.anchors.products.values():
             for node in () if anchor.is_exact else self.anchors.viewed(anchor):
                 want(node, Form(1, node.size))
@@ -114,9 +114,9 @@ class GeneralLowering:
         self.kept |= {node for node in self._operands if node.varies and node.op != "stored"}
         costs: defaultdict[Node, int] = defaultdict(int)
         for node in self.anchors.nodes:
-            own = MOST_REPEATED + 1 if node.op in COSTLY_OPS else node.op not in LAYOUT_OPS
+            cost = MAX_REPEATED + 1 if node.op in COSTLY_OPS else node.op not in LAYOUT_OPS
             costs[node] = (
-                0 if node in self.kept or not node.inputs else own + sum(costs[value] for value in node.inputs)
+                0 if node in self.kept or not node.inputs else cost + sum(costs[value] for value in node.inputs)
             )
         readers: defaultdict[Node, set[Node | int]] = defaultdict(set)
         for number, node in enumerate(results):
@@ -125,7 +125,7 @@ class GeneralLowering:
         for node in reversed(self.anchors.nodes):
             if (
                 len(readers[node]) > 1
-                and costs[node] > MOST_REPEATED
+                and costs[node] > MAX_REPEATED
                 and node.op not in LAYOUT_OPS
                 and node not in fused
             ):
@@ -174,43 +174,43 @@ class GeneralLowering:
             return scalar
         return self.anchors.vector(value, form.width) or self._value(value, form)
 
-    def _speller(self, own: Sequence[Node], repeats: Callable[[Node, At], bool], depth: int) -> Speller:
+    def _builder(self, members: Sequence[Node], repeats: Callable[[Node, At], bool], depth: int) -> ExprBuilder:
         def is_source(node: Node, at: At, distance: int) -> bool:
-            if node in own:
+            if node in members:
                 repeats(node, at)  # so that it sees the operator's own reduction
                 return False
             return node in self.kept or (node.op not in LAYOUT_OPS and (distance > depth or repeats(node, at)))
 
-        return Speller(self.precision, is_source)
+        return ExprBuilder(self.precision, is_source)
 
     def _sources(self, sources: Sequence[Source]) -> tuple[Activation | Constant, ...]:
-        return tuple(self._value(own) if isinstance(own, Node) else own for own in sources)
+        return tuple(self._value(source) if isinstance(source, Node) else source for source in sources)
 
     def _generated(self, node: Node, output: Activation, is_copy: bool = False) -> Generated:
-        def spell(speller: Speller, at: At) -> tuple[Expr, Expr]:
-            return speller.element(node, at), index.flat(at, node.shape)
+        def spell(builder: ExprBuilder, at: At) -> tuple[Expr, Expr]:
+            return builder.element(node, at), index.flat(at, node.shape)
 
-        fused = fuse(node, node.shape, lambda *given: self._speller([] if is_copy else [node], *given), spell)
+        fused = fuse(node, node.shape, lambda *given: self._builder([] if is_copy else [node], *given), spell)
         return Generated(node.origin, output, self._sources(fused.sources), *fused[1:])
 
     def _scatter(self, put: Node, output: Activation) -> Generated:
         _, places, values = put.inputs
         axis = put.detail
 
-        def spell(speller: Speller, at: At) -> tuple[Expr, Expr]:
-            place = speller.place(places, (at[axis],), put.shape[axis], speller.element, put)
+        def spell(builder: ExprBuilder, at: At) -> tuple[Expr, Expr]:
+            place = builder.place(places, (at[axis],), put.shape[axis], builder.element, put)
             target = index.flat((*at[:axis], place, *at[axis + 1 :]), put.shape)
-            return speller.element(values, at), index.unless_refused(place, target)
+            return builder.element(values, at), index.unless_refused(place, target)
 
-        fused = fuse(put, values.shape, lambda *given: self._speller([], *given), spell)
+        fused = fuse(put, values.shape, lambda *given: self._builder([], *given), spell)
         return Generated(put.origin, output, self._sources(fused.sources), *fused[1:])
 
     def _product(self, anchor: ProductAnchor, output: Activation) -> Operator:
         def attempt(depth: int) -> Operator:
-            own = anchor.chain + anchor.scores + anchor.scaled_views
-            speller = self._speller(own, lambda node, _: node.op in COSTLY_OPS, depth)
-            fields = spell_product(anchor, speller)
-            name, sources = anchor.product.origin, self._sources(speller.sources)
+            members = anchor.chain + anchor.scores + anchor.scaled_views
+            builder = self._builder(members, lambda node, _: node.op in COSTLY_OPS, depth)
+            fields = spell_product(anchor, builder)
+            name, sources = anchor.product.origin, self._sources(builder.sources)
             if anchor.softmax:
                 return MaskedAttention(name, output, sources, **fields)
             return Matmul(name, output, sources, **fields, exact=anchor.is_exact)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mpkc.frontend.general.anchors import ProductAnchor
-from mpkc.frontend.patterns.expressions import At, Speller, broadcast_from
+from mpkc.frontend.patterns.expressions import At, ExprBuilder, broadcast_from
 from mpkc.frontend.patterns.weights import is_one_matrix, matrix_of
 from mpkc.frontend.trace.node import Node
 from mpkc.ir import index
@@ -16,12 +16,12 @@ from mpkc.ops.products import LANE, PRODUCT, Axes, piece_of
 _FALSE = literal(False, "bool")
 
 
-def spell_product(anchor: ProductAnchor, speller: Speller) -> dict[str, Any]:
+def spell_product(anchor: ProductAnchor, builder: ExprBuilder) -> dict[str, Any]:
     """The fields of a Matmul or of a MaskedAttention."""
     product, first = anchor.product, anchor.scores[0] if anchor.scores else anchor.product
     left, right = first.inputs
     if not anchor.is_exact and not right.varies:
-        right = speller.precision.before_rounding(right)
+        right = builder.precision.before_rounding(right)
     # The rows of all batches are one matrix if they share the other operand.
     shares_right = not anchor.scores and math.prod(right.shape[:-2]) == 1
     height = math.prod(first.shape[:-1]) if shares_right else first.shape[-2]
@@ -35,32 +35,32 @@ def spell_product(anchor: ProductAnchor, speller: Speller) -> dict[str, Any]:
         if anchor.is_exact:
             return cast(element(axis), "float")
         place = index.total([(piece_of(axis), LANE.extent), (LANE, 1)])
-        speller.feeds_tensor_cores = True
+        builder.feeds_tensor_cores = True
         value = cast(element(index.clamped(place, axis.extent)), "float")
-        speller.feeds_tensor_cores = False
+        builder.feeds_tensor_cores = False
         return call("where", index.below(place, axis.extent), value, literal(0, "float"))
 
     def of(node: Node, *at: Expr) -> Expr:
-        return speller.element(node, broadcast_from(at, node.shape), 1)
+        return builder.element(node, broadcast_from(at, node.shape), 1)
 
     def weight(k: Expr) -> Expr:
-        matrix = replace(matrix_of(speller.t, right, True), kind="table" if anchor.is_exact else "rows")
-        return speller.load(matrix, index.flat((axes.column, k), (matrix.rows, matrix.columns)))
+        matrix = replace(matrix_of(builder.t, right, True), kind="table" if anchor.is_exact else "rows")
+        return builder.load(matrix, index.flat((axes.column, k), (matrix.rows, matrix.columns)))
 
-    speller.give(anchor.skipped)
+    builder.give(anchor.skipped)
     fields: dict[str, Any] = {"axes": axes, "left": along(axes.depth, lambda k: of(left, *rows_of(first), k))}
-    is_weight = is_one_matrix(speller.t, right)
+    is_weight = is_one_matrix(builder.t, right)
     fields["right"] = along(
         axes.depth, weight if is_weight else lambda k: of(right, *rows_of(first)[:-1], k, axes.column)
     )
     scaled = PRODUCT if anchor.factor == 1 else call("mul", PRODUCT, literal(anchor.factor, "float"))
-    speller.give({first: scaled})
+    builder.give({first: scaled})
     if anchor.softmax:
         values, scores = product.inputs[1], anchor.softmax.inputs[0]
         fields["value"] = along(axes.width, lambda k: of(values, *rows_of(product)[:-1], axes.column, k))
         score = of(scores, *index.reshaped((*rows_of(first), axes.column), first.shape, scores.shape))
         fields |= {"score": score, "hidden": _hidden(score), "guard": anchor.guard}
-        speller.give({product: PRODUCT})
+        builder.give({product: PRODUCT})
 
     at, shape = (*rows_of(product), axes.width if anchor.softmax else axes.column), product.shape
     for node in anchor.chain:
@@ -69,7 +69,7 @@ def spell_product(anchor: ProductAnchor, speller: Speller) -> dict[str, Any]:
             at, shape = tuple(at[axis] for axis in node.detail), node.shape
     end = anchor.chain[-1]
     return fields | {
-        "result": speller.element(end, index.reshaped(at, shape, end.shape)),
+        "result": builder.element(end, index.reshaped(at, shape, end.shape)),
         "place": index.flat(at, shape),
     }
 

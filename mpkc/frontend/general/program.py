@@ -73,5 +73,5 @@ def _in_order(operators: Sequence[Operator]) -> list[Operator]:
         if is_ready:
             ordered[value] = producers[value]
         elif value in producers and value not in ordered:
-            pending += [(value, True), *((own, False) for own in reversed(producers[value].inputs()))]
+            pending += [(value, True), *((operand, False) for operand in reversed(producers[value].inputs()))]
     return list(ordered.values())

@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mpkc.frontend.torch.fx import storage_of
 
-MIN_LAYERS = 4  # With fewer layers, there is too little to gain.
+MIN_LAYERS = 4  # With fewer layers, there is too little to norm_weight.
 _PARTS = ("hidden", "keys", "values")
 _SCALARS = (type(None), bool, int, float, str, torch.dtype)
 

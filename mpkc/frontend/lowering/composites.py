@@ -128,23 +128,23 @@ def kept(t: Tracer, reduced: Node, axes: Sequence[int], keep: bool) -> Node:
     return reduced if keep else squeeze(t, reduced, axes or None)
 
 
-def by_channel(t: Tracer, x: Node, gain: Node | None, bias: Node | None) -> Node:
+def by_channel(t: Tracer, x: Node, norm_weight: Node | None, bias: Node | None) -> Node:
     shape = [-1] + [1] * (x.rank - 2)
-    x = t.apply("mul", x, t.reshape(gain, shape)) if gain else x
+    x = t.apply("mul", x, t.reshape(norm_weight, shape)) if norm_weight else x
     return t.apply("add", x, t.reshape(bias, shape)) if bias else x
 
 
-def group_norm(t: Tracer, x: Node, groups: int, gain: Node | None, bias: Node | None, epsilon: float) -> Node:
+def group_norm(t: Tracer, x: Node, groups: int, norm_weight: Node | None, bias: Node | None, epsilon: float) -> Node:
     normalised = norm(t, t.reshape(x, [x.shape[0], groups, -1]), -1, epsilon, None, None, centered=True)
-    return by_channel(t, t.reshape(normalised, x.shape), gain, bias)
+    return by_channel(t, t.reshape(normalised, x.shape), norm_weight, bias)
 
 
 def batch_norm(
-    t: Tracer, x: Node, gain: Node | None, bias: Node | None, mean: Node, variance: Node, epsilon: float
+    t: Tracer, x: Node, norm_weight: Node | None, bias: Node | None, mean: Node, variance: Node, epsilon: float
 ) -> Node:
     scale = t.apply("reciprocal", t.apply("sqrt", t.apply("add", variance, epsilon)))
     centered = by_channel(t, x, None, t.apply("neg", mean))
-    return by_channel(t, centered, t.apply("mul", scale, gain) if gain else scale, bias)
+    return by_channel(t, centered, t.apply("mul", scale, norm_weight) if norm_weight else scale, bias)
 
 
 def gelu(t: Tracer, x: Node, approximate: str) -> Node:
@@ -166,11 +166,11 @@ def statistics(t: Tracer, x: Node, first_axis: int, epsilon: float, centered: bo
 
 
 def norm(
-    t: Tracer, x: Node, first_axis: int, epsilon: float, gain: Node | None, bias: Node | None, centered: bool
+    t: Tracer, x: Node, first_axis: int, epsilon: float, norm_weight: Node | None, bias: Node | None, centered: bool
 ) -> Node:
     mean, scale = statistics(t, x, first_axis, epsilon, centered)
     x = t.apply("mul", t.apply("sub", x, mean) if mean else x, scale)
-    x = t.apply("mul", x, gain) if gain else x
+    x = t.apply("mul", x, norm_weight) if norm_weight else x
     return t.apply("add", x, bias) if bias else x
 
 

@@ -37,7 +37,7 @@ def _arranged(t: Tracer, x: Node, letters: str, wanted: str) -> Node:
 def _contract(t: Tracer, a: Node, of_a: str, b: Node, of_b: str, needed: str) -> tuple[Node, str]:
     batch = "".join(letter for letter in of_a if letter in of_b and letter in needed)
     inner = "".join(letter for letter in of_a if letter in of_b and letter not in needed)
-    rows, columns = ("".join(c for c in own if c in needed and c not in batch) for own in (of_a, of_b))
+    rows, columns = ("".join(c for c in labels if c in needed and c not in batch) for labels in (of_a, of_b))
     a, b = _arranged(t, a, of_a, batch + rows + inner), _arranged(t, b, of_b, batch + inner + columns)
     first, heights, widths = len(batch), a.shape[len(batch) : len(batch + rows)], b.shape[len(batch + inner) :]
     summed = np.broadcast_shapes(a.shape[len(batch + rows) :], b.shape[first : len(batch + inner)])

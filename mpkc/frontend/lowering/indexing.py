@@ -14,7 +14,7 @@ from mpkc.frontend.trace.tracer import Tracer, Value, axis_of
 def tile(t: Tracer, x: Node, repeats: Sequence[int]) -> Node:
     rank = max(x.rank, len(repeats))
     pairs = list(zip([1] * (rank - len(repeats)) + [*repeats], [1] * (rank - x.rank) + [*x.shape], strict=True))
-    spread = t.reshape(x, [size for _, own in pairs for size in (1, own)])
+    spread = t.reshape(x, [size for _, length in pairs for size in (1, length)])
     return t.reshape(t.broadcast(spread, [size for pair in pairs for size in pair]), map(math.prod, pairs))
 
 
@@ -33,9 +33,9 @@ def pad(t: Tracer, x: Node, axis: int, before: int, after: int, mode: Any = "con
 
 def along_axis(t: Tracer, places: Node, axis: int) -> list[Node]:
     """An index for each axis: `places` for one, and each element's own place for the others."""
-    own = [t.literal(grid) for grid in np.indices(places.shape, sparse=True)]
-    own[axis] = places
-    return own
+    grids = [t.literal(grid) for grid in np.indices(places.shape, sparse=True)]
+    grids[axis] = places
+    return grids
 
 
 def put_at(t: Tracer, x: Node, indices: Sequence[Node], values: Node, adds: bool = False) -> Node:
@@ -43,7 +43,7 @@ def put_at(t: Tracer, x: Node, indices: Sequence[Node], values: Node, adds: bool
     sizes, rest = x.shape[: len(indices)], x.shape[len(indices) :]
     # Looking each index up wraps the negative ones, and checks its range.
     steps = (np.arange(size) * math.prod(sizes[axis + 1 :]) for axis, size in enumerate(sizes))
-    parts = [t.take(t.literal(own), index, 0) for own, index in zip(steps, indices, strict=True)]
+    parts = [t.take(t.literal(step), index, 0) for step, index in zip(steps, indices, strict=True)]
     places = indices[0] if len(indices) == 1 else reduce(partial(t.apply, "add"), parts)
     values = t.reshape(t.broadcast(values, places.shape + rest), (places.size, *rest))
     return t.reshape(t.put(t.reshape(x, (math.prod(sizes), *rest)), places, values, 0, adds), x.shape)
@@ -63,11 +63,11 @@ def nonzero_places(t: Tracer, x: Node) -> list[Node]:
 
 
 def _without_masks(t: Tracer, indices: Sequence[Node | None]) -> list[Node | None]:
-    is_mask = [own is not None and own.kind == "bool" and not own.varies for own in indices]
+    is_mask = [index is not None and index.kind == "bool" and not index.varies for index in indices]
     return [
         part
-        for own, mask in zip(indices, is_mask, strict=True)
-        for part in (nonzero_places(t, own) if own and mask else [own])
+        for index, mask in zip(indices, is_mask, strict=True)
+        for part in (nonzero_places(t, index) if index and mask else [index])
     ]
 
 
@@ -82,7 +82,7 @@ def index(t: Tracer, x: Node, indices: Sequence[Node | None]) -> Node:
     order, given, place = _indexed_first(x, _without_masks(t, indices))
     if len(given) == 1:
         return t.take(x, given[0], place)
-    picked, new = t.index(t.transpose(x, order), given), max(own.rank for own in given)
+    picked, new = t.index(t.transpose(x, order), given), max(index.rank for index in given)
     return t.transpose(picked, [*range(new, new + place), *range(new), *range(new + place, picked.rank)])
 
 
@@ -98,7 +98,7 @@ def index_put(t: Tracer, x: Node, indices: Sequence[Node | None], values: Node, 
         return t.put(
             x, given[0], t.reshape(values, (*x.shape[:place], given[0].size, *x.shape[place + 1 :])), place, accumulate
         )
-    new = max(own.rank for own in given)
+    new = max(index.rank for index in given)
     values = t.transpose(values, [*range(place, place + new), *range(place), *range(place + new, values.rank)])
     return t.transpose(put_at(t, t.transpose(x, order), given, values, accumulate), np.argsort(order).tolist())
 

@@ -6,7 +6,7 @@ from mpkc.frontend.lowering import composites, indexing
 from mpkc.frontend.trace.node import Node
 from mpkc.frontend.trace.tracer import Tracer, axis_of
 
-MOST_COMPARISONS = 1 << 28
+MAX_COMPARISONS = 1 << 28
 
 
 def top_k(t: Tracer, x: Node, count: int, axis: int, largest: bool) -> list[Node]:
@@ -33,9 +33,9 @@ def sort(t: Tracer, x: Node, axis: int, descending: bool) -> list[Node]:
 def _by_counting(t: Tracer, x: Node, count: int, largest: bool) -> Node:
     """An element's rank is the number of those that come before it."""
     length = x.shape[-1]
-    if x.size * length > MOST_COMPARISONS:
+    if x.size * length > MAX_COMPARISONS:
         raise ValueError(f"a generic task compares all pairs, and {list(x.shape)} has too many")
-    own, other, places = (
+    element, other, places = (
         composites.unsqueeze(t, x, [-1]),
         composites.unsqueeze(t, x, [-2]),
         t.literal(np.arange(length)),
@@ -45,7 +45,7 @@ def _by_counting(t: Tracer, x: Node, count: int, largest: bool) -> Node:
         only_nan = t.apply("and", t.apply("equal", a, a), composites.is_nan(t, b))
         return t.apply("or", t.apply("less", a, b), only_nan) if x.kind == "float" else t.apply("less", a, b)
 
-    wins, loses = (below(own, other), below(other, own))[:: 1 if largest else -1]
+    wins, loses = (below(element, other), below(other, element))[:: 1 if largest else -1]
     is_earlier = t.apply("less", places, t.reshape(places, [-1, 1]))
     ranks = t.reduce("sum", t.apply("or", wins, t.apply("and", is_earlier, t.apply("not", loses))), [-1], keep=False)
     has_rank = t.apply("equal", composites.unsqueeze(t, ranks, [-2]), t.literal(np.arange(count)[:, None]))

@@ -140,8 +140,8 @@ def _group_query_attention(
     head_sink: None = None,
     k_scale: None = None,
     v_scale: None = None,
-    query_gain: Node | None = None,
-    key_gain: Node | None = None,
+    query_norm_weight: Node | None = None,
+    key_norm_weight: Node | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -179,30 +179,41 @@ def _group_query_attention(
         first = t.slice(t.reshape(positions, [1, -1]), 1, 0, 1)
         positions = t.apply("add", first, t.literal(np.arange(new)))
 
-    def prepared(x: Node, heads: int, gain: Node | None, epsilon: float) -> Node:
+    def prepared(x: Node, heads: int, norm_weight: Node | None, epsilon: float) -> Node:
         x = _split_heads(t, x, heads)
-        x = composites.norm(t, x, -1, epsilon or qk_norm_epsilon, gain, None, centered=False) if gain else x
+        x = (
+            composites.norm(t, x, -1, epsilon or qk_norm_epsilon, norm_weight, None, centered=False)
+            if norm_weight
+            else x
+        )
         if not do_rotary or not cos or not sin:
             return x
         return _rotary_embedding(
             t, x, cos, sin, positions, interleaved=rotary_interleaved, rotary_embedding_dim=2 * cos.shape[-1]
         )
 
-    key = _after(t, past_key, prepared(key, kv_num_heads, key_gain, k_norm_epsilon))
+    key = _after(t, past_key, prepared(key, kv_num_heads, key_norm_weight, k_norm_epsilon))
     value = _after(t, past_value, _split_heads(t, value, kv_num_heads))
     masks = [bias] if bias else []
     if causal:
         masks.append(composites.band(t, new, past + new, past, max(local_window_size - 1, -1)))
-    query = prepared(query, num_heads, query_gain, q_norm_epsilon)
+    query = prepared(query, num_heads, query_norm_weight, q_norm_epsilon)
     result = composites.attention(t, query, key, value, masks, scale or None, softcap)
     return [_join_heads(t, result), key, value]
 
 
 def _skip_norm(
-    t: Tracer, x: Node, skip: Node, gain: Node, shift: Node | None, bias: Node | None, epsilon: float, centered: bool
+    t: Tracer,
+    x: Node,
+    skip: Node,
+    norm_weight: Node,
+    shift: Node | None,
+    bias: Node | None,
+    epsilon: float,
+    centered: bool,
 ) -> list[Node | None]:
     total = _biased(t, t.apply("add", x, skip), bias)
-    return [composites.norm(t, total, -1, epsilon, gain, shift, centered), None, None, total]
+    return [composites.norm(t, total, -1, epsilon, norm_weight, shift, centered), None, None, total]
 
 
 def _biased(t: Tracer, x: Node, bias: Node | None) -> Node:
@@ -214,11 +225,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "RotaryEmbedding": _rotary_embedding,
     "com.microsoft.GroupQueryAttention": _group_query_attention,
     "com.microsoft.RotaryEmbedding": _runtime_rotary_embedding,
-    "com.microsoft.SkipLayerNormalization": lambda t, x, skip, gain, shift=None, bias=None, *, epsilon=1e-12: (
-        _skip_norm(t, x, skip, gain, shift, bias, epsilon, centered=True)
+    "com.microsoft.SkipLayerNormalization": lambda t, x, skip, norm_weight, shift=None, bias=None, *, epsilon=1e-12: (
+        _skip_norm(t, x, skip, norm_weight, shift, bias, epsilon, centered=True)
     ),
-    "com.microsoft.SkipSimplifiedLayerNormalization": lambda t, x, skip, gain, bias=None, *, epsilon=1e-12: _skip_norm(
-        t, x, skip, gain, None, bias, epsilon, centered=False
+    "com.microsoft.SkipSimplifiedLayerNormalization": lambda t, x, skip, norm_weight, bias=None, *, epsilon=1e-12: (
+        _skip_norm(t, x, skip, norm_weight, None, bias, epsilon, centered=False)
     ),
     "com.microsoft.Gelu": lambda t, x: composites.gelu(t, x, "none"),
     "com.microsoft.BiasGelu": lambda t, x, bias: composites.gelu(t, _biased(t, x, bias), "none"),

@@ -125,7 +125,7 @@ def _norm(centered: bool) -> Lowering:
     def lower(
         t: Tracer,
         x: Node,
-        gain: Node,
+        norm_weight: Node,
         bias: Node | None = None,
         *,
         axis: int = -1,
@@ -133,7 +133,7 @@ def _norm(centered: bool) -> Lowering:
         stash_type: int = 1,
     ) -> list[Node]:
         mean, scale = composites.statistics(t, x, axis, epsilon, centered)
-        return [composites.norm(t, x, axis, epsilon, gain, bias, centered), *filter(None, [mean]), scale]
+        return [composites.norm(t, x, axis, epsilon, norm_weight, bias, centered), *filter(None, [mean]), scale]
 
     return lower
 
@@ -158,9 +158,13 @@ def _top_k(t: Tracer, x: Node, count: Node, *, axis: int = -1, largest: int = 1,
 
 
 def _one_hot(t: Tracer, places: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
-    (count,), own = t.integers(depth), composites.unsqueeze(t, t.cast(places, "int"), [axis])
-    classes = t.reshape(t.literal(np.arange(count)), [count, *[1] * (own.rank - 1 - axis_of(axis, own.rank))])
-    is_hot = t.apply("or", t.apply("equal", own, classes), t.apply("equal", t.apply("add", own, count), classes))
+    (count,), unsqueezed = t.integers(depth), composites.unsqueeze(t, t.cast(places, "int"), [axis])
+    classes = t.reshape(
+        t.literal(np.arange(count)), [count, *[1] * (unsqueezed.rank - 1 - axis_of(axis, unsqueezed.rank))]
+    )
+    is_hot = t.apply(
+        "or", t.apply("equal", unsqueezed, classes), t.apply("equal", t.apply("add", unsqueezed, count), classes)
+    )
     return t.apply("where", is_hot, t.take(values, t.literal(1), 0), t.take(values, t.literal(0), 0))
 
 
@@ -217,18 +221,20 @@ def _batch_norm(
     training_mode: int = 0,
     num_outputs: int,
 ) -> Node:
-    gain, bias, mean, variance = values
+    norm_weight, bias, mean, variance = values
     # Before opset 14, only its further outputs show that it is training.
     x = composites.unless_training(x, training_mode or num_outputs > 1)
-    return composites.batch_norm(t, x, gain, bias, mean, variance, epsilon)
+    return composites.batch_norm(t, x, norm_weight, bias, mean, variance, epsilon)
 
 
 def _group_norm(
-    t: Tracer, x: Node, gain: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    t: Tracer, x: Node, norm_weight: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
     # Before opset 21 they have a value for each group.
-    gain, bias = (composites.repeat_each(t, own, x.shape[1] // own.size, 0) for own in (gain, bias))
-    return composites.group_norm(t, x, num_groups, gain, bias, epsilon)
+    norm_weight, bias = (
+        composites.repeat_each(t, parameter, x.shape[1] // parameter.size, 0) for parameter in (norm_weight, bias)
+    )
+    return composites.group_norm(t, x, num_groups, norm_weight, bias, epsilon)
 
 
 def _is_inf(t: Tracer, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
@@ -339,8 +345,8 @@ OPERATORS: dict[str, Lowering] = {
     "SimplifiedLayerNormalization": _norm(centered=False),
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
-    "InstanceNormalization": lambda t, x, gain, bias, *, epsilon=1e-5: composites.group_norm(
-        t, x, x.shape[1], gain, bias, epsilon
+    "InstanceNormalization": lambda t, x, norm_weight, bias, *, epsilon=1e-5: composites.group_norm(
+        t, x, x.shape[1], norm_weight, bias, epsilon
     ),
     "LpNormalization": _lp_normalization,
     **onnx_attention.OPERATORS,

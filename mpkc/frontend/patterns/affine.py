@@ -16,7 +16,7 @@ from mpkc.frontend.trace.tracer import Tracer
 from mpkc.support.arrays import Array
 
 Coordinates: TypeAlias = tuple[Array, ...]
-MOST_EXPANDED = 256
+MAX_EXPANDED = 256
 _ZERO, _ONE, _TRUE = np.asarray(0), np.asarray(1.0), np.asarray(True)
 
 
@@ -37,11 +37,11 @@ def reshaped(at: Coordinates, shape: Shape, other: Shape) -> Coordinates:
     result = [_ZERO] * len(other)
     mine, theirs = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, other))
     while mine:
-        flat, own_size, other_size, group = _ZERO, 1, 1, []
-        while own_size == 1 or own_size != other_size:
-            if own_size <= other_size:
+        flat, size_so_far, other_size, group = _ZERO, 1, 1, []
+        while size_so_far == 1 or size_so_far != other_size:
+            if size_so_far <= other_size:
                 axis = mine.pop(0)
-                flat, own_size = flat * shape[axis] + at[axis], own_size * shape[axis]
+                flat, size_so_far = flat * shape[axis] + at[axis], size_so_far * shape[axis]
             else:
                 group.append(theirs.pop(0))
                 other_size *= other[group[-1]]
@@ -63,7 +63,9 @@ def compacted(values: Array) -> Array:
 
 
 def broadcast_from(at: Coordinates, shape: Shape) -> Coordinates:
-    return tuple(_ZERO if size == 1 else own for own, size in zip(at[len(at) - len(shape) :], shape, strict=True))
+    return tuple(
+        _ZERO if size == 1 else indices for indices, size in zip(at[len(at) - len(shape) :], shape, strict=True)
+    )
 
 
 def before(node: Node, at: Coordinates) -> Coordinates:
@@ -122,11 +124,11 @@ class Expander:
     def expand(self, node: Node, at: Coordinates, is_source: Callable[[Node], bool]) -> tuple[Sum, list[Node]]:
         """Also returns the sources, which the terms name by their place."""
         sources: list[Node] = []
-        structure: list[Hashable] = [(own.shape, own.tobytes()) for own in at]
+        structure: list[Hashable] = [(indices.shape, indices.tobytes()) for indices in at]
         pending = [node]
         while pending:
-            if len(structure) > MOST_EXPANDED:
-                raise node.refuse(f"it is a sum of more than {MOST_EXPANDED} operations")
+            if len(structure) > MAX_EXPANDED:
+                raise node.refuse(f"it is a sum of more than {MAX_EXPANDED} operations")
             last = pending.pop()
             if not last.varies:
                 structure.append(last)
@@ -145,8 +147,8 @@ class Expander:
 
     def _terms(self, node: Node, term: Term, sources: list[Node]) -> Iterator[Term]:
         def of(value: Node, factor: Array | float = 1, live: Array = _TRUE) -> Iterator[Term]:
-            own = Term(None, broadcast_from(term.at, value.shape), term.factor * factor, term.live & live)
-            return self._terms(value, own, sources)
+            scaled = Term(None, broadcast_from(term.at, value.shape), term.factor * factor, term.live & live)
+            return self._terms(value, scaled, sources)
 
         if not node.varies:
             yield replace(term, factor=term.factor * self._read_constant(node, term.at))
@@ -167,7 +169,7 @@ class Expander:
             yield from of(node.inputs[1], live=condition)
             yield from of(node.inputs[2], live=~condition)
         elif node.op in ("mul", "div"):
-            value, constant = sorted(node.inputs, key=lambda own: not own.varies)
+            value, constant = sorted(node.inputs, key=lambda operand: not operand.varies)
             factor = self._read_constant(constant, term.at).astype(np.float64)
             yield from of(value, factor if node.op == "mul" else 1 / factor)
         else:
@@ -191,4 +193,4 @@ def value_at(t: Tracer, constant: Node, at: Coordinates) -> Array:
 def matmul_operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node, Coordinates]]:
     *leading, row, column = at
     places = (*leading, row, summed), (*leading, summed, column)
-    return [(value, broadcast_from(own, value.shape)) for value, own in zip(product.inputs, places, strict=True)]
+    return [(value, broadcast_from(place, value.shape)) for value, place in zip(product.inputs, places, strict=True)]

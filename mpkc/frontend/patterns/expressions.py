@@ -21,9 +21,9 @@ At: TypeAlias = tuple[Expr, ...]
 Source: TypeAlias = Node | Constant
 
 
-MOST_PARTS = 1500
-MOST_JOINED = 4  # tensors in one concat, so that a longer one can be cut
-LEAST_ROUNDED = 1 << 20  # A weight with fewer elements always lies in float32.
+MAX_PARTS = 1500
+MAX_JOINED = 4  # tensors in one concat, so that a longer one can be cut
+MIN_ROUNDED = 1 << 20  # A weight with fewer elements always lies in float32.
 TABLE_BITS = 23  # of an integer, that a float32 table holds
 
 
@@ -50,7 +50,10 @@ def before(node: Node, at: At) -> At:
 
 
 def broadcast_from(at: At, shape: Sequence[int]) -> At:
-    return tuple(index.ZERO if size == 1 else own for own, size in zip(at[len(at) - len(shape) :], shape, strict=True))
+    return tuple(
+        index.ZERO if size == 1 else coordinate
+        for coordinate, size in zip(at[len(at) - len(shape) :], shape, strict=True)
+    )
 
 
 def _with(at: At, axis: int, *new: Expr) -> At:
@@ -58,10 +61,10 @@ def _with(at: At, axis: int, *new: Expr) -> At:
 
 
 def free_in(at: At) -> frozenset[Expr]:
-    return frozenset[Expr]().union(*(own.free for own in at))
+    return frozenset[Expr]().union(*(coordinate.free for coordinate in at))
 
 
-class Speller:
+class ExprBuilder:
     """Collects the `sources` of one operator. `is_source` decides what is loaded, from a node, its place and depth."""
 
     def __init__(self, precision: Precision, is_source: Callable[[Node, At, int], bool]) -> None:
@@ -86,7 +89,7 @@ class Speller:
 
     def element(self, node: Node, at: At, depth: int = 0) -> Expr:
         if (node, at) not in self._known:
-            if len(self._known) > MOST_PARTS:
+            if len(self._known) > MAX_PARTS:
                 raise TooLargeError
             require_indexable(node)
             self._known[node, at] = cast(self._element(node, at, depth), node.kind)
@@ -98,7 +101,7 @@ class Speller:
         if not node.size:
             return literal(0, node.kind)
         if node.op == "stored":
-            rounded = node.size >= LEAST_ROUNDED and (self.feeds_tensor_cores or self.precision.holds(node.detail))
+            rounded = node.size >= MIN_ROUNDED and (self.feeds_tensor_cores or self.precision.holds(node.detail))
             return self.load(Constant.of("rows" if rounded else "table", node.detail), index.flat(at, node.shape))
         if not node.varies and before_layout(node).op != "stored":
             return self.constant(node, at)
@@ -106,7 +109,7 @@ class Speller:
             return self.load_node(node, at)
         if node.op in LAYOUT_OPS:
             return self.element(node.inputs[0], before(node, at), depth)
-        if node.op == "softmax" or (node.op == "concat" and len(node.inputs) > MOST_JOINED):
+        if node.op == "softmax" or (node.op == "concat" and len(node.inputs) > MAX_JOINED):
             return self.element(self._expanded(node), at, depth)
 
         def of(value: Node, place: At) -> Expr:
@@ -125,7 +128,7 @@ class Speller:
             if node.op == "concat":
                 half = len(node.inputs) // 2
                 return t.concat(
-                    [t.concat(own, node.detail) for own in (node.inputs[:half], node.inputs[half:])], node.detail
+                    [t.concat(parts, node.detail) for parts in (node.inputs[:half], node.inputs[half:])], node.detail
                 )
             powers = t.apply("exp", t.apply("sub", x, t.reduce("max", x, [node.detail])))
             return t.apply("mul", powers, t.apply("reciprocal", t.reduce("sum", powers, [node.detail])))
@@ -147,7 +150,14 @@ class Speller:
             new = node.rank - x.rank + len(rest)
             sizes = zip(rest, x.shape, strict=False)
             return of(
-                x, (*(self.place(own, broadcast_from(at[:new], own.shape), n, of, node) for own, n in sizes), *at[new:])
+                x,
+                (
+                    *(
+                        self.place(coordinate, broadcast_from(at[:new], coordinate.shape), n, of, node)
+                        for coordinate, n in sizes
+                    ),
+                    *at[new:],
+                ),
             )
         axis = node.detail
         if node.op == "take":
@@ -175,9 +185,9 @@ class Speller:
             writers[self.t.dense(places)] = np.arange(places.size)
             return self.table(writers, (here,))
 
-        def candidate(own: Expr) -> Expr:
+        def candidate(choice: Expr) -> Expr:
             return call(
-                "where", call("equal", self.place(places, (own,), size, of, node), here), own, index.constant(-1)
+                "where", call("equal", self.place(places, (choice,), size, of, node), here), choice, index.constant(-1)
             )
 
         return reduced("max", places.size, (here,), candidate)
@@ -226,7 +236,7 @@ def reduced(name: str, extent: int, at: At, term: Callable[[Expr], Expr]) -> Exp
     """Over a variable that differs from all those in `at`."""
     if extent == 1:
         return index.ZERO if name == "argmax" else term(index.ZERO)
-    taken = {own.detail[0] for own in free_in(at)}
+    taken = {variable.detail[0] for variable in free_in(at)}
     variable = index.loop_variable(next(f"k{i}" for i in range(len(taken) + 1) if f"k{i}" not in taken), extent)
     body = term(variable)
     return make("reduce", [variable, body], name, "int" if name == "argmax" else body.kind)
@@ -239,7 +249,9 @@ def _reduction(node: Node, at: At, of: Callable[[Node, At], Expr]) -> Expr:
 
         def product(k: Expr) -> Expr:
             pairs = zip(node.inputs, ((*batch, row, k), (*batch, k, column)), strict=True)
-            return call("mul", *(of(own, broadcast_from(place, own.shape)) for own, place in pairs))
+            return call(
+                "mul", *(of(coordinate, broadcast_from(place, coordinate.shape)) for coordinate, place in pairs)
+            )
 
         return reduced("sum", x.shape[-1], at, product)
     if node.op == "cumsum":
@@ -252,8 +264,10 @@ def _reduction(node: Node, at: At, of: Callable[[Node, At], Expr]) -> Expr:
     sizes = [x.shape[axis] for axis in node.detail]
 
     def term(k: Expr) -> Expr:
-        own = dict(zip(node.detail, index.unflat(k, sizes) if x.size else [index.ZERO] * len(sizes), strict=True))
-        return of(x, tuple(own.get(axis, place) for axis, place in enumerate(at)))
+        reduced_at = dict(
+            zip(node.detail, index.unflat(k, sizes) if x.size else [index.ZERO] * len(sizes), strict=True)
+        )
+        return of(x, tuple(reduced_at.get(axis, place) for axis, place in enumerate(at)))
 
     total = reduced({"mean": "sum", "any": "max"}.get(node.op, node.op), math.prod(sizes), at, term)
     return call("div", total, literal(math.prod(sizes), "float")) if node.op == "mean" else total

@@ -27,7 +27,7 @@ def match(pattern: Any, node: Node, bound: dict[str, Node] | None = None) -> dic
 
 
 class NormOf(NamedTuple):
-    """A norm over the last axis, without gain or bias."""
+    """A norm over the last axis, without a weight or a bias."""
 
     input: Node
     epsilon: float
@@ -61,6 +61,6 @@ def without_guard(t: Tracer, node: Node) -> Node:
     condition, softmax = found["condition"], found["softmax"]
     if match(("not", ("equal", "softmax", "softmax")), condition, found):
         return softmax
-    masked = match(("not", ("any", ("not", ("equal", "scores", "least")))), condition, {"scores": softmax.inputs[0]})
+    masked = match(("not", ("any", ("not", ("equal", "scores", "minimum")))), condition, {"scores": softmax.inputs[0]})
     along_row = masked and condition.inputs[0].detail == (softmax.detail,)
-    return softmax if masked and along_row and t.scalar(masked["least"]) == -math.inf else node
+    return softmax if masked and along_row and t.scalar(masked["minimum"]) == -math.inf else node

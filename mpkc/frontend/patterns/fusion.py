@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from mpkc.frontend.patterns.expressions import At, Source, Speller, TooLargeError, free_in
+from mpkc.frontend.patterns.expressions import At, ExprBuilder, Source, TooLargeError, free_in
 from mpkc.frontend.trace.node import LAYOUT_OPS, REDUCTION_OPS, Node
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, work_of
 
-MOST_WORK = 1 << 35  # operations of one task, or of the tasks of one operator
+MAX_WORK = 1 << 35  # operations of one task, or of the tasks of one operator
 SHORT = 4  # a reduction of so few terms is repeated wherever it is needed
 LONG_RUN = 256  # of a large elementwise operator, that one warp takes at a time
 
@@ -37,12 +37,12 @@ def as_deep_as_fits(root: Node, attempt: Callable[[int], T]) -> T:
 def fuse(
     root: Node,
     shape: Sequence[int],
-    make_speller: Callable[[Callable[[Node, At], bool], int], Speller],
-    spell: Callable[[Speller, At], tuple[Expr, Expr]],
+    make_builder: Callable[[Callable[[Node, At], bool], int], ExprBuilder],
+    spell: Callable[[ExprBuilder, At], tuple[Expr, Expr]],
 ) -> Fused:
     """`spell` gives the value and the place of the element at some coordinates of `shape`.
 
-    `make_speller` is given a depth, and a test of whether fusing a node would repeat its reduction.
+    `make_builder` is given a depth, and a test of whether fusing a node would repeat its reduction.
     """
 
     def attempt(depth: int) -> Fused:
@@ -56,22 +56,22 @@ def fuse(
                 return True
             return False
 
-        probe = make_speller(note, depth)
+        probe = make_builder(note, depth)
         probe.is_probe = True
         spell(probe, axes)
-        shared = [bool(seen) and own not in seen[0] for own in axes]
+        shared = [bool(seen) and axis not in seen[0] for axis in axes]
         outer, inner, at = _coordinates(shape, shared, bool(seen))
 
         def repeats(node: Node, at: At) -> bool:
             if node.op not in (*REDUCTION_OPS, "cumsum") or _terms(node) <= SHORT:
                 return False
-            return math.prod(own.extent for own in free_in(at) | {outer}) > node.size
+            return math.prod(variable.extent for variable in free_in(at) | {outer}) > node.size
 
-        speller = make_speller(repeats, depth)
-        value, place = spell(speller, at)
-        if work_of([value], [outer]) > MOST_WORK:
+        builder = make_builder(repeats, depth)
+        value, place = spell(builder, at)
+        if work_of([value], [outer]) > MAX_WORK:
             raise root.refuse("a generic task would take seconds for it")
-        return Fused(speller.sources, outer, inner, value, place)
+        return Fused(builder.sources, outer, inner, value, place)
 
     return as_deep_as_fits(root, attempt)
 
@@ -85,10 +85,10 @@ def _terms(node: Node) -> int:
 def _coordinates(shape: Sequence[int], shared: Sequence[bool], reduces: bool) -> tuple[Expr, Expr, At]:
     size = math.prod(shape)
     run = LONG_RUN if not reduces and size % LONG_RUN == 0 and size >= LONG_RUN**2 else 1
-    sizes = [[n for n, own in zip(shape, shared, strict=True) if own == wanted] for wanted in (False, True)]
+    sizes = [[n for n, is_shared in zip(shape, shared, strict=True) if is_shared == wanted] for wanted in (False, True)]
     outer = index.loop_variable("outer", math.prod(sizes[0]) // run)
     inner = index.loop_variable("inner", math.prod(sizes[1]) * run)
     if run > 1:
         return outer, inner, index.unflat(index.total([(outer, run), (inner, 1)]), shape)
-    parts = [list(index.unflat(variable, own)) for variable, own in zip((outer, inner), sizes, strict=True)]
-    return outer, inner, tuple(parts[own].pop(0) for own in shared)
+    parts = [list(index.unflat(variable, lengths)) for variable, lengths in zip((outer, inner), sizes, strict=True)]
+    return outer, inner, tuple(parts[is_shared].pop(0) for is_shared in shared)

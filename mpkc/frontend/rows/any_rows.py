@@ -19,7 +19,7 @@ from mpkc.ir.functions import FUNCTIONS
 
 IsFree: TypeAlias = Callable[[int], bool]
 
-MOST_SHAPE_ELEMENTS = 64  # A longer integer constant is data, and not a shape.
+MAX_SHAPE_ELEMENTS = 64  # A longer integer constant is data, and not a shape.
 
 # These are the names of ATen's operators and of ONNX's.
 _MOVE_SIZES = {"view", "reshape", "_unsafe_view", "unflatten", "expand", "broadcast_to", "repeat", "slice"}
@@ -76,7 +76,7 @@ def _integers(t: Tracer, argument: Any) -> list[int]:
     if isinstance(argument, list | tuple):
         return [number for item in argument for number in _integers(t, item)]
     if isinstance(argument, Node) and argument.kind == "int" and argument.depends is Depends.NOTHING:
-        is_short = before_layout(argument).size <= MOST_SHAPE_ELEMENTS
+        is_short = before_layout(argument).size <= MAX_SHAPE_ELEMENTS
         return [int(number) for number in t.compact(argument).flat] if is_short else []
     return [argument] if type(argument) is int else []
 

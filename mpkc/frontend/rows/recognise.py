@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mpkc import _runtime
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.decoder.attention.heads import Stretch
+from mpkc.frontend.decoder.attention.heads import TraceShape
 from mpkc.frontend.decoder.rows import RowFinder
 from mpkc.frontend.patterns.expressions import require_indexable
 from mpkc.frontend.rows.any_rows import doubt_about_rows, slices_beyond, unused_primes
@@ -105,7 +105,7 @@ def _recognise(program: Program, dtype: str | None, has_generic: bool, sizes: Ma
     if not rows:
         raise UnsupportedError("its input is empty")
     precision = Precision(t, dtype)
-    operators = RowFinder(precision, Stretch(rows, 0, 1), inputs, has_generic=has_generic).operators(outputs)
+    operators = RowFinder(precision, TraceShape(rows, 0, 1), inputs, has_generic=has_generic).operators(outputs)
 
     tensors = [(node.detail, False, node.shape) for node in inputs]
     tensors += [(name, True, node.shape) for name, node in outputs]

@@ -106,10 +106,10 @@ def _encoder_layer(t: Tracer, x: Node, *given: Any) -> Node:
     attention, (use_gelu, norm_first, epsilon), norms, layers = given[:6], given[6:9], given[9:13], given[13:17]
     mask, mask_type = (*given[17:], None, None)[:2]
 
-    def block(x: Node, function: Callable[[Node], Node], gain: Node, bias: Node) -> Node:
+    def block(x: Node, function: Callable[[Node], Node], norm_weight: Node, bias: Node) -> Node:
         if norm_first:
-            return t.apply("add", x, function(composites.norm(t, x, -1, epsilon, gain, bias, centered=True)))
-        return composites.norm(t, t.apply("add", x, function(x)), -1, epsilon, gain, bias, centered=True)
+            return t.apply("add", x, function(composites.norm(t, x, -1, epsilon, norm_weight, bias, centered=True)))
+        return composites.norm(t, t.apply("add", x, function(x)), -1, epsilon, norm_weight, bias, centered=True)
 
     def feed_forward(x: Node) -> Node:
         x = _linear(t, x, *layers[:2])
@@ -148,8 +148,8 @@ OPERATORS: dict[str, Lowering] = {
     "group_norm": _group_norm,
     "native_group_norm": lambda t, x, weight, bias, *sizes: [_group_norm(t, x, sizes[3], weight, bias, sizes[4])],
     "batch_norm": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda t, x, gain, bias, mean, variance, _, eps: [
-        composites.batch_norm(t, x, gain, bias, mean, variance, eps)
+    "_native_batch_norm_legit_no_training": lambda t, x, norm_weight, bias, mean, variance, _, eps: [
+        composites.batch_norm(t, x, norm_weight, bias, mean, variance, eps)
     ],
     "scaled_dot_product_attention": _attention,
     "_native_multi_head_attention": _multi_head_attention,

@@ -106,13 +106,13 @@ def _vector_norm(t: Tracer, x: Node, ord: float = 2, dim: Any = None, keepdim: b
 
 def _pad(t: Tracer, x: Node, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Node:
     for i in range(len(pad) // 2):
-        own = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+        numpy_mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
         before, after = pad[2 * i : 2 * i + 2]
-        if own in ("reflect", "edge") and min(before, after) < 0:  # these see what is cut off, unlike ONNX's
-            x = indexing.pad(t, x, -1 - i, max(before, 0), max(after, 0), own)
+        if numpy_mode in ("reflect", "edge") and min(before, after) < 0:  # these see what is cut off, unlike ONNX's
+            x = indexing.pad(t, x, -1 - i, max(before, 0), max(after, 0), numpy_mode)
             x = indexing.pad(t, x, -1 - i, min(before, 0), min(after, 0))
         else:
-            x = indexing.pad(t, x, -1 - i, before, after, own, value or 0)
+            x = indexing.pad(t, x, -1 - i, before, after, numpy_mode, value or 0)
     return x
 
 

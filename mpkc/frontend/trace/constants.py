@@ -83,7 +83,7 @@ class Constants:
         if node.op == "transpose":
             return values[0].transpose(node.detail)
         if node.op == "reshape" and _without_ones(node.shape) == _without_ones(node.inputs[0].shape):
-            sizes = (own for own, full in zip(values[0].shape, node.inputs[0].shape, strict=True) if full != 1)
+            sizes = (size for size, full in zip(values[0].shape, node.inputs[0].shape, strict=True) if full != 1)
             return values[0].reshape([1 if full == 1 else next(sizes) for full in node.shape])
         if node.op == "slice" and values[0].shape[node.detail[0]] == 1 and node.size:
             return values[0]
@@ -93,7 +93,7 @@ class Constants:
         visited = max(node.size, node.inputs[0].size) if node.op in REDUCTION_OPS else node.size
         self._require_small(node, visited, values)
         pairs = zip(values, node.inputs, strict=True)
-        return _evaluate_dense(node, *(np.broadcast_to(value, own.shape) for value, own in pairs))
+        return _evaluate_dense(node, *(np.broadcast_to(value, operand.shape) for value, operand in pairs))
 
     def _require_small(self, node: Node, size: int, inputs: list[Array]) -> None:
         if size > self.max_elements and all(size > value.size for value in inputs):

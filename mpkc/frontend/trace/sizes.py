@@ -19,22 +19,32 @@ def size_sets(program: Program, dims: Dims, example_shapes: Mapping[str, tuple[i
     places = {f"{spec.name}.{axis}": size for spec in program.inputs for axis, size in enumerate(spec.shape)}
     choices: dict[str, list[int]] = {}
     for name, given in dims.items():
-        own = name if name in program.free_sizes else places.get(name)
+        dimension = name if name in program.free_sizes else places.get(name)
         sizes = list(dict.fromkeys(given)) if isinstance(given, Iterable) else [given]
-        if not isinstance(own, str) or not sizes or not all(isinstance(size, Integral) and size >= 0 for size in sizes):
+        if (
+            not isinstance(dimension, str)
+            or not sizes
+            or not all(isinstance(size, Integral) and size >= 0 for size in sizes)
+        ):
             raise InputError(
                 f"--dim {name}={','.join(map(str, sizes))} must give sizes to one of the free dimensions "
                 f"{program.free_sizes}"
             )
-        choices[own] = list(map(int, sizes))
+        choices[dimension] = list(map(int, sizes))
     shapes = {spec.name: spec.shape for spec in program.inputs}
     for name, example in example_shapes.items():
         if name not in shapes:
             raise InputError(f"the example '{name}' is none of the model's inputs, {list(shapes)}")
         pairs = zip(shapes[name], example, strict=False)
-        fits = [size in (choices.setdefault(own, [size]) if isinstance(own, str) else [own]) for own, size in pairs]
+        fits = [
+            size in (choices.setdefault(declared, [size]) if isinstance(declared, str) else [declared])
+            for declared, size in pairs
+        ]
         if len(example) != len(shapes[name]) or not all(fits):
-            shape = [choices[own][0] if isinstance(own, str) and own in choices else own for own in shapes[name]]
+            shape = [
+                choices[declared][0] if isinstance(declared, str) and declared in choices else declared
+                for declared in shapes[name]
+            ]
             raise InputError(f"the example '{name}' has the shape {list(example)}, and the model needs {shape}")
     if (count := prod(map(len, choices.values()))) > _runtime.MAX_GRAPHS:
         raise InputError(f"--dim makes {count} combinations of sizes, and a model may have {_runtime.MAX_GRAPHS}")

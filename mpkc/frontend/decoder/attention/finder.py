@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkc.errors import UnsupportedError
-from mpkc.frontend.decoder.attention.heads import DIM, KEY, QUERY, HeadFinder, Heads, Stretch, Takes
+from mpkc.frontend.decoder.attention.heads import DIM, KEY, QUERY, HeadFinder, Heads, Takes, TraceShape
 from mpkc.frontend.decoder.attention.mask_proof import KeyRuns, last_query_expander
 from mpkc.frontend.decoder.attention.masks import MASKED, Mask, classify
 from mpkc.frontend.patterns.affine import (
@@ -55,12 +55,12 @@ def _is_cache(node: Node) -> bool:
 
 
 class AttentionFinder:
-    def __init__(self, t: Tracer, stretch: Stretch, proves_masks: bool = False) -> None:
+    def __init__(self, t: Tracer, trace_shape: TraceShape, proves_masks: bool = False) -> None:
         """If it `proves_masks`, it evaluates none of them whole, and refuses those that mask_proof.py doesn't cover."""
-        self.t, self.stretch, self.expander = t, stretch, Expander(t)
+        self.t, self.trace_shape, self.expander = t, trace_shape, Expander(t)
         self._last_query = last_query_expander(t) if proves_masks else None
         self._tables: dict[tuple[int, int], tuple[Heads, Heads, tuple[Array, float]]] = {}
-        self.heads = HeadFinder(self.expander, stretch)
+        self.heads = HeadFinder(self.expander, trace_shape)
         self.caches: dict[Node, int] = {}  # with how often each has been read
         # A merged decoder's branch for prompts outputs these keys and values, and joins them to no cache.
         self.started_caches: set[Node] = set()
@@ -73,9 +73,9 @@ class AttentionFinder:
         """The positions that static caches hold."""
         return min((cache.shape[cache.detail] for cache in self.caches if cache.op == "put"), default=None)
 
-    def move(self, stretch: Stretch) -> None:
-        """The tracer has been given that stretch's positions."""
-        self.stretch = self.heads.stretch = stretch
+    def move(self, trace_shape: TraceShape) -> None:
+        """The tracer has been given that trace's positions."""
+        self.trace_shape = self.heads.trace_shape = trace_shape
         self.forget()
         for cache in self.caches:
             self._check_follows(cache)
@@ -99,12 +99,12 @@ class AttentionFinder:
         return found
 
     def _check_follows(self, cache: Node) -> None:
-        _, past, new = self.stretch
+        _, past, new = self.trace_shape
         if cache.op == "put":
             places = cache.inputs[1]
             follows = not places.varies and np.array_equal(self.t.dense(places), np.arange(past, past + new))
         else:
-            follows = [own.shape[cache.detail] for own in cache.inputs] == [past, new]
+            follows = [part.shape[cache.detail] for part in cache.inputs] == [past, new]
         if not follows:
             raise cache.refuse("new entries must follow those of the earlier tokens")
 
@@ -127,20 +127,21 @@ class AttentionFinder:
 
     def find(self, node: Node) -> Found:
         """`node` has the heads of each token side by side."""
-        stretch, product = self.stretch, before_layout(node)
+        trace_shape, product = self.trace_shape, before_layout(node)
         dim, length = product.shape[-1], product.inputs[0].shape[-1]
-        heads, rest = divmod(node.size, stretch.rows * dim)
+        heads, rest = divmod(node.size, trace_shape.rows * dim)
         if without_guard(self.t, before_layout(product.inputs[0])).op != "softmax":
             raise product.refuse(
                 "it multiplies two computed tensors, and the first is not a softmax of attention scores"
             )
-        if rest or length < stretch.past + stretch.new:
+        if rest or length < trace_shape.past + trace_shape.new:
             raise product.refuse("attention must cover each token of the cache and of the input, once")
         if dim > MOST_HEAD_DIM:
             raise product.refuse(f"its head size is {dim}, and may be {MOST_HEAD_DIM} at most")
-        batch, head, token, earlier, own_dim = mesh(stretch.batch, heads, stretch.new, length, dim)
+        batch, head, token, earlier, dim_index = mesh(trace_shape.batch, heads, trace_shape.new, length, dim)
         _, at = follow_layout(
-            node, reshaped((batch, token, head, own_dim), (stretch.batch, stretch.new, heads, dim), node.shape)
+            node,
+            reshaped((batch, token, head, dim_index), (trace_shape.batch, trace_shape.new, heads, dim), node.shape),
         )
         (weights, weights_at), (values, values_at) = matmul_operands(product, at, earlier)
 
@@ -154,10 +155,10 @@ class AttentionFinder:
             raise softmax.refuse("it must be taken over the keys of one query")
         scores, source, dot = self._scores(softmax.inputs[0], at, self._last_query)
         if scores not in self._masks:
-            self._masks[scores] = self._mask(softmax, at, scores, heads, stretch.past + token, earlier)
+            self._masks[scores] = self._mask(softmax, at, scores, heads, trace_shape.past + token, earlier)
             self._masked_scores.append((softmax.inputs[0], at))
-            near = upstream(softmax.inputs, lambda own: own.varies and own is not source)
-            self.masks.update(own for own in near if not own.varies)
+            near = upstream(softmax.inputs, lambda value: value.varies and value is not source)
+            self.masks.update(value for value in near if not value.varies)
         mask = self._masks[scores]
         scale, cap = mask.scale, 0.0
         if source.op == "tanh" and scale:
@@ -168,9 +169,9 @@ class AttentionFinder:
         if not is_attention(source) or source.inputs[0].shape[-1] != dim:
             raise source.refuse("attention scores must be scaled products of queries and keys as wide as the values")
 
-        (queries, queries_at), (keys, keys_at) = matmul_operands(source, dot.at, own_dim)
+        (queries, queries_at), (keys, keys_at) = matmul_operands(source, dot.at, dim_index)
         (keys, keys_at, key_factor), (values, values_at, value_factor) = (
-            self._new_entries(*own, length) for own in ((keys, keys_at), (values, values_at))
+            self._new_entries(*place, length) for place in ((keys, keys_at), (values, values_at))
         )
         query, key, table, factor = self._queries_and_keys(source, [(queries, queries_at), (keys, keys_at)], heads, dim)
         value = self.heads.find(values, values_at, heads, dim, "nothing")
@@ -189,7 +190,7 @@ class AttentionFinder:
 
     def _table(self, product: Node, query: Heads, key: Heads) -> tuple[Array, float]:
         """Equal layers share the arrays of their rotation, and so the table. An entry keeps those arrays alive."""
-        identity = id(query.own), id(key.own)
+        identity = id(query.direct), id(key.direct)
         if identity not in self._tables:
             self._tables[identity] = query, key, _shared_table(product, query, key)
         return self._tables[identity][2]
@@ -201,17 +202,17 @@ class AttentionFinder:
         takes: Takes
         for takes in ("norm", "rotation"):
             with suppress(UnsupportedError):
-                query, key = (self.heads.find(*own, heads, dim, takes) for own in places)
+                query, key = (self.heads.find(*place, heads, dim, takes) for place in places)
                 if (query.norm and query.norm.epsilon) == (key.norm and key.norm.epsilon):
                     return query, key, *self._table(product, query, key)
-        query, key = (self.heads.find(*own, heads, dim, "nothing") for own in places)
+        query, key = (self.heads.find(*place, heads, dim, "nothing") for place in places)
         return query, key, *self._table(product, query, key)
 
     def _scores(self, node: Node, at: Coordinates, sampling: Expander | None = None) -> tuple[Sum, Node, Term]:
         """Their sum, and its one term that isn't a constant, with the source of that."""
         inner, inner_at = follow_layout(node, at)
         if inner.op == "maximum":  # some models keep masked scores finite
-            value, floor = sorted(inner.inputs, key=lambda own: not own.varies)
+            value, floor = sorted(inner.inputs, key=lambda operand: not operand.varies)
             if (self.t.scalar(floor) or 0) <= 6 * MASKED and value.shape == inner.shape:
                 node, at = value, inner_at
         if sampling:
@@ -226,7 +227,7 @@ class AttentionFinder:
 
     def _new_entries(self, node: Node, at: Coordinates, length: int) -> tuple[Node, Coordinates, float]:
         """Where the keys or values of the new tokens are, and the factor that is applied after the cache."""
-        _, past, new = self.stretch
+        _, past, new = self.trace_shape
         total, sources = self.expander.expand(node, at, lambda value: _is_cache(value) or value in self.started_caches)
         if not any(map(_is_cache, sources)):
             if length != new or past or varies_along(at, QUERY):
@@ -237,13 +238,17 @@ class AttentionFinder:
                 if other_terms or sources[0] not in self.started_caches or term.factor.size != 1 or not term.live.all():
                     raise node.refuse("the keys and values of a prompt must leave the model as its cache")
                 node, at, factor = sources[0], term.at, term.factor.item()
-            return node, tuple(own.swapaxes(QUERY, KEY) if own.ndim else own for own in at), factor
+            return node, tuple(indices.swapaxes(QUERY, KEY) if indices.ndim else indices for indices in at), factor
         cache, term = sources[0], total.terms[0]
         _, _, token, earlier, _ = mesh(1, 1, new, length, 1)
         plain = len(total.terms) == 1 and term.factor.size == 1 and term.live.all()
         axis = cache.detail if plain else 0
         others = (*term.at[:axis], *term.at[axis + 1 :])
-        if not plain or not same([term.at[axis]], [earlier]) or any(varies_along(others, own) for own in (QUERY, KEY)):
+        if (
+            not plain
+            or not same([term.at[axis]], [earlier])
+            or any(varies_along(others, grid_axis) for grid_axis in (QUERY, KEY))
+        ):
             raise cache.refuse("a cache must have an axis of positions, and be read as it is stored")
         self._check_follows(cache)
         self.caches[cache] = self.caches.get(cache, 0) + 1
@@ -252,9 +257,12 @@ class AttentionFinder:
 
 def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:
     """The one rotation of both, and what is left over as a factor of the scores."""
-    rotated, dim = key.pairing.dims, key.own.shape[1]
-    key_factor = key.own[0, -1] if rotated < dim else 1
-    queries, keys = np.hstack([query.own, query.partner]), np.hstack([key.own, key.partner]) / (key_factor or np.nan)
+    rotated, dim = key.pairing.dims, key.direct.shape[1]
+    key_factor = key.direct[0, -1] if rotated < dim else 1
+    queries, keys = (
+        np.hstack([query.direct, query.partner]),
+        np.hstack([key.direct, key.partner]) / (key_factor or np.nan),
+    )
     query_factor = np.vdot(queries, keys) / (np.vdot(keys, keys) or np.nan)
     alike = query.pairing == key.pairing and np.allclose(queries, query_factor * keys, 1e-5, 1e-6)
     if not alike or not np.allclose(keys[:, rotated:dim], 1):

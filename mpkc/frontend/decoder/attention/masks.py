@@ -39,14 +39,14 @@ def classify(softmax: Node, scores: Sum, heads: int, position: Array, earlier: A
         if slopes.any() or of_last_query(offset)[:, 0].any():
             # A softmax doesn't see what is added to a whole row.
             whole = np.broadcast_to(offset, np.broadcast_shapes(offset.shape, seen.shape))
-            own = np.take_along_axis(whole, position, KEY)
-            rest = offset - own + (slopes.reshape(1, -1, 1, 1, 1) * (position - earlier) if len(slopes) else 0)
-            is_even = (np.abs(rest) <= 1e-3 + 1e-6 * (np.abs(own) + np.abs(offset))) & (own > 1e2 * MASKED)
-            is_hidden = (rest <= 0.99 * MASKED) & (offset - own <= 0.5 * MASKED)
+            diagonal = np.take_along_axis(whole, position, KEY)
+            rest = offset - diagonal + (slopes.reshape(1, -1, 1, 1, 1) * (position - earlier) if len(slopes) else 0)
+            is_even = (np.abs(rest) <= 1e-3 + 1e-6 * (np.abs(diagonal) + np.abs(offset))) & (diagonal > 1e2 * MASKED)
+            is_hidden = (rest <= 0.99 * MASKED) & (offset - diagonal <= 0.5 * MASKED)
         else:
             is_even, is_hidden = offset == 0, offset <= MASKED
-    own_scale = of_last_query(scale)[-1, 0]
-    right = np.where(seen, is_even & (scale == own_scale), is_hidden)
+    last_scale = of_last_query(scale)[-1, 0]
+    right = np.where(seen, is_even & (scale == last_scale), is_hidden)
     if not right.all():
         wrong = np.unravel_index(np.argmin(right), right.shape)
         query, key = int(position.flat[wrong[QUERY]]), int(wrong[KEY])
@@ -55,4 +55,4 @@ def classify(softmax: Node, scores: Sum, heads: int, position: Array, earlier: A
             f"the attention at {softmax.origin} is not supported: its mask is neither plainly causal nor a sliding "
             f"window, as position {key} {how} position {query}"
         )
-    return Mask(float(own_scale), reach, slopes)
+    return Mask(float(last_scale), reach, slopes)

@@ -21,7 +21,7 @@ from mpkc.support.arrays import Array, round_up
 
 TRIALS = ((0.5, 0), (2, -1), (4, 2))  # the deviation and the mean of each set of trial logits
 TOLERANCE = 1e-4  # of a weight; some models add a tiny number to the sum that they divide by
-MOST_VECTORS = 3
+MAX_VECTORS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +79,10 @@ class BlockLearner:
                 follower = RowFollower(t, weighing, routed, len(orders), number)
                 row = follower.follow(end)
                 self._matmul_types |= follower.matmul_types
-                self._learn_row(row, order, [own[number] for own in weighing.trials], candidates, end)
+                self._learn_row(row, order, [trial[number] for trial in weighing.trials], candidates, end)
                 places |= {
-                    Place(end, own.input, logits, tuple(sorted(row.addends, key=lambda node: node.index)))
-                    for _, own in row.experts
+                    Place(end, expert.input, logits, tuple(sorted(row.addends, key=lambda node: node.index)))
+                    for _, expert in row.experts
                 }
         if len(places) != 1:
             raise end.refuse("its experts must read one input, and it must treat all rows alike")
@@ -103,7 +103,7 @@ class BlockLearner:
         # A better logit gives a greater weight, which tells the terms apart.
         terms = sorted(row.experts, key=lambda term: -abs(term[0][0]))
         weights = np.array([weight for weight, _ in terms]).T
-        for router in [self.router] if self.router else [replace(own, chosen=chosen) for own in candidates]:
+        for router in [self.router] if self.router else [replace(candidate, chosen=chosen) for candidate in candidates]:
             wanted = router.weights(np.array(trials), np.array([order[:chosen]]))
             scale = self.scale if self.router else float(f"{weights[0, 0] / wanted[0, 0]:.6g}")
             if np.allclose(weights, wanted * scale, TOLERANCE, 0):
@@ -116,7 +116,9 @@ class BlockLearner:
             )
         biases = list(row.biases)
         for number, (weight, expert) in zip(order, terms, strict=False):
-            place = next((i for i, (own, _) in enumerate(biases) if np.allclose(own, weight, TOLERANCE, 0)), None)
+            place = next(
+                (i for i, (bias_weight, _) in enumerate(biases) if np.allclose(bias_weight, weight, TOLERANCE, 0)), None
+            )
             found = _Expert(expert.hidden, expert.down, None if place is None else biases.pop(place)[1])
             if self.experts.setdefault(number, found) != found:
                 raise end.refuse(f"the rows that choose expert {number} don't all get the same one")
@@ -128,19 +130,19 @@ class BlockLearner:
         assert self.router
         hidden, downs, biases = zip(*(self.experts[number] for number in range(self.count)), strict=True)
         formula = self._stacked_formula(hidden)
-        matrices = tuple(own for own in vectors_of(formula) if own.kind == "matrix")
+        matrices = tuple(constant for constant in vectors_of(formula) if constant.kind == "matrix")
         formula = substitute(formula, {matrix: Product(i) for i, matrix in enumerate(matrices)})
-        if len(matrices) > MOST_MATRICES or len(vectors_of(formula)) > MOST_VECTORS:
+        if len(matrices) > MOST_MATRICES or len(vectors_of(formula)) > MAX_VECTORS:
             raise self.origin.refuse(
-                f"an expert may start with {MOST_MATRICES} matrices and {MOST_VECTORS} vectors at most"
+                f"an expert may start with {MOST_MATRICES} matrices and {MAX_VECTORS} vectors at most"
             )
         return Block(
             self.router, formula, matrices, self._stacked(downs), self._stacked(biases) if any(biases) else None
         )
 
     def _stacked_formula(self, formulas: Sequence[Formula]) -> Formula:
-        calls = [own for own in formulas if isinstance(own, Call)]
-        constants = [own for own in formulas if isinstance(own, Constant)]
+        calls = [formula for formula in formulas if isinstance(formula, Call)]
+        constants = [formula for formula in formulas if isinstance(formula, Constant)]
         if len(constants) == len(formulas):
             return self._stacked(constants)
         if len(calls) == len(formulas) and len({call.function for call in calls}) == 1:
@@ -151,12 +153,14 @@ class BlockLearner:
         return formulas[0]
 
     def _stacked(self, constants: Sequence[Constant | None]) -> Constant:
-        forms = {(own.kind, own.rows, own.columns) for own in constants if own}
+        forms = {(constant.kind, constant.rows, constant.columns) for constant in constants if constant}
         if len(forms) > 1:
             raise self.origin.refuse("its experts must all have one size")
         kind, rows, columns = forms.pop()
         stride = round_up(rows, GROUP_ROWS)
-        pieces = (piece for i, own in enumerate(constants) if own for piece in own.moved(0, rows, i * stride))
+        pieces = (
+            piece for i, constant in enumerate(constants) if constant for piece in constant.moved(0, rows, i * stride)
+        )
         return Constant(kind, len(constants) * stride, columns, tuple(pieces))
 
 
@@ -170,12 +174,12 @@ def _routers(t: Tracer, choice: Node) -> tuple[Node, list[Router]]:
 
     bias = None
     if key.op == "add":
-        own, constant = map(without_reshape, sorted(key.inputs, key=lambda node: not node.varies))
+        score, constant = map(without_reshape, sorted(key.inputs, key=lambda node: not node.varies))
         is_row = any(node.shape[-1:] == (node.size,) == (experts,) and not node.varies for node in key.inputs)
-        if is_score(own) and is_row and constant.depends is Depends.NOTHING:
+        if is_score(score) and is_row and constant.depends is Depends.NOTHING:
             is_stored = constant.op == "stored" and constant.shape[-1] == experts
             weight = constant.detail if is_stored else Weight.derive("vector", t.dense(constant).reshape(-1))
-            key, bias = own, replace(Constant.of("vector", weight), kind="table")
+            key, bias = score, replace(Constant.of("vector", weight), kind="table")
     kinds = [key.op == "sigmoid"] if bias else [False, True]
     routers = [
         Router(experts, count, sigmoid, renormalised, bias) for sigmoid, renormalised in product(kinds, (True, False))

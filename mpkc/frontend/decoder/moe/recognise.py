@@ -25,7 +25,7 @@ BAKED_IN = (
     "If the export traced a loop over the experts in use, it has baked them in: export a transformers model again "
     'after model.set_experts_implementation("batched_mm"), or compile its Hugging Face folder'
 )
-MOST_ENDS = 4  # of the nodes that a block could end at, how many are tried
+MAX_ENDS = 4  # of the nodes that a block could end at, how many are tried
 
 
 class RoutingError(UnsupportedError):
@@ -92,7 +92,7 @@ class _Recogniser:
             routed, failures = {choice}, []
             rows = choice.size // choice.shape[-1]
             ends = _ends(islice(nodes, starts.get(choice, len(nodes)) + 1, None), uses, routed)
-            for end in islice((own for own in ends if own.size % rows == 0), MOST_ENDS):
+            for end in islice((candidate for candidate in ends if candidate.size % rows == 0), MAX_ENDS):
                 try:
                     yield learner.learn(t, choice, end, routed)
                     break
@@ -100,7 +100,7 @@ class _Recogniser:
                     failures.append((end.size, error))
             else:
                 endless = choice.refuse("its choice must lead to one weighted sum of experts, and nowhere else")
-                _, failure = min(failures, key=lambda own: own[0], default=(0, endless))
+                _, failure = min(failures, key=lambda sized_error: sized_error[0], default=(0, endless))
                 raise self._refusal(failure) from failure
 
 
@@ -154,10 +154,10 @@ def _replaced(t: Tracer, outputs: list[Node], blocks: dict[Place, BlockLearner])
     new: dict[Node, Node] = {}
     roots = [*outputs, *(change.after for change in t.changes.values())]
     roots += [node for place in blocks for node in (place.input, place.logits, *place.addends)]
-    for node in upstream(roots, lambda own: own.depends >= Depends.CHOICE and own not in places):
+    for node in upstream(roots, lambda source: source.depends >= Depends.CHOICE and source not in places):
         if place := places.get(node):
             with t.like(blocks[place].origin):
-                x, logits, *addends = (new[own] for own in (place.input, place.logits, *place.addends))
+                x, logits, *addends = (new[operand] for operand in (place.input, place.logits, *place.addends))
                 experts = t.experts(x, logits, blocks[place].block, node.shape)
                 t.matmul_types[experts] = blocks[place].matmul_type
                 total = t.apply("mul", experts, blocks[place].scale)

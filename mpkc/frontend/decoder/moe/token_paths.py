@@ -58,13 +58,13 @@ class Weighing:
 
     def __init__(self, t: Tracer, logits: Node, trials: Sequence[Array]) -> None:
         self.t, self.logits, self.trials, self._precise = t, logits, trials, Constants(precise=True)
-        self._values = {logits: [own.reshape(logits.shape) for own in trials]}
+        self._values = {logits: [trial.reshape(logits.shape) for trial in trials]}
         self._covered = {logits: True}
 
     def covers(self, node: Node) -> bool:
-        for own in upstream([node], lambda own: self._is_open(own) and own.op != "matmul"):
-            if self._is_open(own):
-                self._covered[own] = own.op != "matmul" and all(map(self._known, own.inputs))
+        for source in upstream([node], lambda source: self._is_open(source) and source.op != "matmul"):
+            if self._is_open(source):
+                self._covered[source] = source.op != "matmul" and all(map(self._known, source.inputs))
         return self._known(node)
 
     def _is_open(self, node: Node) -> bool:
@@ -74,7 +74,7 @@ class Weighing:
         return self._covered.get(node, not node.varies)
 
     def value(self, node: Node, at: Coordinates) -> Array:
-        return np.array([own[broadcast_from(at, own.shape)].item() for own in self._compact(node)], float)
+        return np.array([values[broadcast_from(at, values.shape)].item() for values in self._compact(node)], float)
 
     def _require_smooth(self, node: Node) -> None:
         """Trial logits identify a smooth function, but might never reach a threshold."""
@@ -96,7 +96,7 @@ class Weighing:
 
 
 def _is_single(at: Coordinates) -> bool:
-    return all(np.size(own) == 1 for own in at)
+    return all(np.size(indices) == 1 for indices in at)
 
 
 def _with(at: Coordinates, axis: int, place: Array | int) -> Coordinates:
@@ -157,11 +157,11 @@ class RowFollower:
             (x, places), axis = node.inputs, node.detail
             end = axis + places.rank
             return x, (*at[:axis], value_at(self.t, places, at[axis:end]) % x.shape[axis], *at[end:])
-        if node.op == "index" and not any(own.varies for own in node.inputs[1:]):
+        if node.op == "index" and not any(index_node.varies for index_node in node.inputs[1:]):
             x, *indices = node.inputs
             new = node.rank - x.rank + len(indices)
             return x, (
-                *(value_at(self.t, own, at[:new]) % n for own, n in zip(indices, x.shape, strict=False)),
+                *(value_at(self.t, positions, at[:new]) % n for positions, n in zip(indices, x.shape, strict=False)),
                 *at[new:],
             )
         if node.op == "put" and not node.inputs[1].varies:
@@ -175,7 +175,7 @@ class RowFollower:
     def _scaled(self, term: _Term, factor: Node, at: Coordinates, power: int = 1) -> Array | None:
         """The term's weight with one more factor, if that is one number which follows from the logits."""
         if not _is_single(at := broadcast_from(at, factor.shape)):
-            factor, at = self._moved(factor, at, lambda own, _: own.op not in LAYOUT_OPS)
+            factor, at = self._moved(factor, at, lambda source, _: source.op not in LAYOUT_OPS)
         if not _is_single(at) or not self.weighing.covers(factor):
             return None
         with np.errstate(all="ignore"):
@@ -208,20 +208,24 @@ class RowFollower:
             return [_Term(value, broadcast_from(at, value.shape), weight) for value in node.inputs]
         if node.op == "sum":
             ranges = (
-                range(node.inputs[0].shape[axis]) if axis in node.detail else [own] for axis, own in enumerate(at)
+                range(node.inputs[0].shape[axis]) if axis in node.detail else [indices]
+                for axis, indices in enumerate(at)
             )
             return [_Term(node.inputs[0], tuple(map(np.asarray, place)), weight) for place in product(*ranges)]
         if node.op == "add_at" and not node.inputs[1].varies and np.size(at[node.detail]) == 1:
             x, places, values = node.inputs
             writers = np.flatnonzero(self.t.dense(places) % x.shape[node.detail] == at[node.detail]).tolist()
-            return [_Term(x, at, weight), *(_Term(values, _with(at, node.detail, own), weight) for own in writers)]
+            return [
+                _Term(x, at, weight),
+                *(_Term(values, _with(at, node.detail, writer), weight) for writer in writers),
+            ]
         if node.op == "matmul":
             parts = []
             for k in range(node.inputs[0].shape[-1]):
-                (factor, place), (value, own) = self._operands(node, at, np.asarray(k))
+                (factor, place), (value, value_at) = self._operands(node, at, np.asarray(k))
                 if not value.varies or (scaled := self._scaled(term, factor, place)) is None:
                     return None
-                parts.append(_Term(value, own, scaled))
+                parts.append(_Term(value, value_at, scaled))
             return parts
         return None
 
@@ -231,14 +235,14 @@ class RowFollower:
 
     def _product(self, node: Node, at: Coordinates) -> tuple[_Term, Constant]:
         """The input and the matrix."""
-        if node.op != "matmul" or all(own.varies for own in node.inputs):
+        if node.op != "matmul" or all(operand.varies for operand in node.inputs):
             raise node.refuse(
                 "an expert must be one or two linear layers, a formula of those, and another linear layer"
             )
         self.matmul_types.add(self.t.matmul_types[node])
         depth = np.arange(node.inputs[0].shape[-1])
         (x, place), _ = self._operands(node, at, depth)
-        _, (weights, cells) = self._operands(node, tuple(np.reshape(own, (-1, 1)) for own in at), depth[None])
+        _, (weights, cells) = self._operands(node, tuple(np.reshape(indices, (-1, 1)) for indices in at), depth[None])
         if weights.varies or not x.varies or not _is_single(self._operands(node, at, depth[:1])[0][1]):
             raise node.refuse("an expert's matrix must give the columns of a row")
         return _Term(x, place), self._constant("matrix", weights, cells, len(depth))
@@ -251,7 +255,7 @@ class RowFollower:
 
         def spelled(node: Node, at: Coordinates) -> Formula:
             node, at = self._moved(node, at)
-            if (key := (node, tuple(np.ravel(own).tobytes() for own in at))) not in known:
+            if (key := (node, tuple(np.ravel(indices).tobytes() for indices in at))) not in known:
                 known[key] = spell(node, at)
             return known[key]
 
@@ -263,7 +267,9 @@ class RowFollower:
                     else self._constant("vector", node, at, 1)
                 )
             if node.op in FUNCTIONS and node.kind != "int":
-                return Call(node.op, tuple(spelled(own, broadcast_from(at, own.shape)) for own in node.inputs))
+                return Call(
+                    node.op, tuple(spelled(operand, broadcast_from(at, operand.shape)) for operand in node.inputs)
+                )
             x, matrix = self._product(node, at)
             source, place = self._moved(x.node, x.at, self._is_row)
             if not self._is_row(source, place):
@@ -278,11 +284,11 @@ class RowFollower:
 
     def _constant(self, kind: ConstantKind, node: Node, at: Coordinates, depth: int) -> Constant:
         """The coordinates of a matrix have a first axis for its rows, and a second for its depth."""
-        node, at = self._moved(node, at if kind == "matrix" else tuple(np.reshape(own, (-1, 1)) for own in at))
+        node, at = self._moved(node, at if kind == "matrix" else tuple(np.reshape(indices, (-1, 1)) for indices in at))
         grid = np.broadcast_shapes((1, depth), *map(np.shape, at))
         if node.op == "stored":
             height, width = node.detail.matrix_shape
-            row, column = (np.atleast_2d(own) for own in reshaped(at, node.shape, (height, width)))
+            row, column = (np.atleast_2d(indices) for indices in reshaped(at, node.shape, (height, width)))
             whole = Constant(
                 kind, height * width // depth, depth, (Piece(node.detail, False, 0, height * width // depth),)
             )
