@@ -6,7 +6,7 @@ arrays that broadcast against each other, so that costs little at any size.
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from mpkc.frontend.trace.tracer import Tracer
 from mpkc.support.arrays import Array
 
 Coordinates: TypeAlias = tuple[Array, ...]
-MOST_EXPANDED = 256
+MAX_EXPANDED = 256
 _ZERO, _ONE, _TRUE = np.asarray(0), np.asarray(1.0), np.asarray(True)
 
 
@@ -28,33 +28,44 @@ def same(a: Sequence[Array], b: Sequence[Array]) -> bool:
     return len(a) == len(b) and all(np.all(x == y) for x, y in zip(a, b, strict=True))
 
 
+def varies_along(at: Coordinates, axis: int) -> bool:
+    return any(values.ndim and values.shape[axis] > 1 for values in at)
+
+
 def reshaped(at: Coordinates, shape: Shape, other: Shape) -> Coordinates:
     """The same elements in another shape. Only the axes that split or merge are mixed."""
     result = [_ZERO] * len(other)
     mine, theirs = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, other))
     while mine:
-        flat, own_size, other_size, group = _ZERO, 1, 1, []
-        while own_size == 1 or own_size != other_size:
-            if own_size <= other_size:
+        flat, size_so_far, other_size, group = _ZERO, 1, 1, []
+        while size_so_far == 1 or size_so_far != other_size:
+            if size_so_far <= other_size:
                 axis = mine.pop(0)
-                flat, own_size = flat * shape[axis] + at[axis], own_size * shape[axis]
+                flat, size_so_far = flat * shape[axis] + at[axis], size_so_far * shape[axis]
             else:
                 group.append(theirs.pop(0))
                 other_size *= other[group[-1]]
-        for axis in reversed(group):
+        for axis in reversed(group[1:]):
             flat, result[axis] = np.divmod(flat, other[axis])
+        is_in_range = not flat.size or (flat.min() >= 0 and flat.max() < other[group[0]])
+        result[group[0]] = flat if is_in_range else flat % other[group[0]]
     return tuple(map(compacted, result))
 
 
 def compacted(values: Array) -> Array:
     for axis in range(values.ndim):
-        first = values.take([0], axis)
-        values = first if values.shape[axis] > 1 and np.all(values == first) else values
+        if values.shape[axis] > 1:
+            first = values.take([0], axis)
+            # The last elements settle most cases without a pass over all of them.
+            if np.all(values.take([-1], axis) == first) and np.all(values == first):
+                values = first
     return values
 
 
 def broadcast_from(at: Coordinates, shape: Shape) -> Coordinates:
-    return tuple(_ZERO if size == 1 else own for own, size in zip(at[len(at) - len(shape) :], shape, strict=True))
+    return tuple(
+        _ZERO if size == 1 else indices for indices, size in zip(at[len(at) - len(shape) :], shape, strict=True)
+    )
 
 
 def before(node: Node, at: Coordinates) -> Coordinates:
@@ -99,8 +110,10 @@ class Sum:
 class Expander:
     """The layers of a model repeat one structure, so it is expanded once and they share the `Sum`."""
 
-    def __init__(self, t: Tracer) -> None:
+    def __init__(self, t: Tracer, read_constant: Callable[[Node, Coordinates], Array] | None = None) -> None:
+        """`read_constant` may give a constant at only some of the coordinates, and the factors then have its shape."""
         self.t = t
+        self._read_constant = read_constant or partial(value_at, t)
         self._known: dict[Hashable, Sum] = {}
         self.used: list[Sum] = []  # all that it has returned, until someone clears that
 
@@ -111,11 +124,11 @@ class Expander:
     def expand(self, node: Node, at: Coordinates, is_source: Callable[[Node], bool]) -> tuple[Sum, list[Node]]:
         """Also returns the sources, which the terms name by their place."""
         sources: list[Node] = []
-        structure: list[Hashable] = [(own.shape, own.tobytes()) for own in at]
+        structure: list[Hashable] = [(indices.shape, indices.tobytes()) for indices in at]
         pending = [node]
         while pending:
-            if len(structure) > MOST_EXPANDED:
-                raise node.refuse(f"it is a sum of more than {MOST_EXPANDED} operations")
+            if len(structure) > MAX_EXPANDED:
+                raise node.refuse(f"it is a sum of more than {MAX_EXPANDED} operations")
             last = pending.pop()
             if not last.varies:
                 structure.append(last)
@@ -134,11 +147,11 @@ class Expander:
 
     def _terms(self, node: Node, term: Term, sources: list[Node]) -> Iterator[Term]:
         def of(value: Node, factor: Array | float = 1, live: Array = _TRUE) -> Iterator[Term]:
-            own = Term(None, broadcast_from(term.at, value.shape), term.factor * factor, term.live & live)
-            return self._terms(value, own, sources)
+            scaled = Term(None, broadcast_from(term.at, value.shape), term.factor * factor, term.live & live)
+            return self._terms(value, scaled, sources)
 
         if not node.varies:
-            yield replace(term, factor=term.factor * value_at(self.t, node, term.at))
+            yield replace(term, factor=term.factor * self._read_constant(node, term.at))
         elif node in sources:
             yield replace(term, source=sources.index(node))
         elif node.op in LAYOUT_OPS:
@@ -152,12 +165,12 @@ class Expander:
                     yield from self._terms(part, replace(term, at=at, live=live), sources)
                 along = along - part.shape[axis]
         elif node.op == "where":
-            condition = value_at(self.t, node.inputs[0], term.at)
+            condition = self._read_constant(node.inputs[0], term.at)
             yield from of(node.inputs[1], live=condition)
             yield from of(node.inputs[2], live=~condition)
         elif node.op in ("mul", "div"):
-            value, constant = sorted(node.inputs, key=lambda own: not own.varies)
-            factor = value_at(self.t, constant, term.at).astype(np.float64)
+            value, constant = sorted(node.inputs, key=lambda operand: not operand.varies)
+            factor = self._read_constant(constant, term.at).astype(np.float64)
             yield from of(value, factor if node.op == "mul" else 1 / factor)
         else:
             for value, sign in zip(node.inputs, {"neg": [-1], "add": [1, 1], "sub": [1, -1]}[node.op], strict=True):
@@ -180,4 +193,4 @@ def value_at(t: Tracer, constant: Node, at: Coordinates) -> Array:
 def matmul_operands(product: Node, at: Coordinates, summed: Array) -> list[tuple[Node, Coordinates]]:
     *leading, row, column = at
     places = (*leading, row, summed), (*leading, summed, column)
-    return [(value, broadcast_from(own, value.shape)) for value, own in zip(product.inputs, places, strict=True)]
+    return [(value, broadcast_from(place, value.shape)) for value, place in zip(product.inputs, places, strict=True)]
