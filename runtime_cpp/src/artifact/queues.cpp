@@ -1,7 +1,6 @@
 #include "src/artifact/queues.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 namespace mpkc {
 namespace {
@@ -54,33 +53,13 @@ void Queues::add_graph(const format::Graph& graph, uint32_t first_task, uint32_t
     handed_.push_back(task);
     ++jit_tasks;
   }
-  for (std::vector<Task>& queue : queues) {
-    if (blob_.split.ranks > 1 && !jit_tasks) drop_local_events(queue);
+  for (const std::vector<Task>& queue : queues) {
     starts_.push_back(queued_.size());
     queued_.insert(queued_.end(), queue.begin(), queue.end());
   }
   const uint32_t jit_pages = jit_tasks == 0 ? 0 : jit_tasks == graph.task_count ? kMaxRingPages : kSharedJitPages;
   graphs_.push_back({graph.rows, end_event, blob_.events[end_event].trigger_count, jit_pages});
   while (jit_tasks && scheduler_capacity_ < graph.event_count) scheduler_capacity_ *= 2;
-}
-
-// A tile's matmul, put and sum are on one worker, whose barriers order them without a trip to the event's counter. That
-// holds only for tasks like these two, of which the loader copies no input.
-void Queues::drop_local_events(std::vector<Task>& queue) const {
-  const auto is_symmetric = [&](uint32_t buffer) {
-    return buffer != kNone && blob_.buffers[buffer].kind == format::kSymmetric;
-  };
-  std::unordered_map<uint32_t, Task*> producers;
-  for (Task& task : queue) {
-    const auto& operands = blob_.operators[blob_.tasks[task.index].operator_index].operands;
-    const auto producer = producers.find(task.wait_event);
-    if (producer != producers.end() && task.wait_count == 1 &&
-        blob_.events[task.wait_event].first_task == blob_.events[task.wait_event].last_task &&
-        std::any_of(std::begin(operands), std::end(operands), is_symmetric)) {
-      producer->second->trigger_event = task.wait_event = kNone;
-    }
-    producers[task.trigger_event] = &task;
-  }
 }
 
 Task Queues::resolve(uint32_t index, uint32_t first_event) const {

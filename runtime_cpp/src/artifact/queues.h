@@ -15,7 +15,6 @@ class Queues {
 
  private:
   void add_graph(const format::Graph& graph, uint32_t first_task, uint32_t first_event);
-  void drop_local_events(std::vector<Task>& queue) const;
   Task resolve(uint32_t index, uint32_t first_event) const;
 
   const Blob& blob_;
