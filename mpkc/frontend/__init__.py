@@ -30,8 +30,8 @@ AS_GENERAL = "Without its cache, the model may compile as a general program: giv
 class Imported:
     # This gives the program, and its signature if it is a decoder. For a cached graph, it imports the model again.
     traced: Callable[[], tuple[Program, Signature | None]]
-    sizes: list[dict[str, int]]  # each combination of those that the user gave
-    graphs: tuple[Graph, ...]  # a general program has one for each set of sizes
+    sizes: list[dict[str, int]]  # It has each combination of the sizes that the user gave.
+    graphs: tuple[Graph, ...]  # A general program has one for each set of sizes.
     stop_tokens: tuple[int, ...] = ()
     tokenizer_files: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()

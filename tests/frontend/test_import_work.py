@@ -97,7 +97,7 @@ def test_equal_layers_are_exported_once_and_give_the_same_graph(tmp_path, monkey
     with monkeypatch.context() as patch:
         patch.setattr(Qwen3MLP, "forward", lambda self, x: calls.append(self) or forward(self, x))
         graph = imported(tmp_path, 32)
-    assert len(set(calls)) <= 3
+    assert len(set(calls)) == 2
     assert agrees(graph, model)
     monkeypatch.setattr(repeated_layers, "MIN_LAYERS", 100)
     monkeypatch.setenv("MPKC_CACHE", str(tmp_path / "empty"))

@@ -22,8 +22,8 @@ MAX_ROW_WORK = 1 << 25
 class ByPosition(NamedTuple):
     """How a generic task gets the constants that differ between positions. They are numbered as it meets them."""
 
-    is_known: Callable[[int], bool]  # to differ, from an earlier trace
-    table: Callable[[int, Node], Activation]  # for one that lies in rows
+    is_known: Callable[[int], bool]  # It tells whether an earlier trace has shown the constant to differ.
+    table: Callable[[int, Node], Activation]  # It looks up a constant that has a row for each token.
 
 
 def fuse_row(

@@ -21,9 +21,9 @@ from mpkc.support.arrays import Array
 
 @dataclass(frozen=True)
 class PositionSample:
-    table: Array  # the rows of the trace's new tokens
-    reach: int = 0  # 0 if the trace shows no window
-    slopes: Array = field(default_factory=lambda: np.empty(0))  # as in a Mask
+    table: Array  # It has a row for each of the trace's new tokens.
+    reach: int = 0  # This is the size of the sliding window, or 0 if the trace shows none.
+    slopes: Array = field(default_factory=lambda: np.empty(0))  # See `Mask.slopes`.
 
 
 def learned_positions(

@@ -29,7 +29,7 @@ from mpkc.support.arrays import Array
 log = logging.getLogger("mpkc")
 
 DEFAULT_CONTEXT = 4096
-MAX_NEW_TOKENS, MAX_MASK_ELEMENTS = 1024, 1 << 25  # of one trace
+MAX_NEW_TOKENS, MAX_MASK_ELEMENTS = 1024, 1 << 25  # These bound a trace whose masks are evaluated whole.
 MAX_PROVED_TOKENS = 12288  # A trace whose masks are proved rather than evaluated may have this many new tokens.
 ROLE_PROBE_LENGTH = 5
 
@@ -59,7 +59,7 @@ class _Trace:
     finder: RowFinder
     attention: AttentionFinder
     uses: DecoderTrace
-    is_movable: bool  # no value of a position has shaped it
+    is_movable: bool  # No size or branch in it has depended on the value of a position.
 
 
 def recognise_decoder(

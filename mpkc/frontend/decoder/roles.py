@@ -28,8 +28,8 @@ class DecoderTrace(NamedTuple):
     logits: Node
     finder: RowFinder
     attention: AttentionFinder
-    given: dict[str, Node]  # the inputs for which the signature has a role
-    read: set[str]  # those of them whose values have shaped the trace
+    given: dict[str, Node]  # These are the inputs for which the signature has a role.
+    read: set[str]  # The values of these inputs have shaped the trace.
 
 
 class RoleError(UnsupportedError):

@@ -64,13 +64,13 @@ class RowFinder:
         # What each operator doesn't have yet, because it takes all traces to know.
         self.samples: dict[Activation, PositionSample] = {}
         self.observers: dict[Activation, Observer] = {}
-        self.looked_up: dict[Activation, Node] = {}  # the constants that differ between positions
+        self.looked_up: dict[Activation, Node] = {}  # These constants differ between positions.
         self._values: dict[_Value, Activation] = {}
         self._pending: list[_Value] = []
         self._found: list[tuple[tuple[int, int], Operator]] = []
         self._anchored: dict[Node, bool] = {}
-        self._last_rows: set[Node] = set()  # these hold only each sequence's last token
-        self._cuts: set[Node] = set()  # and these take it from all
+        self._last_rows: set[Node] = set()  # These hold only each sequence's last token.
+        self._cuts: set[Node] = set()  # These slices take the last token from all tokens.
 
     def keep_all_tokens(self, output: Node) -> None:
         """For a model that drops all but the last token before its head. The others can have logits just as well."""

@@ -20,13 +20,13 @@ FORM = "token ids [batch, length], and optionally positions, a padding mask and 
 class Signature:
     program: Program
     tokens: InputSpec
-    roles: Mapping[str, str]  # of the other integer inputs
-    length_axis: int  # of a cache that has several free ones
+    roles: Mapping[str, str]  # Each other integer input is a "position" or a "mask".
+    length_axis: int  # A cache with several free axes has its positions along this one.
     sizes: Mapping[str, int]
     # What traces have shown: the axis and the shape of a cache, and the buffers that count tokens.
     caches: dict[str, tuple[int, Shape]] = field(default_factory=dict)
     counters: dict[str, Shape] = field(default_factory=dict)
-    replaced: dict[str, Array] = field(default_factory=dict)  # other values for some inputs, to see what they do
+    replaced: dict[str, Array] = field(default_factory=dict)  # Inputs get these values to show their roles.
 
     @property
     def length(self) -> int | None:

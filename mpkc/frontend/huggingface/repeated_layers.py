@@ -39,7 +39,9 @@ def _boundary_result(value: Any, like: Any, label: str) -> Any:
 
 
 class _Traced(NamedTuple):
-    index: int
+    layer: int
+    key: Hashable
+    hidden: Any  # This is the layer's input.
     results: tuple[Any, ...]  # These are in the order of _PARTS.
     arguments: Any  # A call's key has the ids of its tensors, so they must stay alive.
 
@@ -61,14 +63,14 @@ class RepeatedLayers:
         if any(uses[id(parameter)] > 1 for layer in self.layers for parameter in layer.parameters()):
             raise NotRepeatableError("layers share parameters")
         self.originals: dict[int, int] = {}  # For each layer that was skipped, this has the one that it repeats.
-        self._traced: dict[Hashable, _Traced] = {}
+        self._traced: list[_Traced] = []
         self._called: set[int] = set()
         self._misuse = ""
 
     @contextmanager
     def skipping(self) -> Iterator[None]:
         """The block calls the model once, and the layers that repeat an earlier one don't run."""
-        self.originals, self._traced, self._called = {}, {}, set()
+        self.originals, self._traced, self._called = {}, [], set()
         for index, layer in enumerate(self.layers):
             layer.forward = partial(self._forward, index, layer.forward)
         try:
@@ -92,12 +94,14 @@ class RepeatedLayers:
         cache = caches[0]
         # The cache is empty in the call that finds its shapes.
         entry = cache.layers[index] if index < len(cache.layers) else None
-        inputs = (hidden, entry.keys, entry.values) if entry else (hidden,)
+        inputs: tuple[Any, ...] = (hidden, entry.keys, entry.values) if entry else (hidden,)
         given = arguments, tuple(keywords.items())
-        sizes = _layout_of(hidden), *((past.dtype, str(past.shape[1::2])) for past in inputs[1:])
-        key = self.forms[index], sizes, self._key_of(given)
-        if traced := self._traced.get(key):
-            self.originals[index] = traced.index
+        head_sizes = tuple((past.dtype, str(past.shape[1::2])) for past in inputs[1:])
+        key = self.forms[index], head_sizes, self._key_of(given)
+        # Symbolic sizes are renamed as they are found to be equal, so an earlier layout is described anew.
+        equal = (other for other in self._traced if other.key == key and _layout_of(other.hidden) == _layout_of(hidden))
+        if traced := next(equal, None):
+            self.originals[index] = traced.layer
             results = _marked(inputs, traced.results, f"{index}.skipped")
             if not entry:
                 cache.update(*traced.results[1:], index)
@@ -107,7 +111,7 @@ class RepeatedLayers:
                 entry.keys, entry.values = inputs[1:]
             results = self._run(index, forward, inputs, cache, arguments, keywords)
             results = _marked(results, results, f"{index}.output")
-            self._traced[key] = _Traced(index, results, given)
+            self._traced.append(_Traced(index, key, hidden, results, given))
         if entry:
             entry.keys, entry.values = results[1:]
         return results[0]
@@ -238,7 +242,7 @@ def _has_index(module: Any, index: int) -> bool:
 
 def _form_of(layer: Any, index: int) -> Hashable:
     """Describes all that a layer holds, except for its index and the values of its parameters."""
-    form: list[Hashable] = []
+    form: list[Any] = []
     for path, module in layer.named_modules(remove_duplicate=False):
         attributes = dict(vars(module))
         if _has_index(module, index):

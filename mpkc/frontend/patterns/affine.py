@@ -115,7 +115,7 @@ class Expander:
         self.t = t
         self._read_constant = read_constant or partial(value_at, t)
         self._known: dict[Hashable, Sum] = {}
-        self.used: list[Sum] = []  # all that it has returned, until someone clears that
+        self.used: list[Sum] = []  # It lists the sums returned since the caller last cleared it.
 
     def forget(self) -> None:
         self._known.clear()

@@ -22,9 +22,9 @@ Source: TypeAlias = Node | Constant
 
 
 MAX_PARTS = 1500
-MAX_JOINED = 4  # tensors in one concat, so that a longer one can be cut
+MAX_JOINED = 4  # A concat of more tensors than this is nested, so that it can be cut.
 MIN_ROUNDED = 1 << 20  # A weight with fewer elements always lies in float32.
-TABLE_BITS = 23  # of an integer, that a float32 table holds
+TABLE_BITS = 23  # A float32 table holds this many bits of an integer.
 
 
 class TooLargeError(MpkcError):
@@ -69,10 +69,10 @@ class ExprBuilder:
 
     def __init__(self, precision: Precision, is_source: Callable[[Node, At, int], bool]) -> None:
         self.t, self.precision, self.is_source = precision.t, precision, is_source
-        self.feeds_tensor_cores = False  # then what is being spelled will be rounded to 16 bits
+        self.feeds_tensor_cores = False  # If so, the expression will be rounded to 16 bits.
         self.sources: list[Source] = []
-        self.given: Mapping[Node, Expr | Node] = {}  # what stands for a node, wherever it is read
-        self.is_probe = False  # then no task will have to hold its sources
+        self.given: Mapping[Node, Expr | Node] = {}  # These stand for their nodes, wherever those are read.
+        self.is_probe = False  # No task will have to hold a probe's sources.
         self._known: dict[tuple[Node, At], Expr] = {}
 
     def give(self, given: Mapping[Node, Expr | Node]) -> None:

@@ -9,9 +9,9 @@ from mpkc.frontend.trace.node import LAYOUT_OPS, REDUCTION_OPS, Node
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, work_of
 
-MAX_WORK = 1 << 35  # operations of one task, or of the tasks of one operator
-SHORT = 4  # a reduction of so few terms is repeated wherever it is needed
-LONG_RUN = 256  # of a large elementwise operator, that one warp takes at a time
+MAX_WORK = 1 << 35  # This bounds the operations of one task, or of the tasks of one operator.
+SHORT = 4  # A reduction of so few terms is repeated wherever it is needed.
+LONG_RUN = 256  # A warp takes this many elements of a large elementwise operator at a time.
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ class Constants:
         """Floats are float32, as they are in most graphs, or float64 if it is `precise`."""
         self.types = NUMPY_TYPES | ({"float": np.float64} if precise else {})
         self.known: dict[Node, Array] = {}
-        self.given: dict[Hashable, Array] = {}  # the value of each node of positions, by its name
+        self.given: dict[Hashable, Array] = {}  # It has the value of each node of positions, by name.
         self.read_weights: set[Weight] = set()
         self.max_elements: float = math.inf  # No constant may grow beyond this size as it is evaluated.
         self._positional: list[Node] = []

@@ -12,14 +12,14 @@ from mpkc.errors import UnsupportedError
 
 Shape: TypeAlias = tuple[int, ...]
 Kind: TypeAlias = Literal["bool", "int", "float"]
-KINDS: tuple[Kind, ...] = ("bool", "int", "float")  # a mix of them promotes to the later
+KINDS: tuple[Kind, ...] = ("bool", "int", "float")  # A mix of two promotes to the later.
 NUMPY_TYPES: dict[Kind, Any] = {"bool": np.bool_, "int": np.int64, "float": np.float32}
 
 
 class Depends(IntEnum):
     NOTHING = 0
-    CHOICE = 1  # of a router, which the trace was given
-    POSITIONS = 2  # and the padding mask: a trace knows both
+    CHOICE = 1  # The value depends on a router's choice, which the trace was given.
+    POSITIONS = 2  # The value depends on the positions or the padding mask, which a trace knows.
     DATA = 3
 
 
@@ -47,9 +47,9 @@ class Node:
     shape: Shape
     kind: Kind
     depends: Depends
-    is_float64: bool  # the graph computes it in float64, where all other nodes are computed in float32 or int64
-    index: int  # its inputs have lower ones
-    origin: str  # the operator and node of the model that it came from
+    is_float64: bool  # All other nodes are computed in float32 or int64.
+    index: int  # Its inputs have lower indices.
+    origin: str  # This names the operator and node of the model that it came from.
 
     @property
     def size(self) -> int:

@@ -20,7 +20,7 @@ INPUT_TYPES = {"bool", "int32", "int64", "float16", "bfloat16", "float32", "floa
 class InputSpec:
     name: str
     kind: Kind
-    shape: tuple[int | str, ...]  # a free dimension is its name
+    shape: tuple[int | str, ...]  # A free dimension is given by its name.
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
@@ -37,7 +37,7 @@ class Program:
     inputs: tuple[InputSpec, ...]
     output_names: tuple[str, ...]
     trace: Callable[[Tracer, Sequence[Node]], list[Node]]
-    conditions: tuple[Term, ...] = ()  # that the sizes of the inputs must meet for the graph to be the model
+    conditions: tuple[Term, ...] = ()  # The graph is the model only at sizes that meet these.
     is_exported_by_user: bool = True  # If mpkc has exported the model itself, advice on exporting would be of no use.
     # A merged decoder has one branch for a prompt without a past, and one for a single token after it. This names the
     # input that chose between them, which `trace` sets.

@@ -22,9 +22,9 @@ class Step:
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     results: tuple[str, ...]
-    shares: bool | None = None  # whether its result has the memory of its first argument, if the importer can tell
-    result_types: tuple[str, ...] = ()  # of the tensors that it gives, if the model's file says
-    module: str = ""  # the path of the nn.Module that it belongs to, if the model's file says
+    shares: bool | None = None  # It tells whether the result aliases the first argument, if that is known.
+    result_types: tuple[str, ...] = ()  # It is empty if the model's file gives no types.
+    module: str = ""  # This is the path of its nn.Module, if the model's file says.
 
     @property
     def origin(self) -> str:

@@ -40,8 +40,8 @@ class Change(NamedTuple):
 
 
 class SliceBounds(NamedTuple):
-    size: int  # of the axis
-    bounds: tuple[int, ...]  # the start and the stop as the model gave them, unless they mean an end of the axis
+    size: int  # This is the size of the sliced axis.
+    bounds: tuple[int, ...]  # These are the model's start and stop, unless they mean an end of the axis.
 
     @property
     def is_clamped(self) -> bool:
@@ -55,9 +55,9 @@ class TracedStep:
     origin: str
     operator: str = ""
     arguments: Sequence[Any] = ()
-    nodes: list[Node] = field(default_factory=list)  # those that it asked for, whether they were new or not
+    nodes: list[Node] = field(default_factory=list)  # It asked for these, whether they were new or not.
     slices: list[SliceBounds] = field(default_factory=list)
-    unsqueezed_sizes: list[int] = field(default_factory=list)  # of the axes that a squeeze would drop at size 1
+    unsqueezed_sizes: list[int] = field(default_factory=list)  # A squeeze would drop these axes at size 1.
 
     @property
     def name(self) -> str:
@@ -80,15 +80,15 @@ class Tracer(Constants):
         """In a decoder, a cast to 16 bits changes nothing, because its tasks choose where they round."""
         super().__init__(precise)
         self.is_decoder = is_decoder
-        self.float_types: dict[Node, str] = {}  # the type in which the graph holds each computed float
-        self.matmul_types: dict[Node, str] = {}  # the type in which the graph does each matmul
+        self.float_types: dict[Node, str] = {}  # The graph holds each computed float in this type.
+        self.matmul_types: dict[Node, str] = {}  # The graph does each matmul in this type.
         self.has_float64 = False
         self.steps: list[TracedStep] = []
-        self.step = TracedStep("")  # the one that is being traced
+        self.step = TracedStep("")  # This step is being traced.
         self._step_type = "float32"
         self.nodes: dict[Hashable, Node] = {}
         self.changes: dict[str, Change] = {}
-        self.states: dict[str, Node] = {}  # what buffers hold when the call begins, if not their stored values
+        self.states: dict[str, Node] = {}  # These buffers begin the call with other values than the stored ones.
         # With a chooser, the best of some scores are known: it gives their places, in order, for each row.
         self.chooser: Callable[[Node, int], Array] | None = None
         self.choices: list[Node] = []
@@ -200,7 +200,7 @@ class Tracer(Constants):
         return self._node("experts", [x, logits], block, shape, "float")
 
     def stored(self, weight: Weight) -> Node:
-        if weight.borrowed:  # its values may change between calls
+        if weight.borrowed:  # Its values may change between calls.
             return self._intern("stored", (), weight, weight.shape, "float", Depends.DATA)
         is_float64 = weight.dtype == "float64"
         if math.prod(weight.shape) <= 1 and weight.source:

@@ -36,10 +36,10 @@ class Found:
     value: Heads
     dim: int
     scale: float
-    cap: float  # if it isn't 0, a score is this times the tanh of the scaled product
-    table: Array  # for the new tokens, as `Pairing.rotate` takes it
-    reach: int  # the positions that a query sees, its own included; 0 if each of this trace sees all before it
-    slopes: Array  # as in a Mask
+    cap: float  # If this soft cap isn't 0, a score is it times the tanh of the scaled product.
+    table: Array  # It holds the new tokens' rotary factors, as `Pairing.rotate` takes them.
+    reach: int  # A query sees this many positions, with its own. It is 0 if the trace shows no window.
+    slopes: Array  # See `Mask.slopes`.
 
 
 def is_attention(node: Node) -> bool:
@@ -61,12 +61,12 @@ class AttentionFinder:
         self._last_query = last_query_expander(t) if proves_masks else None
         self._tables: dict[tuple[int, int], tuple[Heads, Heads, tuple[Array, float]]] = {}
         self.heads = HeadFinder(self.expander, trace_shape)
-        self.caches: dict[Node, int] = {}  # with how often each has been read
+        self.caches: dict[Node, int] = {}  # It counts the reads of each cache.
         # A merged decoder's branch for prompts outputs these keys and values, and joins them to no cache.
         self.started_caches: set[Node] = set()
-        self.masks: set[Node] = set()  # the constants among its scores
+        self.masks: set[Node] = set()  # These are the constants in the attention scores.
         self._masks: dict[Sum, Mask] = {}
-        self._masked_scores: list[tuple[Node, Coordinates]] = []  # one for each distinct mask
+        self._masked_scores: list[tuple[Node, Coordinates]] = []  # Each distinct mask has one entry.
 
     @property
     def capacity(self) -> int | None:
@@ -211,7 +211,7 @@ class AttentionFinder:
     def _scores(self, node: Node, at: Coordinates, sampling: Expander | None = None) -> tuple[Sum, Node, Term]:
         """Their sum, and its one term that isn't a constant, with the source of that."""
         inner, inner_at = follow_layout(node, at)
-        if inner.op == "maximum":  # some models keep masked scores finite
+        if inner.op == "maximum":  # Some models keep masked scores finite.
             value, floor = sorted(inner.inputs, key=lambda operand: not operand.varies)
             if (self.t.scalar(floor) or 0) <= 6 * MASKED and value.shape == inner.shape:
                 node, at = value, inner_at

@@ -25,7 +25,7 @@ from mpkc.support.arrays import Array
 BATCH, HEAD, QUERY, KEY, DIM = range(5)
 # What an attention's task does to a projection itself: a norm of each head and then a rotation, the latter, or neither.
 Takes: TypeAlias = Literal["norm", "rotation", "nothing"]
-Columns: TypeAlias = tuple[int, ...]  # some of a row's, in some order; empty for the row as it is
+Columns: TypeAlias = tuple[int, ...]  # These select and order columns. An empty tuple keeps the row as it is.
 
 
 def as_columns(chosen: Array, width: int) -> Columns:
@@ -46,14 +46,14 @@ class TraceShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Heads:
-    projection: Node  # it lies in rows
+    projection: Node  # It has a row for each token.
     columns: Columns
     count: int
     norm: NormOf | None
     norm_weight: Node | None
     pairing: Pairing
-    direct: Array  # [position, dimension]: the factor of each dimension itself
-    partner: Array  # and that of the dimension that it is paired with
+    direct: Array  # [position, dimension]: this is the rotary factor of each dimension itself.
+    partner: Array  # This is the factor of the dimension that it is paired with.
 
 
 class HeadFinder:
@@ -70,7 +70,7 @@ class HeadFinder:
         def is_source(value: Node) -> bool:
             if takes == "nothing":
                 return value.op not in LAYOUT_OPS
-            if value.op == "concat":  # of heads that each have a norm of their own
+            if value.op == "concat":  # It may join heads that each have a separate norm.
                 return all(is_source(before_layout(part)) for part in value.inputs) and value.detail < value.rank - 1
             inner, *constants = sorted(value.inputs or [value], key=lambda operand: not operand.varies)
             has_constant = bool(constants) and not constants[0].varies

@@ -10,13 +10,13 @@ from mpkc.frontend.patterns.affine import Sum
 from mpkc.frontend.trace.node import Node
 from mpkc.support.arrays import Array
 
-MASKED = -1e4  # added to a score, this or less leaves it no weight
+MASKED = -1e4  # A score that gets this offset, or a lower one, has no weight.
 
 
 class Mask(NamedTuple):
     scale: float
-    reach: int  # the positions that a query sees, its own included; 0 if each of this trace sees all before it
-    slopes: Array  # for each head, what a score loses with each position of distance; empty if the trace can't tell
+    reach: int  # A query sees this many positions, with its own. It is 0 if the trace shows no window.
+    slopes: Array  # These are the heads' ALiBi slopes. There are none if the trace can't tell.
 
 
 def classify(softmax: Node, scores: Sum, heads: int, position: Array, earlier: Array) -> Mask:

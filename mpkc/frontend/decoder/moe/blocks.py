@@ -19,8 +19,8 @@ from mpkc.ops.linear import GROUP_ROWS, MOST_MATRICES
 from mpkc.ops.routing import Router
 from mpkc.support.arrays import Array, round_up
 
-TRIALS = ((0.5, 0), (2, -1), (4, 2))  # the deviation and the mean of each set of trial logits
-TOLERANCE = 1e-4  # of a weight; some models add a tiny number to the sum that they divide by
+TRIALS = ((0.5, 0), (2, -1), (4, 2))  # Each set of trial logits has a deviation and a mean.
+TOLERANCE = 1e-4  # Some models add a tiny number to the sum that divides their routing weights.
 MAX_VECTORS = 3
 
 

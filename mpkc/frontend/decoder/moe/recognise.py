@@ -25,7 +25,7 @@ BAKED_IN = (
     "If the export traced a loop over the experts in use, it has baked them in: export a transformers model again "
     'after model.set_experts_implementation("batched_mm"), or compile its Hugging Face folder'
 )
-MAX_ENDS = 4  # of the nodes that a block could end at, how many are tried
+MAX_ENDS = 4  # This many nodes are tried as the end of an MoE block.
 
 
 class RoutingError(UnsupportedError):

@@ -35,7 +35,7 @@ TINY_SUM = 1e-6  # Some routers keep the sum that they divide by above a number 
 
 class Expert(NamedTuple):
     input: Node
-    hidden: Formula  # in which a matrix stands for its product with the input
+    hidden: Formula  # In it, a matrix stands for its product with the input.
     down: Constant
 
 
@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
     experts: list[tuple[Array, Expert]]
     biases: list[tuple[Array, Constant]]
-    addends: list[Node]  # that no choice has touched
+    addends: list[Node]  # These don't depend on the router's choice.
 
 
 class _Term(NamedTuple):
@@ -107,7 +107,7 @@ class RowFollower:
     def __init__(self, t: Tracer, weighing: Weighing, routed: Collection[Node], rows: int, row: int) -> None:
         """`routed` are the nodes that depend on the choice."""
         self.t, self.weighing, self.routed, self.rows, self.row = t, weighing, routed, rows, row
-        self.matmul_types: set[str] = set()  # of the experts' matmuls that it has met
+        self.matmul_types: set[str] = set()  # These are the types of the experts' matmuls so far.
 
     def follow(self, end: Node) -> Row:
         width = end.size // self.rows
