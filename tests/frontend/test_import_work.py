@@ -115,3 +115,17 @@ def test_a_layer_that_depends_on_its_index_is_not_copied(factor, tmp_path, monke
         layer_class, "forward", lambda self, *a, **k: forward(self, *a, **k) * factor(self.self_attn.layer_idx)
     )
     assert agrees(imported(tmp_path, 32), model)
+
+
+def test_a_copied_moe_layer_has_its_own_experts(tmp_path, monkeypatch):
+    model = make_model("qwen3_moe", num_hidden_layers=4, mlp_only_layers=[1])
+    model.save_pretrained(tmp_path)
+    copied, restore = [], repeated_layers.RepeatedLayers.restore
+
+    def noted(layers, *arguments):
+        restore(layers, *arguments)
+        copied.append(layers.originals)
+
+    monkeypatch.setattr(repeated_layers.RepeatedLayers, "restore", noted)
+    assert agrees(imported(tmp_path, 32), model)
+    assert copied == [{2: 0, 3: 0}]
