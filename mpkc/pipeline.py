@@ -119,8 +119,8 @@ class _Dumps:
         self.operators: dict[str, int] = {}
 
     def __call__(self, name: str, ir: Graph | TGraph) -> None:
-        if isinstance(ir, Graph) and not name.startswith("rows"):
-            self.operators.setdefault(name, len(ir.operators))
+        if isinstance(ir, Graph):  # Of a pass that runs for each bucket, the first bucket's count is kept.
+            self.operators.setdefault(name.rpartition("-")[2], len(ir.operators))
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / f"{self.count:02}-{name}.txt").write_text(str(ir), encoding="utf-8")

@@ -117,7 +117,7 @@ class Graph:
                 "its output is written twice": operator.output in defined,
                 "nothing reads its output": is_inner and not users[operator.output],
                 "its float32 output has a buffer of 16-bit elements": (
-                    self.dtype == "fp32" and is_inner and operator.output.element == "model"
+                    self.dtype == "fp32" and self.is_general and is_inner and operator.output.element == "model"
                 ),
                 "its kernel has another layout than its activations": any(
                     value.element == "model" and operator.layout not in (None, value.layout)

@@ -18,15 +18,6 @@ template <class T>
 MPKC_DEVICE constexpr T max(T a, T b) {
   return b > a ? b : a;
 }
-// The manager still calls these by their old names.
-template <class T>
-MPKC_DEVICE constexpr T least(T a, T b) {
-  return min(a, b);
-}
-template <class T>
-MPKC_DEVICE constexpr T most(T a, T b) {
-  return max(a, b);
-}
 
 template <class T>
 MPKC_DEVICE float low_half(uint32_t pair) {

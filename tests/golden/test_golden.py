@@ -41,7 +41,7 @@ def ir_text(folder):
     dumps = [(path.stem.partition("-")[2], path.read_text()) for path in sorted(folder.iterdir())]
     parts, last = [], None
     for name, text in dumps:
-        if text != last and not name.startswith("rows"):
+        if text != last and (name.endswith("select_kernels") or not name.startswith("rows")):
             parts.append(f"# {name}\n{text}")
             last = text
     parts.append(next(f"# {name}\n{text}" for name, text in dumps if name.endswith("schedule")))

@@ -82,7 +82,7 @@ def test_it_says_what_was_fused_and_what_each_pass_left(decoder_folder):
     assert re.search(r"2  attention +4 heads of 16 on 2 KV heads", text)
     assert "not fused" not in text
     rewrites = summary["rewrites"]
-    assert (rewrites["fuse_formulas"] - rewrites["fuse_norms"], rewrites["poll_inputs"]) == (5, 14)
+    assert (rewrites["fuse_formulas"] - rewrites["fuse_norms"], rewrites["select_kernels"]) == (5, 14)
     for graph in summary["graphs"]:
         first, *_, last = graph["passes"]
         assert (first["name"], first["tasks"]) == ("tile", graph["task_count"] - graph["empty_task_count"])

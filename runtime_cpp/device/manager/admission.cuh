@@ -51,7 +51,7 @@ class Admission {
   // Returns the pages that admission reserves. One spare page keeps a request from being preempted as soon as it
   // starts.
   MPKC_DEVICE int pages_to_reserve(int length, int limit) const {
-    return pages_for(least(least(length + kKvPagePositions, limit), launch_.max_context));
+    return pages_for(min(min(length + kKvPagePositions, limit), launch_.max_context));
   }
 
   MPKC_DEVICE void read_next() {
@@ -80,7 +80,7 @@ class Admission {
       lane_slot.ticket = ticket;
       lane_slot.record = record_;
       lane_slot.sequence = next.sequence;
-      lane_slot.cached = least(lane_slot.cached, next.reusable);
+      lane_slot.cached = min(lane_slot.cached, next.reusable);
       lane_slot.length = next.length;
       lane_slot.limit = next.limit;
       lane_slot.logits = next.logits;

@@ -17,7 +17,7 @@ class Planner {
 
   MPKC_DEVICE void run() {
     Admission admission(launch_, desk_, slots_, lane_);
-    uint32_t epochs = launch_.serving->epochs[least(lane_, kMaxGraphs - 1)];  // Lane i holds graph i's epoch.
+    uint32_t epochs = launch_.serving->epochs[min(lane_, kMaxGraphs - 1)];  // Lane i holds graph i's epoch.
     uint32_t step = 0;
     for (; step < launch_.max_steps && admission.read_orders(step == 0); ++step) {
       admission.admit();
@@ -25,7 +25,7 @@ class Planner {
       const int rows = schedule_tokens(), total = ptx::reduce_add(rows);
       if (total == 0) break;
       const bool is_prefill = ptx::ballot(rows > 1);
-      const uint32_t graph = graph_for(is_prefill ? most(total, kMaxRows + 1) : total);
+      const uint32_t graph = graph_for(is_prefill ? max(total, kMaxRows + 1) : total);
       epochs += uint32_t(lane_) == graph;
       const uint32_t epoch = ptx::shuffle(epochs, graph);
       publish(rows, total, is_prefill, graph, epoch);
@@ -53,17 +53,17 @@ class Planner {
  private:
   MPKC_DEVICE uint32_t graph_for(int rows) const {
     return ptx::lowest_bit(ptx::ballot(uint32_t(lane_) < launch_.graph_count &&
-                                       launch_.graphs[least(lane_, kMaxGraphs - 1)].rows >= uint32_t(rows)));
+                                       launch_.graphs[min(lane_, kMaxGraphs - 1)].rows >= uint32_t(rows)));
   }
 
   // Returns the number of tokens that this lane's request gets in the step. Every request gets one, so that none stalls
   // behind a prompt. Prompts share the rest of the budget, the oldest first (chunked prefill).
   MPKC_DEVICE int schedule_tokens() const {
     const int pending = slots_.ready() ? slots_.lane_slot.length - slots_.lane_slot.cached : 0;
-    int rows = least(pending, 1);
+    int rows = min(pending, 1);
     if (!ptx::ballot(pending > 1)) return rows;
-    int budget = least<int>(ptx::reduce_add(pending), launch_.step_rows);
-    if (kIsSplit && ptx::ballot(pending && slots_.lane_slot.logits)) budget = least(budget, +kMaxJointOutputs);
+    int budget = min<int>(ptx::reduce_add(pending), launch_.step_rows);
+    if (kIsSplit && ptx::ballot(pending && slots_.lane_slot.logits)) budget = min(budget, +kMaxJointOutputs);
     // A step's time depends on its graph's size, so a graph that is far from full costs more than two smaller ones.
     if (budget > kPanelRows) {
       const uint32_t graph = graph_for(budget);
@@ -71,7 +71,7 @@ class Planner {
     }
     budget -= ptx::reduce_add(rows);
     for (int slot; budget > 0 && (slot = slots_.oldest(pending > rows)) >= 0;) {
-      const int more = least<int>(ptx::shuffle(pending - rows, slot), budget);
+      const int more = min<int>(ptx::shuffle(pending - rows, slot), budget);
       budget -= more;
       if (lane_ == slot) rows += more;
     }
@@ -84,7 +84,7 @@ class Planner {
     const int index = ptx::count_bits(present & ((1u << lane_) - 1)), end = lane_slot.cached + rows;
     const bool at_end = end == lane_slot.length;
     const int outputs = !rows              ? 0
-                        : lane_slot.logits ? most(least(end - lane_slot.logits_from, rows), 0)
+                        : lane_slot.logits ? max(min(end - lane_slot.logits_from, rows), 0)
                                            : at_end && lane_slot.length < lane_slot.limit;
     int row = index, output = index, total_outputs = total;
     if (is_prefill) {

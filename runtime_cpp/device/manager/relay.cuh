@@ -35,7 +35,7 @@ MPKC_DEVICE void send_plan(const Launch& launch, int lane, uint32_t step) {
       int32_t tokens[kBatch];
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i)
-        tokens[i] = ptx::host_load(segment.tokens + segment.position + least(first + i * 32, segment.rows - 1));
+        tokens[i] = ptx::host_load(segment.tokens + segment.position + min(first + i * 32, segment.rows - 1));
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (first + i * 32 < segment.rows) send(exchange.tokens + segment.row + first + i * 32, tokens[i]);

@@ -117,7 +117,7 @@ class Slots {
     statistics.free_pages += count;
     if (lane_ == slot) {
       lane_slot.pages = kept;
-      lane_slot.cached = least(lane_slot.cached, kept * kKvPagePositions);
+      lane_slot.cached = min(lane_slot.cached, kept * kKvPagePositions);
     }
   }
 
