@@ -264,7 +264,9 @@ def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:
         np.hstack([key.direct, key.partner]) / (key_factor or np.nan),
     )
     query_factor = np.vdot(queries, keys) / (np.vdot(keys, keys) or np.nan)
-    alike = query.pairing == key.pairing and np.allclose(queries, query_factor * keys, 1e-5, 1e-6)
+    # The tables of a long trace are compared in parts, which keeps the temporary arrays small.
+    parts = zip(np.array_split(queries, 8), np.array_split(keys, 8), strict=True)
+    alike = query.pairing == key.pairing and all(np.allclose(q, query_factor * k, 1e-5, 1e-6) for q, k in parts)
     if not alike or not np.allclose(keys[:, rotated:dim], 1):
         raise node.refuse("queries and keys must get the same rotary embedding")
     return np.hstack([keys[:, :rotated], keys[:, dim : dim + rotated]]), float(query_factor * key_factor)
