@@ -30,7 +30,7 @@ log = logging.getLogger("mpkc")
 
 DEFAULT_CONTEXT = 4096
 MAX_NEW_TOKENS, MAX_MASK_ELEMENTS = 1024, 1 << 25  # These bound a trace whose masks are evaluated whole.
-MAX_PROVED_TOKENS = 10240  # A trace whose masks are proved rather than evaluated may have this many new tokens.
+MAX_PROVED_TOKENS = 13312  # A trace whose masks are proved rather than evaluated may have this many new tokens.
 ROLE_PROBE_LENGTH = 5
 
 
