@@ -27,7 +27,7 @@ import mpkc
 # Batch, length, and the rows of a step. The long one has its attention split, or comes in several chunks.
 CASES = [(1, 2100, 1), (16, 256, 1), (1, 2100, 1024), (16, 256, 1024)]
 # The margin lies between the logits of the last expert that is chosen and the first that isn't.
-SPARSE_LAYERS, SPARSE_SHAPE, CANDIDATES, LEAST_MARGIN = 3, (16, 128), 128, 0.05
+SPARSE_LAYERS, SPARSE_SHAPE, CANDIDATES, MIN_MARGIN = 3, (16, 128), 128, 0.05
 
 
 def layers_of(name: str) -> int | None:
@@ -56,7 +56,7 @@ def tokens_without_ties(name: str) -> Any:
         logits = torch.stack(model.model(ids, past_key_values=past, output_router_logits=True).router_logits)
         best = logits.topk(model.config.num_experts_per_tok + 1).values
         margins, winners = (best[..., -2] - best[..., -1]).amin(0).view(batch, CANDIDATES).max(1)
-        assert margins.min() > LEAST_MARGIN
+        assert margins.min() > MIN_MARGIN
         winners += torch.arange(batch, device="cuda") * CANDIDATES
         past.batch_select_indices(winners)
         columns.append(ids[winners])

@@ -24,7 +24,7 @@ def main() -> int:
         if len(weight.shape) > 1:
             sizes.append(bits.size)
             escapes.append(counts)
-    spills = [counts > _runtime.MOST_ESCAPES for counts in escapes]
+    spills = [counts > _runtime.MAX_ESCAPES for counts in escapes]
     print(f"{sum(exact)} of {len(exact)} tensors come back exactly")
     print(f"escapes: {sum(counts.sum() for counts in escapes) / sum(sizes):.4%} of the matrices' weights")
     print(f"spills: {sum(map(np.sum, spills)) / sum(map(np.size, spills)):.4%} of their units")

@@ -19,7 +19,7 @@ SPLITS = [(2, None), (4, None), (8, None), (8, "operator")]  # --tp and --hand-o
 # Assumed, not measured: what a signal between GPUs takes beyond one within a GPU, and NVLink 4's rate in one direction.
 SIGNAL_SECONDS, BYTES_A_SECOND = 3e-6, 450e9
 OTHER_SIGNALS = 3  # of a step: its plan, its best tokens and its end
-MOST_DISTANCE = 0.03  # twice what bf16 itself puts between these models and float32
+MAX_DISTANCE = 0.03  # twice what bf16 itself puts between these models and float32
 
 
 def split(name: str, compiled: Path | None, ranks: int, events: str | None = None) -> Path:
@@ -62,7 +62,7 @@ def compare(name: str, compiled: Path | None) -> bool:
     ]
     for steps, distance in zip(batches, distances, strict=True):
         print_row(name, steps, f"{distance.mean():.4f}, {distance.max():.4f}")
-    return all(distance.max() < MOST_DISTANCE for distance in distances)
+    return all(distance.max() < MAX_DISTANCE for distance in distances)
 
 
 def main() -> int:

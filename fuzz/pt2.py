@@ -24,8 +24,8 @@ import mpkc
 from mpkc.errors import InternalError, MpkcError
 from mpkc.frontend import import_model
 
-MOST_SECONDS = 20
-MOST_BYTES = 4 << 30
+MAX_SECONDS = 20
+MAX_BYTES = 4 << 30
 ODD_VALUES = [None, True, 0, 1, -1, 2, 3, 2**31, 2**63, -(2**63), 10**30, 0.5, float("nan"), "", "../x", "\0", "\ud800"]
 
 
@@ -75,7 +75,7 @@ def write_damaged(source: Path, target: Path, rng: random.Random) -> None:
 
 def outcome(model: Path, output: Path, max_context: int | None, seen: set[str]) -> str:
     """Either "compiled", "refused", or a fault and its place. A graph that it has `seen` is only imported."""
-    signal.alarm(MOST_SECONDS)
+    signal.alarm(MAX_SECONDS)
     try:
         if (graph := str(import_model(str(model), max_context, {}, {}, False, "fp16").graph)) not in seen:
             seen.add(graph)
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--faults", type=Path, default=Path("build/fuzz"), help="gets a file for each kind of fault")
     options = parser.parse_args()
     signal.signal(signal.SIGALRM, interrupt)
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     logging.disable()
     counts: Counter[str] = Counter()
     seen: set[str] = set()

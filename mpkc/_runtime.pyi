@@ -30,7 +30,7 @@ KV_PAGE_POSITIONS: int
 MAX_RING_PAGES: int
 UNIT_COLUMNS: int
 PACKED_UNIT_BYTES: int
-MOST_ESCAPES: int
+MAX_ESCAPES: int
 
 def read_blob(path: str) -> dict[str, NDArray[Any]]: ...
 def layout_checksum(path: str, /) -> int: ...

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("mpkc")
 
-MOST_CONTEXT = 1 << 20
+MAX_CONTEXT = 1 << 20
 
 
 @public
@@ -96,7 +96,7 @@ def compile(
     require_choice("--weights", weights, get_args(Weights))
     require_range("--max-batch", max_batch, 1, _runtime.MAX_ROWS)
     if max_context is not None:
-        require_range("--max-context", max_context, 1, MOST_CONTEXT)
+        require_range("--max-context", max_context, 1, MAX_CONTEXT)
     if prefill_rows is not None:
         require_range("--prefill-rows", prefill_rows, _runtime.PANEL_ROWS, _runtime.MAX_WIDE_ROWS)
     if tp not in RANK_COUNTS:

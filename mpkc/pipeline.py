@@ -1,9 +1,7 @@
 """The passes, as one table for each kind of program, and the loops that run them."""
 
-import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +38,7 @@ from mpkc.passes.tasks.schedule import schedule
 from mpkc.passes.tasks.tile import tile
 from mpkc.passes.tasks.verify import verify, verify_lowered
 from mpkc.support.arrays import ceil_div
+from mpkc.support.collector import rare_collections
 from mpkc.target import EMULATOR_WORKERS, Balance, Launch, Target
 
 log = logging.getLogger("mpkc")
@@ -127,17 +126,6 @@ class _Dumps:
             self.count += 1
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """The passes make many objects that live on, which Python's default collector would visit again and again."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(1_000_000, 2, 2)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
 def passes_for(graph: Graph) -> Table:
     """Gives the passes that don't depend on the tuning."""
     if graph.is_general:
@@ -163,7 +151,7 @@ def _run(passes: Table, graph: Graph, options: Options, dump: Dump) -> Graph:
     return graph
 
 
-@_rare_collections()
+@rare_collections()
 def make_plan(
     graph: Graph,
     target: Target,
@@ -192,7 +180,7 @@ def make_plan(
     return replace(plan, source=source, rewrites=tuple(dump.operators.items()))
 
 
-@_rare_collections()
+@rare_collections()
 def plan_steps(
     graph: Graph,
     dtype: str,
@@ -227,7 +215,7 @@ def plan_steps(
     return Plan(tuple(buckets), options.target, dtype, options.choices, notes=tuple(notes))
 
 
-@_rare_collections()
+@rare_collections()
 def make_general_plan(
     graphs: Sequence[Graph],
     target: Target,

@@ -4,7 +4,7 @@
 const NONE = 0xffffffff;
 const PAGE_ROWS = 128;  // of a table, until more are asked for
 const BOX = {width: 250, height: 34, across: 266, down: 48, margin: 44};
-const QUEUE_MARGIN = 30, MOST_CANVAS_WIDTH = 8192;
+const QUEUE_MARGIN = 30, MAX_CANVAS_WIDTH = 8192;
 const COLOURS = ["#bfe3c6", "#a9c9f5", "#ffd29b", "#dcc6f2", "#f7b8b8", "#a8e3e0", "#efe7a0", "#d5d9e0", "#f3c4e3"];
 
 const byId = id => document.getElementById(id);
@@ -104,7 +104,7 @@ function drawQueues(marked) {
   const longest = Math.max(1, ...step.queues.map(queue => queue.length));
   const fitting = Math.max(3, Math.min(24, Math.floor((room.clientWidth - QUEUE_MARGIN) / longest)));
   cell = {
-    width: Math.min(fitting, MOST_CANVAS_WIDTH / longest),
+    width: Math.min(fitting, MAX_CANVAS_WIDTH / longest),
     height: Math.max(3, Math.min(24, Math.floor(room.clientHeight / data.workers))),
   };
   const width = QUEUE_MARGIN + longest * cell.width, height = data.workers * cell.height;

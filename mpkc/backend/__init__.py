@@ -14,7 +14,7 @@ from mpkc.errors import FallbackWarning, InputError, MpkcError, UnsupportedError
 from mpkc.frontend.torch.dynamo import capture
 from mpkc.support.arguments import as_flag, as_named, require_range
 
-MOST_KERNELS = 32  # of one graph whose sizes are dynamic
+MAX_KERNELS = 32  # of one graph whose sizes are dynamic
 
 
 def backend(
@@ -64,9 +64,9 @@ class _Graph:
 
     def _build(self, arguments: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
         try:
-            if len(self.kernels) >= MOST_KERNELS:
+            if len(self.kernels) >= MAX_KERNELS:
                 raise UnsupportedError(
-                    f"it has met {MOST_KERNELS} sets of sizes and strides, and each needs a build; pad the inputs"
+                    f"it has met {MAX_KERNELS} sets of sizes and strides, and each needs a build; pad the inputs"
                 )
             captured = capture(self.module, arguments, self.floats)
             if not captured.results and not captured.dry_run.written:  # It only makes views, so no kernel is needed.

@@ -22,7 +22,7 @@ from mpkc.target import Target, choose_target, find_gpu
 log = logging.getLogger("mpkc")
 
 ALIGNMENT = 16
-MOST_HANDLES = 128  # one graph may serve many modules, such as the layers of a model
+MAX_HANDLES = 128  # one graph may serve many modules, such as the layers of a model
 _DLPACK = {"bf16": (4, 16), "fp16": (2, 16), "fp32": (2, 32), "int32": (0, 32), "int64": (0, 64), "bool": (6, 8)}
 
 
@@ -69,7 +69,7 @@ class Kernel:
 
     def _bind(self, arguments: Sequence[Any], addresses: tuple[int, ...]) -> _Binding:
         """Tasks hold the addresses of the weights, so they see any change of their values."""
-        if len(self.bindings) >= MOST_HANDLES:
+        if len(self.bindings) >= MAX_HANDLES:
             del self.bindings[next(iter(self.bindings))]
         weights = {name: arguments[i] for name, i in self.weights.items()}
         read = [i for i in self.inputs if i not in self.written]

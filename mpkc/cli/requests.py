@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from mpkc.errors import InputError
 from mpkc.support.files import read_text
-from mpkc.support.limits import MOST_REQUESTS, require_within
+from mpkc.support.limits import MAX_REQUESTS, require_within
 
 Fields: TypeAlias = dict[str, Any]
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def read_requests(path: Path, make: Callable[[int, Fields], T]) -> dict[str, T]:
     except UnicodeDecodeError as error:
         number = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {number}: it is not {error.encoding.upper()} text: {error.reason}") from error
-    require_within(sum(map(bool, map(str.strip, lines))), MOST_REQUESTS, "the file has {} requests")
+    require_within(sum(map(bool, map(str.strip, lines))), MAX_REQUESTS, "the file has {} requests")
     requests: dict[str, T] = {}
     for number, line in enumerate(lines, 1):
         place = f"{path}, line {number}"

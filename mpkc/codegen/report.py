@@ -17,7 +17,7 @@ from mpkc.ops.wide import Wide
 from mpkc.passes.graph import fuse_formulas, fuse_norms
 
 REPORT = "report.json"
-MOST_TEXT = 2000  # An operator's IR is cut to this many characters.
+MAX_TEXT = 2000  # An operator's IR is cut to this many characters.
 
 
 def write_report(folder: Path, plan: Plan, build_id: str, notes: Sequence[str]) -> None:
@@ -48,7 +48,7 @@ def _operators(bucket: Bucket) -> list[dict[str, Any]]:
                 "traits": ", ".join(operator.traits()),
                 "not_fused": _obstacle(operator, users, [operators[producer] for producer in inputs], bucket.graph)
                 or "",
-                "ir": str(operator)[:MOST_TEXT],
+                "ir": str(operator)[:MAX_TEXT],
                 "inputs": inputs,
             }
         )

@@ -20,6 +20,7 @@ from mpkc.frontend.trace.folded_weights import noting_folds, pin_weights
 from mpkc.frontend.trace.program import Program
 from mpkc.frontend.trace.sizes import Dims, how_to_fix, require_exported_for, size_sets
 from mpkc.ir.graph import Graph
+from mpkc.support.collector import rare_collections
 
 log = logging.getLogger("mpkc")
 
@@ -49,18 +50,7 @@ class Imported:
         return self.traced()[1]
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A full collection visits every object of torch and transformers, and takes longer than a trace does."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000, 5, 1000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_rare_collections()
+@rare_collections()
 def import_model(
     model: str,
     max_context: int | None,

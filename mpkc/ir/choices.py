@@ -10,8 +10,8 @@ from mpkc.support.arguments import require_range
 
 HandOver: TypeAlias = Literal["data", "tile", "operator"]
 Weights: TypeAlias = Literal["auto", "plain", "packed"]
-LEAST_RING_PAGES = 5  # A prefill linear holds four stages of the ring while a fifth loads.
-MOST_PASS_GROUPS = 8
+MIN_RING_PAGES = 5  # A prefill linear holds four stages of the ring while a fifth loads.
+MAX_PASS_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Choices:
         if self.weights not in get_args(Weights):
             raise InputError(f"--weights must be auto, plain or packed, not {self.weights}")
         require_range("--workers", 1 if self.workers is None else self.workers, 1, _runtime.MAX_WORKERS)
-        require_range("ring_pages", self.ring_pages, LEAST_RING_PAGES, _runtime.MAX_RING_PAGES)
+        require_range("ring_pages", self.ring_pages, MIN_RING_PAGES, _runtime.MAX_RING_PAGES)
         require_range("loads_in_flight", self.loads_in_flight, 1, self.ring_pages - 1)
         require_range("attention_spans", self.attention_spans, 1, 1 << 16)
         for count in self.pass_groups.values():
-            require_range("pass_groups", count, 1, MOST_PASS_GROUPS)
+            require_range("pass_groups", count, 1, MAX_PASS_GROUPS)
         for count in self.tiles.values():
             require_range("tiles", count, 1, _runtime.MAX_WORKERS)
 

@@ -13,7 +13,7 @@ from mpkc.ir.values import Activation, Cache, Constant, Workspace, row_stride
 from mpkc.ops.norm import InputNorm
 from mpkc.support.arrays import Array, ceil_div, round_up
 
-MOST_HEAD_DIM = 256
+MAX_HEAD_DIM = 256
 MAX_KV_SPLITS = 64  # The task that merges the splits of a context reads them all.
 PARTIAL_FLOATS = 1088  # This many floats fit a warp's scratch.
 

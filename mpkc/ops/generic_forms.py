@@ -15,11 +15,11 @@ from mpkc.ops.linear import Linear
 from mpkc.ops.norm import Norm
 from mpkc.ops.products import Axes, Matmul
 from mpkc.ops.tokens import Embed
-from mpkc.support.limits import MOST_INDEXED
+from mpkc.support.limits import MAX_INDEXED
 
 
 def float32_table(constant: Constant, operator_name: str) -> Constant:
-    if constant.rows * constant.columns > MOST_INDEXED:
+    if constant.rows * constant.columns > MAX_INDEXED:
         raise UnsupportedError(f"the weights at {operator_name} are too large for float32; use --dtype bf16 or fp16")
     return replace(constant, kind="table")
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from mpkc._runtime import MAX_ROWS
-from mpkc.ir.choices import MOST_PASS_GROUPS
+from mpkc.ir.choices import MAX_PASS_GROUPS
 from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import EpilogueSettings, FormulaOperator, NamedOperands, Settings, Values
 from mpkc.ir.regions import Region
@@ -16,7 +16,7 @@ from mpkc.ops.tiling import split_columns
 from mpkc.support.arrays import Array, ceil_div
 
 GROUP_ROWS = 8  # One mma takes this many rows of weights.
-MOST_MATRICES = 2
+MAX_MATRICES = 2
 CANDIDATE_BYTES = 8
 
 
@@ -155,7 +155,7 @@ class Linear(FormulaOperator):
         turn = len(self.matrices) if self.borrows else 1
         turns = ceil_div(self._task_groups(rows, workers), turn)
         # With many rows, the copy of the input leaves fewer registers for weights.
-        max_groups = min(MOST_PASS_GROUPS if m <= 2 else 6, self.most_groups or turns * turn)
+        max_groups = min(MAX_PASS_GROUPS if m <= 2 else 6, self.most_groups or turns * turn)
         passes = ceil_div(turns, max(max_groups // turn, 1))
         return DecodePassSettings(
             self.epilogue_settings(),

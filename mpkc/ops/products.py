@@ -17,7 +17,7 @@ from mpkc.support.arrays import Array, ceil_div
 PRODUCT = expression.make("given", (), "product", "float")
 LANE = index.loop_variable("lane", 8)  # the elements of a piece, which is one load
 WARPS = 8
-MOST_ATTENTION_DEPTH = 256
+MAX_ATTENTION_DEPTH = 256
 
 
 class Axes(NamedTuple):

@@ -2,12 +2,12 @@
 
 from mpkc.errors import UnsupportedError
 
-MOST_NODES = 1 << 20
-MOST_ELEMENTS = 1 << 38  # A tensor may have this many.
-MOST_INDEXED = (1 << 31) - 1  # Generated code indexes a tensor's elements with 32 bits.
-MOST_TASKS = 1 << 20  # One tGraph may have this many.
-MOST_DESCRIPTION_BYTES = 1 << 30  # This bounds the JSON in a model's file.
-MOST_REQUESTS = 1 << 20
+MAX_NODES = 1 << 20
+MAX_ELEMENTS = 1 << 38  # A tensor may have this many.
+MAX_INDEXED = (1 << 31) - 1  # Generated code indexes a tensor's elements with 32 bits.
+MAX_TASKS = 1 << 20  # One tGraph may have this many.
+MAX_DESCRIPTION_BYTES = 1 << 30  # This bounds the JSON in a model's file.
+MAX_REQUESTS = 1 << 20
 
 
 def require_within(count: int, limit: int, what: str) -> None:

@@ -86,7 +86,7 @@ void define_format(py::module_& module) {
   module.attr("MAX_RING_PAGES") = kMaxRingPages;
   module.attr("UNIT_COLUMNS") = kUnitColumns;
   module.attr("PACKED_UNIT_BYTES") = sizeof(PackedUnit);
-  module.attr("MOST_ESCAPES") = PackedUnit::kMostEscapes;
+  module.attr("MAX_ESCAPES") = PackedUnit::kMostEscapes;
   module.def("read_blob", read_blob);
   module.def("layout_checksum", [](const std::string& path) { return Blob(path).layout_checksum(); });
   module.def("checksum", [](const py::array_t<uint8_t, py::array::c_style>& bytes, uint64_t offset) {

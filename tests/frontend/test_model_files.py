@@ -178,7 +178,7 @@ def test_a_small_file_that_stands_for_too_much_is_refused_at_once(tmp_path):
 
 
 def test_too_many_tasks_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("mpkc.passes.tasks.tile.MOST_TASKS", 2)
+    monkeypatch.setattr("mpkc.passes.tasks.tile.MAX_TASKS", 2)
     with pytest.raises(UnsupportedError, match=r"a step has \d+ tasks or more, and mpkc takes 2 at most"):
         mpkc.compile(write_onnx(tmp_path), tmp_path / "out", arch="host")
 

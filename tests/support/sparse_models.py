@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from models import Decoder, Plain, randomise
 from torch import nn
 
-LEAST_MARGIN = 0.02  # of a router's choice, for fp16 to make the same one
+MIN_MARGIN = 0.02  # of a router's choice, for fp16 to make the same one
 
 
 class Experts(nn.Module):
@@ -91,7 +91,7 @@ class SparseDecoder(Decoder):
         with self.layers[0].experts.register_forward_hook(note), self.layers[1].experts.register_forward_hook(note):
             self.logits(tokens)
         margins = torch.stack([keys[..., -2] - keys[..., -1] for keys, _ in ranked])
-        return margins.amin(0) < LEAST_MARGIN, [experts[..., :-1] for _, experts in ranked]
+        return margins.amin(0) < MIN_MARGIN, [experts[..., :-1] for _, experts in ranked]
 
     def tokens_without_ties(self, *shape):
         tokens = torch.randint(self.design.vocabulary, shape)

@@ -12,9 +12,9 @@ from mpkc.frontend.trace.precision import Precision
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Constant
 from mpkc.ops.norm import InputNorm
-from mpkc.ops.products import MOST_ATTENTION_DEPTH
+from mpkc.ops.products import MAX_ATTENTION_DEPTH
 
-LEAST_DEPTH = 9  # shallower products stay in float32, because they may make rotary angles
+MIN_DEPTH = 9  # shallower products stay in float32, because they may make rotary angles
 MAX_LINEAR_ROWS = 64  # with more, streaming the weights for each 16 rows costs more than it saves
 MAX_CHAIN, MAX_CHAIN_OPERANDS = 40, 3
 MAX_MOVED_FACTOR = 2.0**16  # A larger factor, or a smaller inverse, might be what keeps a product within float32.
@@ -76,7 +76,7 @@ class Anchors:
     def _add(self, node: Node) -> None:
         is_exact = not self.precision.uses_tensor_cores(node)
         anchor = None if is_exact else self._attention(node)
-        if not anchor and (node.inputs[0].shape[-1] < LEAST_DEPTH or (not is_exact and self._add_linear(node))):
+        if not anchor and (node.inputs[0].shape[-1] < MIN_DEPTH or (not is_exact and self._add_linear(node))):
             return
         anchor = anchor or ProductAnchor(node, [], is_exact)
         anchor.chain = self._chain(node, lambda user: user not in self.formulas, moves=True)
@@ -235,7 +235,7 @@ class Anchors:
             user in inside or user is node for member in inside if member.varies for user in self.users[member]
         )
         in_order = all(score.size == first.size and score.op in (*FUNCTIONS, "cast", "reshape") for score in scores[1:])
-        fits = LEAST_DEPTH <= first.inputs[0].shape[-1] <= MOST_ATTENTION_DEPTH and len(outside) <= MAX_CHAIN_OPERANDS
+        fits = MIN_DEPTH <= first.inputs[0].shape[-1] <= MAX_ATTENTION_DEPTH and len(outside) <= MAX_CHAIN_OPERANDS
         if not private or not in_order or not fits or inside & self.outputs or node.inputs[1] in inside:
             return None
         by_nan = match(("where", ("not", ("equal", "softmax", "softmax")), "zero", "softmax"), weights)

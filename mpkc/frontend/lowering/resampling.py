@@ -15,7 +15,7 @@ from mpkc.frontend.lowering import composites
 from mpkc.frontend.trace.node import Node
 from mpkc.frontend.trace.tracer import Tracer
 from mpkc.support.arrays import Array
-from mpkc.support.limits import MOST_ELEMENTS, require_within
+from mpkc.support.limits import MAX_ELEMENTS, require_within
 
 # A sum of up to this many taps is elementwise work, which fuses with its neighbours. A longer one is a reduction.
 MAX_UNROLLED_TAPS = 4
@@ -44,7 +44,7 @@ def cubic(a: float) -> Filter:
 
 def output_indices(length: int) -> Array:
     """Counts along a resized axis in float32, in which both ONNX Runtime and PyTorch compute coordinates."""
-    require_within(length, MOST_ELEMENTS, "a resized axis has {} elements")
+    require_within(length, MAX_ELEMENTS, "a resized axis has {} elements")
     return np.arange(length, dtype=np.float32)
 
 

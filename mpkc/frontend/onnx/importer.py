@@ -27,7 +27,7 @@ from mpkc.frontend.trace.steps import Step, StoredTensor, call, stored_node, typ
 from mpkc.frontend.trace.tracer import Tracer
 from mpkc.frontend.trace.typed_steps import declared_input, refuse_float64
 from mpkc.ir.values import Weight
-from mpkc.support.limits import MOST_NODES, require_within
+from mpkc.support.limits import MAX_NODES, require_within
 
 log = logging.getLogger("mpkc")
 
@@ -50,7 +50,7 @@ class _Body:
 
 def import_onnx(path: Path) -> Program:
     model = read_model(path)
-    require_within(count_nodes(model), MOST_NODES, "the model has {} nodes")
+    require_within(count_nodes(model), MAX_NODES, "the model has {} nodes")
     if model.functions:
         model = inliner.inline_local_functions(model)
     used = [Step(_operator(node), _name(node), (), {}, (), module=_module(node)) for node in all_nodes(model.graph)]

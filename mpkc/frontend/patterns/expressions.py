@@ -15,7 +15,7 @@ from mpkc.ir.expression import Expr, call, cast, literal, load, make
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Constant, Weight
 from mpkc.support.arrays import Array
-from mpkc.support.limits import MOST_INDEXED
+from mpkc.support.limits import MAX_INDEXED
 
 At: TypeAlias = tuple[Expr, ...]
 Source: TypeAlias = Node | Constant
@@ -32,8 +32,8 @@ class TooLargeError(MpkcError):
 
 
 def require_indexable(node: Node) -> None:
-    if node.size > MOST_INDEXED:
-        raise node.refuse(f"a tensor may have {MOST_INDEXED:,} elements, and this has {node.size:,}")
+    if node.size > MAX_INDEXED:
+        raise node.refuse(f"a tensor may have {MAX_INDEXED:,} elements, and this has {node.size:,}")
 
 
 def before(node: Node, at: At) -> At:

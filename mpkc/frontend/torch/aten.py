@@ -15,7 +15,7 @@ from mpkc.frontend.trace.program import InputSpec, Program, refuse_unknown
 from mpkc.frontend.trace.steps import Step, StoredTensor, call, stored_node
 from mpkc.frontend.trace.tracer import Change, Tracer
 from mpkc.frontend.trace.typed_steps import declared_input, refuse_float64, settled
-from mpkc.support.limits import MOST_NODES, require_within
+from mpkc.support.limits import MAX_NODES, require_within
 
 # They run a subgraph under a mode that changes no result beyond rounding.
 WRAPPERS = {"higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"}
@@ -74,7 +74,7 @@ def make_program(
     remedy: str = REMEDY,
 ) -> Program:
     """Each input of the graph is in `stored` or `specs`, or is unused. Some outputs are `written` back to inputs."""
-    require_within(sum(1 for _ in graph.all_steps()), MOST_NODES, "the model has {} nodes")
+    require_within(sum(1 for _ in graph.all_steps()), MAX_NODES, "the model has {} nodes")
     refuse_unknown((step for step in graph.all_steps() if not is_known(step.operator)), remedy)
     known = {*stored, *(spec.name for spec in specs)}
     if any(i >= len(graph.outputs) or name not in known for i, name in written.items()):

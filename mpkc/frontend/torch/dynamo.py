@@ -9,7 +9,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mpkc.errors import UnsupportedError, first_line
-from mpkc.frontend.general.anchors import LEAST_DEPTH
+from mpkc.frontend.general.anchors import MIN_DEPTH
 from mpkc.frontend.torch.aten import Ref, is_known, make_program
 from mpkc.frontend.torch.aten_ops import Dtype
 from mpkc.frontend.torch.dry_run import DryRun, Layout, as_in_eager, dry_run, fake_arguments, fills_storage
@@ -19,7 +19,7 @@ from mpkc.frontend.trace.steps import Step, StoredTensor
 from mpkc.ir.values import FLOAT_ELEMENTS, Weight
 
 ELEMENTS = FLOAT_ELEMENTS | {name: name for name in ("int32", "int64", "bool")}
-MOST_DECOMPOSITIONS = 4  # rounds; one may bring in other unknown operators
+MAX_DECOMPOSITIONS = 4  # rounds; one may bring in other unknown operators
 # For each operator that multiplies matrices, the argument whose last axis is summed.
 _PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_dot_product_attention": 0}
 _PRODUCTS |= {"_native_multi_head_attention": 0, "_transformer_encoder_layer_fwd": 0}
@@ -149,7 +149,7 @@ def _traced(module: Any, arguments: Sequence[Any], places: Sequence[int]) -> Any
 
     table: dict[Any, Any] = {torch.ops.aten.dropout.default: _dropout}
     first = None
-    for _ in range(MOST_DECOMPOSITIONS):
+    for _ in range(MAX_DECOMPOSITIONS):
         try:
             with torch.no_grad(), as_in_eager(arguments[places[0]].device):
                 trace = make_fx(call, table, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)
@@ -248,7 +248,7 @@ def _dtype(nodes: Sequence[Any]) -> str:
         values = [value for value in torch.utils._pytree.tree_leaves(node.meta.get("val")) if torch.is_tensor(value)]
         if node.op == "call_function" and values:
             name = operator_of(node.target).split(".")[1]
-            is_deep = name in _PRODUCTS and node.args[_PRODUCTS[name]].meta["val"].shape[-1] >= LEAST_DEPTH
+            is_deep = name in _PRODUCTS and node.args[_PRODUCTS[name]].meta["val"].shape[-1] >= MIN_DEPTH
             if (is_deep or name.startswith(("conv", "einsum"))) and values[0].is_floating_point():
                 found.add(ELEMENTS[_supported_dtype(values[0])])
             if any(value.dtype == torch.float64 for value in values):

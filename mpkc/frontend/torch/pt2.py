@@ -23,7 +23,7 @@ from mpkc.frontend.trace.steps import Step, StoredTensor
 from mpkc.ir.conditions import Size, Term
 from mpkc.ir.values import Weight
 from mpkc.support.arrays import Array
-from mpkc.support.limits import MOST_DESCRIPTION_BYTES, MOST_ELEMENTS, require_within
+from mpkc.support.limits import MAX_DESCRIPTION_BYTES, MAX_ELEMENTS, require_within
 from mpkc.support.safetensors_io import map_array
 
 SCHEMA_MAJOR = 8
@@ -75,7 +75,7 @@ class _Reader:
         self.seen: dict[str, StoredTensor] = {}
 
     def _json(self, member: str) -> Any:
-        require_within(self.archive.getinfo(member).file_size, MOST_DESCRIPTION_BYTES, "the graph's JSON has {} bytes")
+        require_within(self.archive.getinfo(member).file_size, MAX_DESCRIPTION_BYTES, "the graph's JSON has {} bytes")
         return json.loads(self.archive.read(member))
 
     def program(self) -> Program:
@@ -130,7 +130,7 @@ class _Reader:
     def _tensor(self, name: str, member: str, meta: dict[str, Any]) -> StoredTensor:
         dtype, first = _numpy_type(meta["dtype"]), _count(meta["storage_offset"]["as_int"])
         shape, strides = (tuple(_count(size["as_int"]) for size in meta[key]) for key in ("sizes", "strides"))
-        require_within(math.prod(filter(None, shape)), MOST_ELEMENTS, "a tensor has {} elements in " + str(self.path))
+        require_within(math.prod(filter(None, shape)), MAX_ELEMENTS, "a tensor has {} elements in " + str(self.path))
         if not math.prod(shape):
             return np.empty(shape, dtype)
         info = self.archive.getinfo(member)

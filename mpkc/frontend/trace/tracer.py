@@ -16,7 +16,7 @@ from mpkc.frontend.trace.node import KINDS, LAYOUT_OPS, Depends, Kind, Node, Sha
 from mpkc.ir.functions import FUNCTIONS
 from mpkc.ir.values import Weight
 from mpkc.support.arrays import Array
-from mpkc.support.limits import MOST_ELEMENTS, require_within
+from mpkc.support.limits import MAX_ELEMENTS, require_within
 
 OPEN_END = 2**30  # Exporters write a huge number for the end of an axis.
 
@@ -148,7 +148,7 @@ class Tracer(Constants):
         if (node := self.nodes.get(key)) is None:
             if min(shape, default=0) < 0:
                 raise UnsupportedError(f"{self._origin} gives a tensor the shape {list(shape)}")
-            require_within(math.prod(filter(None, shape)), MOST_ELEMENTS, "a tensor has {} elements at " + self._origin)
+            require_within(math.prod(filter(None, shape)), MAX_ELEMENTS, "a tensor has {} elements at " + self._origin)
             node = self.nodes[key] = Node(*key, len(self.nodes), self._origin)
             self.has_float64 |= is_float64
         self.step.nodes.append(node)

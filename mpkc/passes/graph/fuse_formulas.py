@@ -10,10 +10,10 @@ from mpkc.ir.graph import Graph
 from mpkc.ir.operator import FormulaOperator, Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.elementwise import Elementwise
-from mpkc.ops.linear import MOST_MATRICES, Linear
+from mpkc.ops.linear import MAX_MATRICES, Linear
 from mpkc.ops.norm import Norm
 
-MOST_PARTS = 128  # Parts count with their repeats, which double with each use of a part.
+MAX_PARTS = 128  # Parts count with their repeats, which double with each use of a part.
 
 
 def fuse_formulas(graph: Graph) -> Graph:
@@ -41,7 +41,7 @@ def obstacle(operator: Elementwise, graph_users: Mapping[Activation, list[Operat
     for producer in producers:
         if isinstance(producer, FormulaOperator) and len(graph_users[producer.output]) == 1:
             if not _merge(producer, operator):
-                return f"with its {producer.kind} it would pass {_runtime.MAX_OPERANDS} operands or {MOST_PARTS} parts"
+                return f"with its {producer.kind} it would pass {_runtime.MAX_OPERANDS} operands or {MAX_PARTS} parts"
             return "it came about after formulas were fused"
     if any(isinstance(producer, FormulaOperator) for producer in producers):
         return "other operators read its inputs too"
@@ -67,11 +67,11 @@ def _merge(producer: Operator, user: Operator) -> Operator | None:
         merged = replace(user, matrices=user.matrices + producer.matrices, formula=inlined(second))
     else:
         return None
-    fits = len(merged.operands()) <= _runtime.MAX_OPERANDS and len(list(walk(merged.formula))) <= MOST_PARTS
+    fits = len(merged.operands()) <= _runtime.MAX_OPERANDS and len(list(walk(merged.formula))) <= MAX_PARTS
     return merged if fits else None
 
 
 def _can_share_tiles(a: Linear, b: Linear) -> bool:
     return (a.input, a.norm, a.borrows) == (b.input, b.norm, b.borrows) and len(a.matrices) + len(
         b.matrices
-    ) <= MOST_MATRICES
+    ) <= MAX_MATRICES

@@ -19,7 +19,7 @@ from mpkc.target import Architecture
 SYNC_SECONDS = 3.13e-6  # This much passes between the end of one linear and the start of the next.
 SAMPLED_GROUPS = 32
 # A unit that spills waits for a load of its own, which takes as long as streaming many others.
-MOST_SPILLS = 0.02
+MAX_SPILLS = 0.02
 
 
 def pack_weights(graph: Graph, weights: Weights, gpu: Architecture, are_random: bool) -> Graph:
@@ -28,7 +28,7 @@ def pack_weights(graph: Graph, weights: Weights, gpu: Architecture, are_random: 
     @cache
     def gains(matrix: Constant) -> bool:
         is_smaller = not matrix.borrowed and replace(matrix, packed=True).size_in_bytes < matrix.size_in_bytes
-        return is_smaller and (are_random or _share_of_spills(matrix) <= MOST_SPILLS)
+        return is_smaller and (are_random or _share_of_spills(matrix) <= MAX_SPILLS)
 
     chosen = set(filter(gains, candidates(graph, weights, gpu)))
 
@@ -72,4 +72,4 @@ def _share_of_spills(matrix: Constant) -> float:
     rows = (firsts[:, None] + np.arange(GROUP_ROWS)).reshape(-1)
     with np.errstate(all="ignore"):
         bits = matrix.read(rows[rows < matrix.rows]).astype(DTYPES["BF16"]).view(np.uint16)
-    return float(np.mean(_runtime.pack_and_widen(bits)[1] > _runtime.MOST_ESCAPES))
+    return float(np.mean(_runtime.pack_and_widen(bits)[1] > _runtime.MAX_ESCAPES))

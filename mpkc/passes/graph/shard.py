@@ -25,7 +25,7 @@ from mpkc.target import RANK_COUNTS
 
 log = logging.getLogger("mpkc")
 
-MOST_FORMULA_OPERANDS = _runtime.MAX_OPERANDS - 5  # A RankSum has five operands besides its epilogue's.
+MAX_FORMULA_OPERANDS = _runtime.MAX_OPERANDS - 5  # A RankSum has five operands besides its epilogue's.
 NOTED_SHARE = 0.05  # This share of the matrices' bytes may stay unsplit without a notice.
 
 
@@ -87,7 +87,7 @@ def _blocks(graph: Graph) -> Iterator[_Block]:
         is_plain = len(second.matrices) == 1 and not second.norm and between not in tensors_of(second.formula)
         # The ranks exchange and add 16-bit parts.
         is_plain = is_plain and second.output.element == "model"
-        if second.input == between and is_plain and len(second.formula_operands()) <= MOST_FORMULA_OPERANDS:
+        if second.input == between and is_plain and len(second.formula_operands()) <= MAX_FORMULA_OPERANDS:
             taken.add(second.output)
             yield _Block(first, attention, second)
 

@@ -14,7 +14,7 @@ from mpkc.ir.regions import Access, Region
 from mpkc.ir.rewrite import without_names
 from mpkc.ir.tgraph import Task, TGraph
 from mpkc.ir.values import Activation, Cache, State, Workspace
-from mpkc.support.limits import MOST_TASKS, require_within
+from mpkc.support.limits import MAX_TASKS, require_within
 
 WHOLE = Region(0, 2**31, 0, 2**31)
 EXPERT_LISTS = 2**31  # This buffer stands for the shared memory in which workers list the chosen experts.
@@ -42,7 +42,7 @@ def tile(graph: Graph, memory: MemoryPlan, rows: int, workers: int, whole_events
     @cache
     def tiles_of(stand_in: Operator, extent: tuple[int, int]) -> list[_Tile]:
         regions = stand_in.tiles(*extent)
-        require_within(len(regions), MOST_TASKS, "a step has {} tasks or more")
+        require_within(len(regions), MAX_TASKS, "a step has {} tasks or more")
         tiles = [
             _Tile(region, stand_in.cost(region), stand_in.regions_read(region), stand_in.state_accesses(region))
             for region in regions
@@ -62,7 +62,7 @@ def tile(graph: Graph, memory: MemoryPlan, rows: int, workers: int, whole_events
     for index, (operator, extent) in enumerate(zip(graph.operators, graph.extents(rows, workers), strict=True)):
         stand_in, originals = without_names(operator)
         tiles = tiles_of(stand_in, extent)
-        require_within(len(tasks) + len(tiles), MOST_TASKS, "a step has {} tasks or more")
+        require_within(len(tasks) + len(tiles), MAX_TASKS, "a step has {} tasks or more")
         operands = [*originals.items(), *zip(_state_of(stand_in), _state_of(operator), strict=True)]
         placement = tuple((name, buffers[value]) for name, value in operands if value in buffers)
         accesses = accesses_of(stand_in, extent, placement)

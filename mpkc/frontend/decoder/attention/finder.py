@@ -25,7 +25,7 @@ from mpkc.frontend.patterns.affine import (
 from mpkc.frontend.patterns.forms import without_guard
 from mpkc.frontend.trace.node import Node, before_layout, upstream
 from mpkc.frontend.trace.tracer import Tracer
-from mpkc.ops.attention import MOST_HEAD_DIM
+from mpkc.ops.attention import MAX_HEAD_DIM
 from mpkc.support.arrays import Array
 
 
@@ -136,8 +136,8 @@ class AttentionFinder:
             )
         if rest or length < trace_shape.past + trace_shape.new:
             raise product.refuse("attention must cover each token of the cache and of the input, once")
-        if dim > MOST_HEAD_DIM:
-            raise product.refuse(f"its head size is {dim}, and may be {MOST_HEAD_DIM} at most")
+        if dim > MAX_HEAD_DIM:
+            raise product.refuse(f"its head size is {dim}, and may be {MAX_HEAD_DIM} at most")
         batch, head, token, earlier, dim_index = mesh(trace_shape.batch, heads, trace_shape.new, length, dim)
         _, at = follow_layout(
             node,

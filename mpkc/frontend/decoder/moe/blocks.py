@@ -15,7 +15,7 @@ from mpkc.frontend.trace.node import Depends, Node, without_reshape
 from mpkc.frontend.trace.tracer import Tracer
 from mpkc.ir.formula import Call, Formula, Product, substitute, vectors_of
 from mpkc.ir.values import Constant, Weight
-from mpkc.ops.linear import GROUP_ROWS, MOST_MATRICES
+from mpkc.ops.linear import GROUP_ROWS, MAX_MATRICES
 from mpkc.ops.routing import Router
 from mpkc.support.arrays import Array, round_up
 
@@ -132,9 +132,9 @@ class BlockLearner:
         formula = self._stacked_formula(hidden)
         matrices = tuple(constant for constant in vectors_of(formula) if constant.kind == "matrix")
         formula = substitute(formula, {matrix: Product(i) for i, matrix in enumerate(matrices)})
-        if len(matrices) > MOST_MATRICES or len(vectors_of(formula)) > MAX_VECTORS:
+        if len(matrices) > MAX_MATRICES or len(vectors_of(formula)) > MAX_VECTORS:
             raise self.origin.refuse(
-                f"an expert may start with {MOST_MATRICES} matrices and {MAX_VECTORS} vectors at most"
+                f"an expert may start with {MAX_MATRICES} matrices and {MAX_VECTORS} vectors at most"
             )
         return Block(
             self.router, formula, matrices, self._stacked(downs), self._stacked(biases) if any(biases) else None
