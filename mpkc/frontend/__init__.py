@@ -1,9 +1,7 @@
 """From a model's files to the Graph. Only this package and `backend` import onnx, torch or transformers."""
 
-import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
