@@ -1,4 +1,4 @@
-"""The backend of `torch.compile(module, backend="mpkc")`, which PyTorch finds by its entry point."""
+"""Implements `torch.compile(module, backend="mpkc")`. PyTorch finds this backend by its entry point."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,13 +14,13 @@ from mpkc.errors import FallbackWarning, InputError, MpkcError, UnsupportedError
 from mpkc.frontend.torch.dynamo import capture
 from mpkc.support.arguments import as_flag, as_named, require_range
 
-MAX_KERNELS = 32  # of one graph whose sizes are dynamic
+MAX_KERNELS = 32  # A graph with dynamic sizes is compiled at most this many times.
 
 
 def backend(
     module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """A `mode` is Inductor's, and is ignored. The options are `workers`, and `fallback`: False raises instead."""
+    """Ignores Inductor's `mode`. The options are `workers` and `fallback`; `fallback=False` raises instead."""
     options = as_named("options", options)
     if unknown := set(options) - {"workers", "fallback"}:
         raise InputError(f"the backend's options are 'workers' and 'fallback', not {sorted(unknown)}")
@@ -37,7 +37,7 @@ class _Graph:
         self.module, self.workers, self.fallback = module, workers, fallback
         self.kernels: dict[tuple[Any, ...], Callable[[Sequence[Any]], Any]] = {}
         self.has_warned = False
-        # Dynamo's guards fix all else. It passes a float that varies as a tensor.
+        # Dynamo's guards fix everything else. Dynamo passes a float that varies as a tensor.
         nodes = [node for node in module.graph.nodes if node.op == "placeholder"]
         values = [node.meta.get("example_value", node.meta.get("val")) for node in nodes]
         self.floats = [i for i, node in enumerate(nodes) if _is_wrapped_float(node, values[i])]
@@ -54,7 +54,7 @@ class _Graph:
         return kernel(arguments)
 
     def _key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """The inputs' strides are part of it, because they decide the results', and what is a view."""
+        """The key includes the inputs' strides, which decide the results' strides and which results are views."""
         key = [arguments[i] for i in self.numbers]
         for i in self.floats:
             key.append(arguments[i].item().hex())

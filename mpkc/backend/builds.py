@@ -34,7 +34,7 @@ def built_folder(plan: Plan) -> Path:
             api.build(scratch)
             if folder.files_in(found) != folder.files_in(scratch):
                 shutil.rmtree(found, ignore_errors=True)
-            with suppress(OSError):  # another process was first
+            with suppress(OSError):  # Another process may have been first.
                 scratch.rename(found)
         return found
     finally:

@@ -16,7 +16,7 @@ class Place(NamedTuple):
 
     number: int
     is_argument: bool = False
-    base_layout: Layout | None = None  # With this, it names the base of the returned view.
+    base_layout: Layout | None = None  # If this is set, the place is the base of the returned view.
 
     def find(self, arguments: Sequence[Any], returned: Sequence[Any]) -> Any:
         tensor = (arguments if self.is_argument else returned)[self.number]
@@ -77,7 +77,7 @@ class _SecondDerivativeError(UnsupportedError, RuntimeError):
 class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, recipe: Recipe, arguments: Sequence[Any], results: list[Any], *sources: Any) -> Any:
-        """The result comes in a list, since autograd would make a view of an input that is returned."""
+        """The result comes in a list, because autograd would turn an input that is returned into a view."""
         (result,) = results
         device = result.device.type
         context.recipe = recipe
@@ -103,7 +103,7 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
             returned = recipe.module(*arguments)
         sources = [place.find(arguments, returned) for place in recipe.sources]
         with ExitStack() as hooks:
-            # What reaches another result goes on through that result's own grad_fn, so here it must stop.
+            # A gradient that reaches another result continues through that result's grad_fn, so it must stop here.
             for source in sources:
                 if source.grad_fn:
                     hooks.enter_context(source.grad_fn.register_prehook(partial(_without, source.output_nr)))

@@ -1,4 +1,4 @@
-"""One graph at one set of sizes, compiled: it runs on the caller's tensors and stream."""
+"""Runs one graph, compiled for one set of sizes, on the caller's tensors and stream."""
 
 import logging
 import math
@@ -22,19 +22,19 @@ from mpkc.target import Target, choose_target, find_gpu
 log = logging.getLogger("mpkc")
 
 ALIGNMENT = 16
-MAX_HANDLES = 128  # one graph may serve many modules, such as the layers of a model
+MAX_HANDLES = 128  # One graph may serve many modules, such as the layers of a model.
 _DLPACK = {"bf16": (4, 16), "fp16": (2, 16), "fp32": (2, 32), "int32": (0, 32), "int64": (0, 64), "bool": (6, 8)}
 
 
 class _Binding(NamedTuple):
-    """The kernel, loaded for the weights at one set of addresses."""
+    """Holds the kernel, loaded for the weights at one set of addresses."""
 
     handle: _runtime.Model
     overlap_check: OverlapCheck | None
 
 
 class Kernel:
-    """`fall_back` takes the arguments of a call that the kernel can't serve, and the cause."""
+    """`fall_back` is called with the arguments of a call that the kernel can't serve, and with the cause."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Makes what a graph returns out of the kernel's results, with eager's strides, aliasing and gradients."""
+"""Builds a graph's return values from the kernel's results, with eager mode's strides, aliasing and gradients."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,11 +19,11 @@ _Edge: TypeAlias = tuple[Any, int]
 
 
 class _View(NamedTuple):
-    """A view of the value at `parent`, with its offset counted from that value's."""
+    """Describes a view of the value at `parent`. Its offset is relative to that value's."""
 
     parent: int
     layout: Layout
-    detaches: bool = False  # Then it shares only the memory, and autograd doesn't know it for a view.
+    detaches: bool = False  # A detached view shares only the memory, and autograd doesn't treat it as a view.
 
     def make(self, values: list[Any], arguments: Sequence[Any]) -> Any:
         parent = values[self.parent]
@@ -33,7 +33,7 @@ class _View(NamedTuple):
 
 
 class _Differentiable(NamedTuple):
-    """The value at `result`, with a grad_fn that leads to the values at `sources`."""
+    """Stands for the value at `result`, with a grad_fn that leads to the values at `sources`."""
 
     result: int
     sources: list[int]
@@ -62,7 +62,7 @@ class Outputs:
 
 
 class _Planner:
-    """Reads the steps off the dry run. Its tensors are all fakes."""
+    """Derives the steps from the dry run, whose tensors are all fakes."""
 
     def __init__(self, module: Any, captured: Captured) -> None:
         self._module = module
@@ -71,7 +71,7 @@ class _Planner:
         self.steps: list[_View | _Differentiable] = []
         self._memory = {storage_of(value): i for i, value in enumerate(self._values) if torch.is_tensor(value)}
         self._unused_results = set(range(len(arguments), len(arguments) + len(captured.results)))
-        # Tensors are told apart by identity, and these hold those that have a value, and where each is found.
+        # Tensors are told apart by identity. These tables give each known tensor's value number and its place.
         self._numbers = {id(value): i for i, value in enumerate(arguments) if torch.is_tensor(value)}
         self._places = {i: Place(i, is_argument=True) for i in self._numbers.values()}
         self._by_edge = {_edge(arguments[i]): i for i in self._numbers.values() if arguments[i].requires_grad}
@@ -111,7 +111,7 @@ class _Planner:
             self._by_edge[_edge(tensor)] = number
 
     def _alias(self, tensor: Any) -> int:
-        """Gives a value that has the tensor's memory and layout, and is no view to autograd."""
+        """Returns a value that has the tensor's memory and layout, but that autograd doesn't treat as a view."""
         number = self._memory[storage_of(tensor)]
         if number in self._unused_results and self._values[number] is tensor:
             self._unused_results.remove(number)
@@ -130,7 +130,7 @@ class _Planner:
         return len(self._values) - 1
 
     def _parent_of(self, view: Any) -> int:
-        """Gives the nearest value that the view was taken from. as_strided must have the same gradient."""
+        """Returns the nearest value that the view was taken from. as_strided must have the same gradient."""
         edge = _edge(view)
         while edge not in self._by_edge:
             node = edge[0]
@@ -168,5 +168,5 @@ def _next_edges(node: Any) -> list[_Edge]:
 
 
 def _age(tensor: Any) -> tuple[int, bool]:
-    """In this order, each tensor follows its base and those that its gradient flows to."""
+    """Returns a sort key under which each tensor follows its base and the tensors that its gradient flows to."""
     return tensor.grad_fn._sequence_nr() if tensor.grad_fn else -1, tensor._base is not None

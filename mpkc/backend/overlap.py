@@ -12,7 +12,7 @@ MAX_REMEMBERED = 128
 
 
 class OverlapCheck:
-    """Takes the places of the arguments that are written, of the other inputs, and of weights that don't move."""
+    """Takes the indices of the written arguments, of the other inputs, and of weights that don't move."""
 
     def __init__(
         self, arguments: Sequence[Any], written: Sequence[int], read: Sequence[int], weights: Sequence[int]
@@ -47,6 +47,6 @@ class _Ranges:
         return all(end <= start for end, start in zip(self._ends, self._starts[1:], strict=False))
 
     def meet(self, address: int, span: int) -> bool:
-        """The ranges must be disjoint."""
+        """Tells whether the given bytes overlap one of the ranges, which must be disjoint."""
         earlier = bisect_left(self._starts, address + span)
         return earlier > 0 and self._ends[earlier - 1] > address

@@ -1,4 +1,4 @@
-"""From a model's files to the Graph. Only this package and `backend` import onnx, torch or transformers."""
+"""Turns a model's files into the Graph. Only this package and `backend` import onnx, torch or transformers."""
 
 import gc
 import logging

@@ -60,7 +60,7 @@ class _Routing(Tracer):
 
 
 def program_outputs(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """With the inputs that it changes."""
+    """Returns the program's outputs, and the inputs that it changes in place."""
     t = _Routing(lambda node: feeds.get(node.detail) if node.op == "input" else None)
     inputs = [t.input(spec.name, feeds[spec.name].shape, spec.kind) for spec in program.inputs]
     results = dict(zip(program.output_names, program.trace(t, inputs), strict=True))
@@ -69,9 +69,9 @@ def program_outputs(program: Program, feeds: Mapping[str, Array]) -> dict[str, A
 
 
 def decoder_logits(signature: Signature, tokens: Array) -> Array:
-    """[tokens, vocabulary], masked where the model gives none. A model of fixed length is called several times."""
+    """Returns [tokens, vocabulary], masked where the model gives none. A fixed-length model is called repeatedly."""
     batch, new = signature.tokens.shape[0], signature.length or len(tokens)
-    known: dict[Hashable, Array] = {}  # the tokens and the caches
+    known: dict[Hashable, Array] = {}  # This holds the tokens and the caches.
     calls = range(0, len(tokens), new)
 
     def value_of(node: Node) -> Array | None:
@@ -98,7 +98,7 @@ def decoder_logits(signature: Signature, tokens: Array) -> Array:
 
 
 def example_inputs(program: Program, shapes: Mapping[str, Shape], rng: np.random.Generator) -> dict[str, Array]:
-    """An integer that indexes a table may be any of its rows. Others are mostly one, as a mask is."""
+    """Makes random inputs. An integer that indexes a table is any of its rows; others are mostly 1, like a mask."""
     t = _Routing(lambda node: np.zeros(node.shape) if node.op == "input" else None)
     inputs = [t.input(spec.name, shapes[spec.name], spec.kind) for spec in program.inputs]
     lookups = [node for node in upstream(program.trace(t, inputs)) if node.op == "take"]

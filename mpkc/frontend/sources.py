@@ -26,7 +26,7 @@ log = logging.getLogger("mpkc")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """What the files around a model's graph say about the model."""
+    """Holds what the files around a model's graph say about the model."""
 
     folders: tuple[Path, ...]  # Its configs and its tokenizer are looked for in these, the nearest first.
     is_onnx: bool = False
@@ -36,7 +36,7 @@ class ModelFiles:
         return find_tokenizer_files(self.folders)
 
     def stop_tokens(self, vocabulary: int) -> tuple[int, ...]:
-        """The end-of-text tokens, which no graph holds. As in vLLM, the tokenizer's joins those of the configs."""
+        """Returns the end-of-text tokens, which no graph holds. As in vLLM, the tokenizer's joins the configs'."""
         named = configured_stop_tokens(self.folders, self.is_onnx) | tokenizer_stop_tokens(self.tokenizer_files)
         if not named:
             refuse_unknown_eos_token(self.tokenizer_files)

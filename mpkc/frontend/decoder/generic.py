@@ -1,4 +1,4 @@
-"""A generic task for a piece of a model that no operator covers, so long as it treats each row alone."""
+"""Makes a generic task for a piece of a model that no operator covers, so long as it treats each row alone."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ MAX_ROW_WORK = 1 << 25
 
 
 class ByPosition(NamedTuple):
-    """How a generic task gets the constants that differ between positions. They are numbered as it meets them."""
+    """Supplies a generic task with the constants that differ between positions, numbered in the order of use."""
 
     is_known: Callable[[int], bool]  # It tells whether an earlier trace has shown the constant to differ.
     table: Callable[[int, Node], Activation]  # It looks up a constant that has a row for each token.
@@ -34,7 +34,7 @@ def fuse_row(
     is_value: Callable[[Node], bool],
     by_position: ByPosition,
 ) -> tuple[Fused, dict[Node, Activation]]:
-    """Its sources are nodes that `is_value` accepts, results of attentions, and those that the dictionary replaces."""
+    """The task reads the nodes that `is_value` accepts, attention outputs, and the nodes in the returned dictionary."""
     t = precision.t
     row, width = index.variable("row", trace_shape.rows), root.size // trace_shape.rows
     suffixes = (root.shape[axis:] for axis in range(root.rank))
@@ -62,7 +62,7 @@ def fuse_row(
             return self.load(node, within)
 
         def constant(self, node: Node, at: At) -> Expr:
-            # With one token, nothing shows whether a constant is that of its position.
+            # With one token, nothing shows whether a constant depends on the position.
             number = constants.setdefault(node, len(constants))
             if node.depends is Depends.NOTHING and not by_position.is_known(number):
                 sources, value = list(self.sources), super().constant(node, at)

@@ -1,4 +1,4 @@
-"""The lengths at which a decoder's graph holds, and those at which it may begin to do something else.
+"""Finds the lengths at which a decoder's graph holds, and those at which it may begin to do something else.
 
 Traces cover every position, but not every length of a call. A graph can only change with that length where it compares
 it, takes a minimum or a remainder of it, or slices by it. A trace records how each such decision fell. Sizes are linear
@@ -20,7 +20,7 @@ from mpkc.frontend.trace.node import Depends, Node, upstream
 from mpkc.frontend.trace.tracer import Tracer
 from mpkc.ir.conditions import as_text, value_of
 
-MAX_BREAKS = 16  # Each takes a bisection and two more checks of the whole model.
+MAX_BREAKS = 16  # Each break costs a bisection and two more checks of the whole model.
 MAX_BATCH = 64
 
 # These are the names of primitives and of Python's operators on sizes.
@@ -33,7 +33,7 @@ Decisions = dict[str, tuple[Hashable, ...]]
 
 
 def decisions_of(t: Tracer) -> Decisions:
-    """How the decisions on single numbers fell, by the operator of the model that made them."""
+    """Returns the outcomes of the decisions on scalars, grouped by the model's operator that made them."""
     found: defaultdict[str, list[Hashable]] = defaultdict(list)
     for step in t.steps:
         outcomes: list[Hashable] = [piece.is_clamped for piece in step.slices]
@@ -66,7 +66,7 @@ def _outcome(name: str, operands: Sequence[float]) -> list[Hashable]:
 
 
 def breaks(decisions_at: Callable[[int], Decisions], shortest: int, longest: int) -> Iterator[int]:
-    """The lengths on both sides of each place where a decision begins to fall otherwise."""
+    """Yields the lengths on both sides of each point at which a decision changes its outcome."""
     decisions_at = cache(decisions_at)
     # A division that is exact at two lengths in a row is exact at all.
     samples = sorted({shortest, min(shortest + 1, longest), longest})
@@ -86,7 +86,7 @@ def breaks(decisions_at: Callable[[int], Decisions], shortest: int, longest: int
 
 
 def exported_limit(signature: Signature, has_cache: bool, wanted: int) -> tuple[int, str] | None:
-    """The longest context below `wanted` for which the graph was exported, and the condition that ends it there.
+    """Returns the longest context below `wanted` that the graph was exported for, and the condition that limits it.
 
     A position counts if a call of two or three tokens can end at it. Sizes of 0 and 1 are left out, because
     torch.export never allows for them in its guards.

@@ -1,4 +1,4 @@
-"""What a decoder does with positions: rotary angles, windows and learned tables. A trace shows a part of each."""
+"""Collects what a decoder does with positions: RoPE, sliding windows and learned tables. A trace shows part of each."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ class PositionSample:
 def learned_positions(
     precision: Precision, node: Node, user: Node, columns: Columns, trace_shape: TraceShape, output: Activation
 ) -> tuple[Generated, PositionSample]:
-    """Looks a constant operand up by position. Unless it is rows of a weight, PositionTables gives it its table."""
+    """Looks a constant operand up by position. Unless it is rows of a weight, PositionTables supplies the table."""
     t = precision.t
     grid = trace_shape.batch, trace_shape.new, user.size // trace_shape.rows
     _, token, column = everywhere = mesh(*grid)
@@ -54,7 +54,7 @@ def learned_positions(
 @dataclass(eq=False)
 class _Table:
     values: Array  # The rows of positions that no trace has reached are NaN.
-    has_conflict: bool = False  # Two traces have given one position different rows.
+    has_conflict: bool = False  # This is set if two traces gave one position different rows.
 
     def write(self, start: int, rows: Array) -> None:
         rows = rows[: len(self.values) - start]
@@ -68,7 +68,7 @@ class _Table:
 
 
 class PositionTables:
-    """Joins what the traces found, which must agree."""
+    """Merges what the traces found, and requires them to agree."""
 
     def __init__(self, context: int) -> None:
         self.context = context
@@ -86,7 +86,7 @@ class PositionTables:
                 self.slopes.setdefault(output, sample.slopes), sample.slopes, 1e-3, 1e-4
             ):
                 raise UnsupportedError("an attention is not supported: its bias by distance changes with the length")
-            # The further that a trace sees, the more digits it gives.
+            # A trace that sees further gives the ALiBi slopes more precisely.
             self.slopes |= {output: sample.slopes} if len(sample.slopes) else {}
 
     def _add_rows(self, start: int, samples: Mapping[Activation, PositionSample]) -> None:

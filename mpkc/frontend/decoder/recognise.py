@@ -35,11 +35,11 @@ ROLE_PROBE_LENGTH = 5
 
 
 class NoLogitsError(UnsupportedError):
-    """Whatever the model is, it wasn't meant to generate."""
+    """The model gives no logits, so it wasn't meant to generate text."""
 
 
 class FixedLengthError(UnsupportedError):
-    """A decoder that was exported for one step, and is of no use as a general program either."""
+    """The decoder was exported for one step, and is of no use as a general program either."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"{reason}; export again with dynamic_shapes that leave the lengths of tokens and cache free")
@@ -127,7 +127,7 @@ def _bounded_tracer() -> Tracer:
 def run_trace(
     signature: Signature, trace_shape: TraceShape, tracer: Callable[[], Tracer] = _decoder_tracer
 ) -> tuple[Tracer, list[Node], list[Node]]:
-    """The tracer, the inputs and the outputs, once the signature has learned all that a trace can teach it."""
+    """Returns the tracer, the inputs and the outputs, once the signature has learned all that a trace can show."""
     for _ in range(2 * len(signature.program.inputs) + 2):
         t = tracer()
         inputs = signature.inputs(t, trace_shape)
@@ -149,7 +149,7 @@ def run_trace(
 
 
 def logits_among(outputs: Sequence[Node], trace_shape: TraceShape) -> Node:
-    """They are those of each token, or of each sequence's last."""
+    """Finds the logits, which cover either every token or the last token of each sequence."""
     shapes = (trace_shape.batch, trace_shape.new), (trace_shape.batch, 1), (trace_shape.batch,)
     found = [node for node in outputs if node.shape[:-1] in shapes and node.op not in ("concat", "put")]
     if len(found) != 1:
@@ -161,7 +161,7 @@ def logits_among(outputs: Sequence[Node], trace_shape: TraceShape) -> Node:
 
 
 def _check_vocabulary(tokens: Node, logits: Node, is_wanted: bool) -> None:
-    """An embedding may be padded. Hidden states or classes are no logits, unless a decoder `is_wanted`."""
+    """Refuses hidden states or class scores as logits, unless a decoder `is_wanted`. An embedding may be padded."""
     vocabulary = logits.shape[-1]
     for node in upstream([logits]):
         if node.op == "take" and before_layout(node.inputs[1]) is tokens and node.inputs[0].rank == 2:
@@ -181,7 +181,7 @@ def _check_caches_are_free(signature: Signature, tokens: Node, logits: Node, out
 
 
 class _Tracing:
-    """A signature under which a first, small trace is a decoder's."""
+    """Traces a program under a signature for which a first, small trace is a decoder's."""
 
     def __init__(self, signature: Signature, context: int, dtype: str | None, is_wanted: bool) -> None:
         self.signature, self.dtype, self.is_wanted = signature, dtype, is_wanted
@@ -216,7 +216,7 @@ class _Tracing:
             prove_role(self.signature, name, probe.uses, self.has_cache, notices)
 
     def trace_shape(self, past: int, new: int) -> TraceShape:
-        """The nearest that the model takes."""
+        """Returns the nearest trace shape that the model accepts."""
         batch = size if isinstance(size := self.signature.tokens.shape[0], int) else 1
         if self.is_merged and new > 1:
             return TraceShape(batch, 0, past + new)
@@ -262,7 +262,7 @@ class _Tracing:
 
     def _like_first(self, operators: Sequence[Operator], others: Sequence[Operator]) -> None:
         if operators != others:
-            # If an operator comes or goes, all values are numbered anew, so the names tell more.
+            # An added or missing operator renumbers all values, so the names locate the difference better.
             pairs = list(zip(operators, others, strict=False))
             differing = [one for one, other in pairs if one.name != other.name] or [a for a, b in pairs if a != b]
             name = differing[0].name if differing else LOGITS_PORT
@@ -275,7 +275,7 @@ class _Tracing:
         return self._checked_samples(first if trace_shape == first.trace_shape else self._trace(trace_shape))
 
     def _moved(self, trace_shape: TraceShape) -> Mapping[Activation, PositionSample]:
-        """Every call has the same shapes, so the first trace serves, with other positions. Equal layers count once."""
+        """Reuses the first trace at other positions, since all calls have the same shapes. Equal layers count once."""
         finder, operators = self.first.finder, {operator.output: operator for operator in self.first.operators}
         trace_shape = trace_shape._replace(batch=finder.trace_shape.batch)
         for name, value in self.signature.positions(trace_shape).items():
@@ -291,7 +291,7 @@ class _Tracing:
         return {output: seen[observer.signature] for output, observer in finder.observers.items()}
 
     def longest_context(self, wanted: int) -> int:
-        """Less than `wanted` where the graph ends earlier, as it does with a stored table of rotary angles."""
+        """Returns less than `wanted` if the graph ends earlier, as it does with a stored RoPE table."""
         works, fails, length = min(self.first.trace_shape.past + self.first.trace_shape.new, wanted), wanted + 1, wanted
         reason = None
         while works + 1 < fails:
@@ -306,9 +306,9 @@ class _Tracing:
         return works
 
     def cover(self, context: int) -> Iterator[tuple[TraceShape, Mapping[Activation, PositionSample]]]:
-        """Where the model allows it, each trace shares a position with the one before."""
+        """Covers the context with traces. If the model allows it, each shares a position with the one before."""
         keys = self.first.attention.capacity or context
-        # Only a bias has values for each head.
+        # Only an ALiBi bias has values for each head.
         heads = max((len(sample.slopes) for sample in self.first.samples.values() if np.any(sample.slopes)), default=1)
         step = self.signature.length or max(min(MAX_NEW_TOKENS, MAX_MASK_ELEMENTS // keys // heads), 1)
         proved: list[TraceShape] = []
@@ -358,7 +358,7 @@ class _Tracing:
         return trace.samples
 
     def _other_lengths(self, context: int, longest_prompt: int) -> Iterator[TraceShape]:
-        """The calls on both sides of each length at which the graph decides otherwise."""
+        """Yields the calls on both sides of each length at which one of the graph's decisions changes."""
         if self.signature.length or context < 2:
             return
         decisions_at = cache(lambda trace_shape: decisions_of(run_trace(self.signature, trace_shape)[0]))

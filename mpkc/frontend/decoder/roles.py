@@ -23,7 +23,7 @@ KNOWN_ROLES = {"attention_mask": "mask", "position_ids": "position", "cache_posi
 
 
 class DecoderTrace(NamedTuple):
-    """What a trace at one trace has been found to do."""
+    """Holds what the recogniser has found in one trace."""
 
     logits: Node
     finder: RowFinder
@@ -69,7 +69,7 @@ def prove_role(
     node, value = trace.given[name], trace.finder.t.given[name]
     is_mask, (_, past, new) = signature.roles[name] == "mask", trace.finder.trace_shape
     if not is_mask and not has_cache and (not node.rank or node.shape[-1] != new):
-        fits = False  # It would be the position of the first token, and no call could have any but 0.
+        fits = False  # It would be the position of the first token, which is always 0 without a cache.
     elif node not in upstream([trace.logits]):
         fits = notices(name, _with_zero(value, past + new - 1) if is_mask else value + 1)
     else:
@@ -82,7 +82,7 @@ def prove_role(
 
 
 def _pads(trace: DecoderTrace, name: str) -> bool:
-    """A zero hides its own key and no other. As a document's number, it would cut its query off from the rest."""
+    """Tells whether a zero hides its own key and no other. A document id would also cut its query off from the rest."""
     last = trace.finder.trace_shape.past + trace.finder.trace_shape.new - 1
 
     def keys_of_last_query(hidden_key: int | None) -> Array:
@@ -107,13 +107,13 @@ def _numbers_tokens(trace: DecoderTrace, name: str) -> bool:
         with _giving(trace, name, np.flip(value, -1) if value.ndim else value):
             reordered = [np.sort(t.dense(constant), None) for constant in encodings]
         return all(np.allclose(*pair, rtol=1e-5, atol=1e-6) for pair in zip(usual, reordered, strict=True))
-    # If it only makes the mask, it must be what makes that causal.
+    # If the input only builds the mask, it must be what makes the mask causal.
     with _giving(trace, name, value + 1):
         return all(visible[0, past + 1 :].any() for visible in attention.visible_keys()) and new > 1
 
 
 def _constants_from(source: Node, logits: Node) -> Iterator[Node]:
-    """The constants that follow from an input, and that the work on the tokens reads."""
+    """Yields the constants that follow from an input, and that the computation on the tokens reads."""
     readers = (node for node in upstream([logits], lambda node: node.varies) if node.varies)
     constants = {value for node in readers for value in node.inputs if value.depends is Depends.POSITIONS}
     return (constant for constant in constants if source in upstream([constant]))

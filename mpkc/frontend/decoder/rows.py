@@ -31,7 +31,7 @@ from mpkc.ops.tokens import Embed
 
 
 class _Value(NamedTuple):
-    """Some columns of a node's rows."""
+    """Names some columns of a node's rows."""
 
     node: Node
     columns: Columns = ()
@@ -39,14 +39,14 @@ class _Value(NamedTuple):
 
 
 class Observer(NamedTuple):
-    """Finds an operator that depends on positions again. Those of one signature find the same `PositionSample`."""
+    """Repeats the search for a position-dependent operator. Equal signatures give the same `PositionSample`."""
 
     signature: Hashable
     find: Callable[[], Operator]
 
 
 class RowFinder:
-    """Each node that it accepts holds the trace's rows, one after another, whatever its shape."""
+    """Finds operators over rows. Each node that it accepts holds the trace's rows in order, whatever its shape."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class RowFinder:
         self.t, self.precision = precision.t, precision
         self.trace_shape, self.inputs, self.attention = trace_shape, inputs, attention
         self.by_position, self.has_generic = by_position, has_generic
-        # What each operator doesn't have yet, because it takes all traces to know.
+        # These are the parts of each operator that can only be completed from all traces together.
         self.samples: dict[Activation, PositionSample] = {}
         self.observers: dict[Activation, Observer] = {}
         self.looked_up: dict[Activation, Node] = {}  # These constants differ between positions.
@@ -73,7 +73,7 @@ class RowFinder:
         self._cuts: set[Node] = set()  # These slices take the last token from all tokens.
 
     def keep_all_tokens(self, output: Node) -> None:
-        """For a model that drops all but the last token before its head. The others can have logits just as well."""
+        """Undoes a model's slice to the last token before its LM head, so that every token can have logits."""
         batch, _, new = self.trace_shape
 
         def is_cut(node: Node) -> bool:
@@ -143,7 +143,7 @@ class RowFinder:
         return value._replace(node=without_reshape(node), is_generic=True)
 
     def _is_anchored(self, node: Node) -> bool:
-        """Whether it is the result of an operator, or follows from one by formulas. It then lies in rows."""
+        """Tells whether the node is an operator's result or an elementwise function of one, and so lies in rows."""
         if node not in self._anchored:
             if (
                 node.op in (*FUNCTIONS, "cast", "reshape", "slice")
@@ -195,7 +195,7 @@ class RowFinder:
         return node.op in FUNCTIONS and all(value.kind != "int" and value.size == node.size for value in varying)
 
     def _is_projection(self, node: Node) -> bool:
-        """A linear layer and a formula of it alone, so that some of its columns are some rows of the weights."""
+        """Tells whether the node is a linear with an epilogue of it alone, so that its columns map to weight rows."""
         while self._is_formula(node) or node.op == "reshape":
             node, *others = {value for value in node.inputs if value.varies}
             if others:
@@ -292,7 +292,7 @@ class RowFinder:
         return InputNorm(vector_of(self.t, norm_weight), heads.norm.epsilon) if heads.norm else None
 
     def _operand(self, node: Node, user: _Value, spare: Activation) -> Formula:
-        """`spare` is for a constant that turns out to differ between positions."""
+        """`spare` is the activation to use if the operand is a constant that differs between positions."""
         if node.varies:
             return self._value(node, user.columns)
         if spare.name not in self.by_position and node.depends is Depends.NOTHING:

@@ -1,4 +1,4 @@
-"""What each input of a decoder is for. Nothing names that, so every reading is tried."""
+"""Works out what each input of a decoder is for. The graph doesn't say, so every reading is tried."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,26 +23,26 @@ class Signature:
     roles: Mapping[str, str]  # Each other integer input is a "position" or a "mask".
     length_axis: int  # A cache with several free axes has its positions along this one.
     sizes: Mapping[str, int]
-    # What traces have shown: the axis and the shape of a cache, and the buffers that count tokens.
+    # Traces fill these in with the axis and the shape of each cache, and the buffers that count tokens.
     caches: dict[str, tuple[int, Shape]] = field(default_factory=dict)
     counters: dict[str, Shape] = field(default_factory=dict)
     replaced: dict[str, Array] = field(default_factory=dict)  # Inputs get these values to show their roles.
 
     @property
     def length(self) -> int | None:
-        """Of the tokens of a call, if that is fixed."""
+        """Returns the number of tokens in a call, if that is fixed."""
         return size if isinstance(size := self.tokens.shape[1], int) else None
 
     @property
     def plausibility(self) -> int:
-        """Names only choose which failure is reported."""
+        """Counts the inputs whose names suggest their roles. This only chooses which failure is reported."""
         return sum(role in name for name, role in self.roles.items())
 
     def is_fixed(self, name: str) -> bool:
         return not any(_free_axes(spec) for spec in self.program.inputs if spec.name == name)
 
     def learn(self, mismatch: ShapeMismatchError) -> bool:
-        """Whether that taught it a cache's sizes."""
+        """Tells whether the mismatch revealed a cache's sizes."""
         spec = next(spec for spec in self.program.inputs if spec.name == mismatch.name)
         agrees = all(
             isinstance(declared, str) or declared == size
@@ -65,7 +65,7 @@ class Signature:
         ]
 
     def positions(self, trace_shape: TraceShape) -> dict[str, Array]:
-        """The values of the inputs and buffers that follow from where the tokens are."""
+        """Returns the values of the inputs and buffers that follow from where the tokens are."""
         end = trace_shape.past + trace_shape.new
         values = {name: np.full(shape, trace_shape.past) for name, shape in self.counters.items()}
         for spec in self.program.inputs:
@@ -113,7 +113,8 @@ def readings(program: Program, sizes: Mapping[str, int]) -> Iterator[Signature]:
     lists = {spec.name: "position" for spec in program.inputs if len(spec.shape) < 2}
     grids = [spec for spec in program.inputs if len(spec.shape) == 2]
     axes = (2, 1, 3) if any(len(_free_axes(spec)) > 1 for spec in caches) else (2,)
-    # Positions come first: taken for a mask they would hide the first token and fail, and the reverse could pass.
+    # Positions are tried first. Taken for a mask, they would hide the first token and fail, whereas a mask that is
+    # taken for positions could pass.
     for axis, roles in product(axes, ([], ["position"], ["mask"], ["position", "mask"])):
         for tokens, *others in permutations(grids) if len(grids) == len(roles) + 1 else ():
             named = {spec.name: role for spec, role in zip(others, roles, strict=True)} | lists

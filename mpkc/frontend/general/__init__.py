@@ -1,1 +1,1 @@
-"""From traced primitives to operators over whole tensors, for any graph whose sizes are known."""
+"""Turns traced primitives into operators over whole tensors, for any graph whose sizes are known."""

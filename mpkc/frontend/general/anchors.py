@@ -1,4 +1,4 @@
-"""Finds the products that get tasks of their own, and the elementwise work that each takes along."""
+"""Finds the matmuls that get their own tasks, and the elementwise epilogue of each."""
 
 import heapq
 from collections import defaultdict
@@ -14,15 +14,15 @@ from mpkc.ir.values import Constant
 from mpkc.ops.norm import InputNorm
 from mpkc.ops.products import MAX_ATTENTION_DEPTH
 
-MIN_DEPTH = 9  # shallower products stay in float32, because they may make rotary angles
-MAX_LINEAR_ROWS = 64  # with more, streaming the weights for each 16 rows costs more than it saves
+MIN_DEPTH = 9  # Matmuls with a smaller K stay in float32, because they may compute RoPE angles.
+MAX_LINEAR_ROWS = 64  # With a larger M, streaming the weights for every 16 rows costs more than it saves.
 MAX_CHAIN, MAX_CHAIN_OPERANDS = 40, 3
 MAX_MOVED_FACTOR = 2.0**16  # A larger factor, or a smaller inverse, might be what keeps a product within float32.
 
 
 @dataclass
 class LinearAnchor:
-    """Its product, and each node of its chain, becomes a row operator of its own. The passes then fuse them."""
+    """Its matmul and each node of its chain become separate row operators, which the passes then fuse."""
 
     input: Node
     matrix: Constant
@@ -31,17 +31,19 @@ class LinearAnchor:
 
 @dataclass
 class ProductAnchor:
-    """A matmul, or with `scores` the second of an attention. Its task computes the last node of `chain`."""
+    """Describes a matmul, or with `scores` an attention's second matmul. Its task computes the last node of `chain`."""
 
     product: Node
     chain: list[Node]
-    is_exact: bool = False  # its operands keep their float32, so it doesn't use tensor cores
-    scores: list[Node] = field(default_factory=list)  # from the first matmul to the softmax's input
+    is_exact: bool = False  # If so, the operands stay in float32, and tensor cores aren't used.
+    scores: list[Node] = field(default_factory=list)  # These lead from the first matmul to the softmax's input.
     softmax: Node | None = None
     guard: str = "never"
-    skipped: dict[Node, Node] = field(default_factory=dict)  # factors of operands that are applied to the product
+    # This maps each skipped cast or scaling of an operand to its input. The factors are applied to the product.
+    skipped: dict[Node, Node] = field(default_factory=dict)
     factor: float = 1
-    scaled_views: list[Node] = field(default_factory=list)  # of those; a buffer of one would hold the factor too
+    # These are views of the scaled operands. A buffer of one would hold the factor too.
+    scaled_views: list[Node] = field(default_factory=list)
 
     @property
     def operands(self) -> list[Node]:
@@ -57,15 +59,16 @@ class Anchors:
             for value in dict.fromkeys(node.inputs):
                 self.users[value].append(node)
         self.linears: dict[Node, LinearAnchor] = {}
-        self.formulas: dict[Node, tuple[int, int]] = {}  # the rows and the width of each node in a linear's chain
-        self.products: dict[Node, ProductAnchor] = {}  # by the node that their task computes
+        # This has the rows and the width of each node in a linear's chain.
+        self.formulas: dict[Node, tuple[int, int]] = {}
+        self.products: dict[Node, ProductAnchor] = {}  # The key is the node that the anchor's task computes.
         self._claimed: set[Node] = set()
         for node in reversed(self.nodes):
             if node.op == "matmul" and node.kind == "float" and node.size and node not in self._claimed:
                 self._add(node)
 
     def viewed(self, anchor: ProductAnchor) -> list[Node]:
-        """The tensors that its operands are views of."""
+        """Returns the tensors that the anchor's operands are views of."""
         found = []
         for node in anchor.operands:
             while (node.op in LAYOUT_OPS and node not in self.products) or node in anchor.skipped:
@@ -107,12 +110,12 @@ class Anchors:
             node = inner
 
     def _is_cast_weight(self, node: Node) -> bool:
-        """Under autocast, the graph casts the float32 weights that the backend borrows. A task does so as it loads."""
+        """Under autocast, the graph casts the float32 weights that the backend borrows. A task casts them on load."""
         unrounded = self.precision.before_rounding(node)
         return node.varies and unrounded is not node and before_layout(unrounded).op == "stored"
 
     def _chain(self, start: Node, accepts: Callable[[Node], bool], moves: bool) -> list[Node]:
-        """The longest run of elementwise nodes after `start` of which only the last is used elsewhere.
+        """Returns the longest run of elementwise nodes after `start` of which only the last is used elsewhere.
 
         If it `moves`, transposes may follow.
         """
@@ -142,11 +145,11 @@ class Anchors:
         return grows(node) and any(user.op in REDUCTION_OPS for user in self.users[node])
 
     def is_own_type(self, node: Node) -> bool:
-        """Of a weight that is borrowed."""
+        """Tells whether the node is a stored weight that already has the kernel's type, so that it can be borrowed."""
         return node.op == "stored" and self.precision.holds(node.detail)
 
     def vector(self, node: Node, width: int) -> Constant | None:
-        """If it is a weight with a value for each column."""
+        """Returns the node as a constant, if it is a weight with a value for each column."""
         if node.shape[-1:] != (width,) or node.size != width:
             return None
         if (stored := without_reshape(node)).op == "stored":

@@ -22,13 +22,13 @@ from mpkc.ops.generated import Generated, elementwise
 from mpkc.ops.linear import Linear
 from mpkc.ops.products import MaskedAttention, Matmul
 
-MAX_REPEATED = 16  # operations that each user computes anew, which saves a hand-over
+MAX_REPEATED = 16  # Each consumer recomputes up to this many operations, which saves a sync.
 COSTLY_OPS = {*REDUCTION_OPS, "softmax", "cumsum", "matmul", "put", "add_at", "sin", "cos", "tan", "pow"}
 _ELEMENTS = {"float": "fp32", "int": "int64", "bool": "bool"}
 
 
 class Form(NamedTuple):
-    """The shape of a buffer that a linear, a formula or the tensor cores read or write."""
+    """Gives the shape of a buffer that a linear, a formula or the tensor cores read or write."""
 
     rows: int
     width: int
@@ -45,7 +45,7 @@ class GeneralLowering:
         self.t, self.precision, self.outputs, self.changes = precision.t, precision, outputs, changes
         results = [*(node for node, _ in outputs), *(change.after for change, _ in changes)]
         self.anchors = Anchors(precision, results)
-        self.values = dict(inputs)  # where each node is read from
+        self.values = dict(inputs)  # This says where each node is read from.
         self.copies: dict[tuple[Node, Form], Activation] = {}
         self.pending: list[tuple[Node, Activation]] = []
         self.forms = self._choose_forms()
@@ -67,7 +67,7 @@ class GeneralLowering:
             if self.in_place.get(after) == port:
                 self._value(after)
             elif after.size:
-                # Through a buffer, because the new value may be computed from any part of the old.
+                # The write goes through a buffer, because the new value may be computed from any part of the old.
                 between = Activation(f"{port.name}.new", after.size, 1, _ELEMENTS[after.kind])
                 found += [
                     self._generated(after, between, is_copy=after in self.kept),
@@ -97,7 +97,7 @@ class GeneralLowering:
         return forms
 
     def _is_in_place(self, change: Change) -> bool:
-        """Only some places are written, and nothing else reads what they held."""
+        """Tells whether only some places are written, and nothing else reads what they held."""
         put, users = without_reshape(change.after), self.anchors.users
         if put.op != "put" or without_reshape(base := put.inputs[0]) is not change.before or base in put.inputs[1:]:
             return False
@@ -110,7 +110,7 @@ class GeneralLowering:
         )
 
     def _keep_shared(self, results: Sequence[Node]) -> None:
-        """Keeps what several operators need, unless it costs little."""
+        """Gives a buffer to each node that several operators need, unless it is cheap to recompute."""
         self.kept |= {node for node in self._operands if node.varies and node.op != "stored"}
         costs: defaultdict[Node, int] = defaultdict(int)
         for node in self.anchors.nodes:
@@ -177,7 +177,7 @@ class GeneralLowering:
     def _builder(self, members: Sequence[Node], repeats: Callable[[Node, At], bool], depth: int) -> ExprBuilder:
         def is_source(node: Node, at: At, distance: int) -> bool:
             if node in members:
-                repeats(node, at)  # so that it sees the operator's own reduction
+                repeats(node, at)  # The test must see the operator's own reduction.
                 return False
             return node in self.kept or (node.op not in LAYOUT_OPS and (distance > depth or repeats(node, at)))
 

@@ -17,12 +17,12 @@ _FALSE = literal(False, "bool")
 
 
 def spell_product(anchor: ProductAnchor, builder: ExprBuilder) -> dict[str, Any]:
-    """The fields of a Matmul or of a MaskedAttention."""
+    """Returns the fields of a Matmul or of a MaskedAttention."""
     product, first = anchor.product, anchor.scores[0] if anchor.scores else anchor.product
     left, right = first.inputs
     if not anchor.is_exact and not right.varies:
         right = builder.precision.before_rounding(right)
-    # The rows of all batches are one matrix if they share the other operand.
+    # The batch folds into M if all its matrices share the right operand.
     shares_right = not anchor.scores and math.prod(right.shape[:-2]) == 1
     height = math.prod(first.shape[:-1]) if shares_right else first.shape[-2]
     width = product.shape[-1] if anchor.scores else 1
@@ -75,7 +75,7 @@ def spell_product(anchor: ProductAnchor, builder: ExprBuilder) -> dict[str, Any]
 
 
 def _hidden(score: Expr) -> Expr:
-    """A condition, from the mask alone, under which the score is minus infinity."""
+    """Returns a condition, from the mask alone, under which the score is minus infinity."""
     if PRODUCT not in parts_of([score]):
         if score.op == "literal":
             return literal(score.detail == -math.inf, "bool")

@@ -20,7 +20,7 @@ from mpkc.ops.generated import ExpressionOperator, Generated
 def lower_general(
     program: Program, sizes: Mapping[str, int], dtype: str | None, elements: Sequence[str] | None = None
 ) -> Graph:
-    """`elements` are the types of the caller's tensors, inputs first. Without them it may pass any of their kind."""
+    """`elements` are the types of the caller's tensors, inputs first. Without them, any type of the right kind fits."""
     program.require_ports()
     t = Tracer()
     inputs = [t.input(spec.name, spec.shape_at(sizes), spec.kind) for spec in program.inputs]
@@ -64,7 +64,7 @@ def _poisoned(operator: Any) -> Any:
 
 
 def _in_order(operators: Sequence[Operator]) -> list[Operator]:
-    """Each follows those whose results it reads."""
+    """Sorts the operators topologically, and drops those that no port depends on."""
     producers = {operator.output: operator for operator in operators}
     ordered: dict[Activation, Operator] = {}
     pending = [(operator.output, False) for operator in reversed(operators) if operator.output.port]

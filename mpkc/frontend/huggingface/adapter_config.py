@@ -33,7 +33,7 @@ _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 @dataclass(frozen=True)
 class AdapterConfig:
     folder: Path
-    settings: Mapping[str, Any]  # without those that are null
+    settings: Mapping[str, Any]  # Null settings are left out.
 
     @property
     def base_model(self) -> str:
@@ -52,7 +52,7 @@ class AdapterConfig:
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def copies(self, module: str) -> bool:
-        """Whether the adapter has a whole copy of this module, which is then tied to no other."""
+        """Tells whether the adapter has a whole copy of this module, which is then tied to no other."""
         paths = [module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1)]
         return any(path.endswith(name) for path in paths for name in self.settings.get("modules_to_save", []))
 

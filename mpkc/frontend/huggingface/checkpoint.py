@@ -1,4 +1,4 @@
-"""The tensors of a Hugging Face folder, under the names and in the shapes that transformers gives them at load."""
+"""Reads a Hugging Face folder's tensors under the names and in the shapes that transformers gives them at load."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ def read_checkpoint(folder: Path) -> dict[str, Weight]:
 
 
 def renamer(model: Any) -> Callable[[str], str]:
-    """Returns what gives a stored tensor the name that it has in today's model."""
+    """Returns a function that maps a stored tensor's name to its name in the current model class."""
     renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
 
     def rename(name: str) -> str:
@@ -47,7 +47,7 @@ def tied_names(model: Any) -> dict[str, list[str]]:
 
 
 def as_loaded(model: Any, checkpoint: Mapping[str, Weight]) -> dict[str, Weight]:
-    """A tensor that transformers renames is under both names. Those of single experts are replaced by their stack."""
+    """Lists a tensor that transformers renames under both names, and replaces per-expert tensors by their stack."""
     rename = renamer(model)
     stackings = [step for step in get_model_conversion_mapping(model) if _stacks(step)]
     loaded: dict[str, Weight] = {}
@@ -69,7 +69,7 @@ def as_loaded(model: Any, checkpoint: Mapping[str, Weight]) -> dict[str, Weight]
 def bind(model: Any, stored: Mapping[str, Weight], folder: Path) -> dict[str, Weight]:
     """Finds the weight behind each name of the model. One that isn't stored has no source.
 
-    Integer and boolean buffers are no weights: their stored values are copied into the model.
+    Integer and boolean buffers aren't weights: their stored values are copied into the model.
     """
     ties = tied_names(model)
     weights = {}
@@ -106,7 +106,7 @@ def require_match(model: Any, stored: Mapping[str, Weight], weights: Mapping[str
                 f"the safetensors in {folder} have '{weight.name}', and the {module} that config.json describes has no "
                 "such weight; correct config.json, or remove the tensor if the model was not trained with it"
             )
-    # What is left belongs to no layer that runs, as a vision tower or a multi-token prediction head doesn't.
+    # The rest belongs to parts that don't run, such as a vision tower or a multi-token prediction head.
     if names := sorted({weight.name for weight in unused.values()}):
         log.warning("%d stored tensors are outside the decoder, and are left out, such as '%s'", len(names), names[0])
 
@@ -142,7 +142,7 @@ def _is_dispensable(model: Any, name: str, weight: Weight) -> bool:
 
 
 def _layer_of(model: Any, name: str) -> str | None:
-    """The class of the module that a stored tensor was part of, if that is in a decoder layer or has weights."""
+    """Returns the class of the module that held a stored tensor, if it is in a decoder layer or has weights."""
     parts = name.split(".")[:-1]
     module = model if parts and hasattr(model, parts[0]) else model.base_model
     root = module
@@ -158,7 +158,7 @@ def _layer_of(model: Any, name: str) -> str | None:
 
 
 def _stacks(transform: Any) -> bool:
-    """Whether it stacks numbered matrices, and joins the rows of several for each number."""
+    """Tells whether the transform stacks numbered matrices, and joins the rows of several for each number."""
     steps = transform.operations if isinstance(transform, WeightConverter) else []
     found = [(type(step), getattr(step, "dim", None)) for step in steps]
     return found in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])

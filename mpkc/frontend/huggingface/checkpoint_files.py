@@ -1,4 +1,4 @@
-"""Which files of a Hugging Face folder hold its weights, as transformers decides it."""
+"""Finds the files of a Hugging Face folder that hold its weights, by transformers' rules."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ _SUFFIXES = (".safetensors", ".safetensors.index.json")
 
 
 def checkpoint_names(folder: Path) -> list[str]:
-    """The names that the checkpoint or its index may have. The first that exists wins."""
+    """Returns the names that the checkpoint or its index may have. The first that exists wins."""
     path = folder / CONFIG
     name = read_json_object(path).get("transformers_weights") if path.is_file() else None
     if name is None:
@@ -26,7 +26,7 @@ def find_checkpoint(folder: Path) -> Path | None:
 
 
 def shard_names(index: Path) -> list[str]:
-    """They are relative to the model's folder, wherever the index lies."""
+    """Returns names that are relative to the model's folder, wherever the index lies."""
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise ModelFileError(f"{index} is damaged: its weight_map must give a file name for each tensor")

@@ -64,7 +64,7 @@ def _describe_module(model: Any, name: str) -> str:
 
 
 def _state_module(model: Any, layer: int | None = None) -> str:
-    """The module that holds the layer's convolution over tokens, or else the innermost one that knows its layer."""
+    """Names the module that holds the layer's convolution over tokens, or else the innermost with its `layer_idx`."""
     modules = {
         name: module
         for name, module in model.named_modules()

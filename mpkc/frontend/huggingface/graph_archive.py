@@ -1,4 +1,4 @@
-"""A Graph as a NumPy archive of plain arrays. Reading one builds only the IR's own records, and runs nothing else.
+"""Stores a Graph as a NumPy archive of plain arrays. Reading one builds only the IR's records, and runs nothing else.
 
 The array "objects" is a JSON list, whose last entry is the Graph. An entry is a class and its fields, and a field is a
 scalar, a list, or {"@": the place of an earlier entry}. Each weight that the compiler derived has an array of its own.
@@ -96,7 +96,7 @@ def read_archive(path: Path, checkpoint: Mapping[str, Weight]) -> tuple[Graph, l
 
 
 def _record_classes() -> dict[str, type]:
-    """The dataclasses, named tuples and enums of the IR and the operators, by their full names."""
+    """Returns the dataclasses, named tuples and enums of the IR and the operators, by their full names."""
     return {
         f"{name}.{kind.__name__}": kind
         for name, module in list(sys.modules.items())

@@ -18,11 +18,11 @@ _NAME = r"\w[\w.-]*"
 @dataclass(frozen=True)
 class HubName:
     repository: str
-    revision: str | None = None  # a branch, a tag or a commit
+    revision: str | None = None  # This is a branch, a tag or a commit.
 
     @staticmethod
     def parse(text: str) -> "HubName | None":
-        """Reads owner/name or owner/name@revision. Below a folder that exists, that is a path, and gives None."""
+        """Parses owner/name or owner/name@revision. Returns None for a path, where `owner` is a local folder."""
         match = re.fullmatch(rf"(({_NAME})/{_NAME})(?:@(\S+))?", text)
         return HubName(match[1], match[3]) if match and not Path(match[2]).exists() else None
 
@@ -94,7 +94,7 @@ def _download(name: HubName, patterns: list[str], ignore_patterns: Sequence[str]
                 name.repository, revision=name.revision, allow_patterns=patterns, ignore_patterns=ignore_patterns
             )
         )
-    except Exception as error:  # The hub, the network and the disk each have their own kinds.
+    except Exception as error:  # The hub, the network and the disk each raise their own exceptions.
         raise ModelFileError(
             f"{name} is neither a file nor a folder, and the Hugging Face hub didn't give it: {first_line(error)}"
         ) from error

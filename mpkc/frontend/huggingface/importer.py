@@ -36,7 +36,7 @@ def import_huggingface(folder: Path, adapter: AdapterConfig | None, random_weigh
     _require_plain_decoder(config, folder)
     try:
         model = _without_weights(config)
-    except Exception as error:  # transformers raises many kinds.
+    except Exception as error:  # transformers raises many kinds of exception.
         raise UnsupportedError(f"transformers can't build {folder} as a decoder: {first_line(error)}") from error
     refuse_state_layers(model)
     stored = as_loaded(model, checkpoint)
@@ -57,7 +57,7 @@ def import_huggingface(folder: Path, adapter: AdapterConfig | None, random_weigh
 
 
 def _read_config(folder: Path) -> Any:
-    """It is read from a copy, because transformers takes no byte-order mark."""
+    """Reads the config from a copy, because transformers rejects a byte-order mark."""
     path = folder / CONFIG
     fields = read_json_object(path)
     model_type = fields.get("model_type")
@@ -107,13 +107,13 @@ def _without_weights(config: Any) -> Any:
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
         options = {"dtype": config.dtype or torch.float32, "attn_implementation": attention, "trust_remote_code": False}
         model = transformers.AutoModelForCausalLM.from_config(config, **options).eval()
-    # Eager experts are a loop over those in use, which can't be exported, and the default takes only some types.
+    # Eager MoE loops over the active experts, which can't be exported, and the default supports only some dtypes.
     model.set_experts_implementation("batched_mm")
     return model
 
 
 class _Step(torch.nn.Module):  # type: ignore[misc]
-    """One call of a decoder, with its cache as plain tensors."""
+    """Wraps one call of a decoder, with its cache as plain tensors."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -130,7 +130,7 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
 
 
 def _export(model: Any) -> Any:
-    # Each parameter becomes one zero seen through its shape. On the meta device the constants that the model makes
+    # Each parameter becomes one zero, broadcast to its shape. On the meta device, the constants that the model makes
     # while it runs would have no values either.
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -149,7 +149,7 @@ def _export(model: Any) -> Any:
 
 
 def _export_step(model: Any, around_call: Callable[[], AbstractContextManager[None]]) -> Any:
-    # Sizes of 0 and 1 would be fixed.
+    # torch.export would specialise on sizes of 0 and 1.
     batch, new, old = 2, 3, 5
     # A config doesn't always say what the cache holds, so the model runs once without values.
     with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), around_call():

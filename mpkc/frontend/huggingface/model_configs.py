@@ -1,4 +1,4 @@
-"""What the JSON configs around a model say about it: its end-of-text tokens and its context."""
+"""Reads a model's end-of-text tokens and its context length from the JSON configs around it."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,7 +32,7 @@ def configured_stop_tokens(folders: Sequence[Path], is_onnx: bool) -> set[int]:
 
 
 def configured_context(folders: Sequence[Path]) -> int | None:
-    """The context that an exported model was made for. The graph is checked at every position whatever this says."""
+    """Returns the context that an exported model was made for. The graph is checked at every position regardless."""
     for name in (GENAI_CONFIG, CONFIG):
         path = find_file(folders, name)
         try:
@@ -51,7 +51,7 @@ def context_in(config: Mapping[str, Any]) -> int | None:
 
 
 def _sections(path: Path) -> list[dict[str, Any]]:
-    """The parts of a config that describe the decoder, the outermost first."""
+    """Returns the parts of a config that describe the decoder, the outermost first."""
     config = read_json_object(path)
     if path.name == GENAI_CONFIG:
         candidates = [config.get("model")]

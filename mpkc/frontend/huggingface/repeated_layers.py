@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mpkc.frontend.torch.fx import storage_of
 
-MIN_LAYERS = 4  # With fewer layers, there is too little to norm_weight.
+MIN_LAYERS = 4  # With fewer layers, there is too little to gain.
 _PARTS = ("hidden", "keys", "values")
 _SCALARS = (type(None), bool, int, float, str, torch.dtype)
 
@@ -188,7 +188,7 @@ class RepeatedLayers:
 
 
 class _OpaqueIndex:
-    """It passes for an int, and reports any use of its value."""
+    """Stands in for an int, and reports any use of its value."""
 
     def __init__(self, layers: RepeatedLayers) -> None:
         self._layers = layers
@@ -205,7 +205,7 @@ class _OpaqueIndex:
 
 
 class _CacheEntry:
-    """It passes for the cache, takes one update of a layer's entry, and reports any other use."""
+    """Stands in for the cache. It accepts one update of a layer's entry, and reports any other use."""
 
     def __init__(self, layers: RepeatedLayers, cache: Any, index: int) -> None:
         self._layers, self._cache, self._index = layers, cache, index

@@ -15,7 +15,7 @@ from mpkc.runtime.text.tokenizer import Tokenizer
 
 
 def find_tokenizer_files(folders: Sequence[Path]) -> tuple[Path, ...]:
-    """The files for the output folder. Each comes from the first of `folders` that has it."""
+    """Returns the files for the output folder. Each comes from the first of `folders` that has it."""
     files: dict[str, Path] = {}
     for folder in folders:
         files = {name: folder / name for name in PUBLISHED_FILES if (folder / name).is_file()} | files
@@ -33,7 +33,7 @@ def find_tokenizer_files(folders: Sequence[Path]) -> tuple[Path, ...]:
 
 
 def tokenizer_stop_tokens(paths: Sequence[Path]) -> set[int]:
-    """The id of the tokenizer's eos_token. For a chat model that is often the only record of its end-of-turn token."""
+    """Returns the id of the tokenizer's eos_token, which is often the only record of a chat model's end of turn."""
     config = read_config(paths, ModelFileError)
     eos_token = config.template_variables.get("eos_token")
     if eos_token is None:

@@ -1,1 +1,1 @@
-"""Operators that several importers have, spelled in primitives."""
+"""Lowers the operators that several importers share to primitives."""

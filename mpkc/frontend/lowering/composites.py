@@ -1,4 +1,4 @@
-"""Operators that several importers have, in primitives."""
+"""Lowers the composite operators that several importers share, such as norms and attention, to primitives."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,7 @@ def swap_axes(t: Tracer, x: Node, first: int = -1, second: int = -2) -> Node:
 
 
 def split(t: Tracer, x: Node, sizes: int | Sequence[int], axis: int) -> list[Node]:
-    """Into the given sizes, or into parts of one size of which the last may be shorter."""
+    """Splits into the given sizes, or into parts of one size of which the last may be shorter."""
     sizes = [sizes] * -(-x.shape[axis] // sizes) if isinstance(sizes, int) else sizes
     return [t.slice(x, axis, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
@@ -68,7 +68,7 @@ def negated(t: Tracer, function: str, *values: Value) -> Node:
 
 
 def reversed_order(t: Tracer, x: Node) -> Node:
-    """Makes the least value the greatest. The least integer has no negative, so integers are complemented."""
+    """Reverses the order of values. The minimum integer can't be negated, so integers are complemented."""
     return t.apply("sub", -1, x) if x.kind == "int" else t.apply("not" if x.kind == "bool" else "neg", x)
 
 
@@ -157,7 +157,7 @@ def gelu(t: Tracer, x: Node, approximate: str) -> Node:
 
 
 def statistics(t: Tracer, x: Node, first_axis: int, epsilon: float, centered: bool) -> tuple[Node | None, Node]:
-    """What a norm subtracts, and what it then multiplies by."""
+    """Returns what a norm subtracts, and what it then multiplies by."""
     axes = range(axis_of(first_axis, x.rank), x.rank)
     mean = t.reduce("mean", x, axes) if centered else None
     x = t.apply("sub", x, mean) if mean else x
@@ -181,7 +181,7 @@ def safe_softmax(t: Tracer, x: Node, axis: int) -> Node:
 
 
 def band(t: Tracer, queries: int, keys: int, offset: Value = 0, before: int = -1, after: int = 0) -> Node:
-    """Which keys lie within reach of each query, which is at `offset` plus its index. -1 means any distance."""
+    """Marks the keys within reach of each query, which is at `offset` plus its index. -1 means any distance."""
     position, key = t.apply("add", t.literal(np.arange(queries)[:, None]), offset), t.literal(np.arange(keys))
     sides = [t.apply("less_equal", key, t.apply("add", position, after))] if after >= 0 else []
     sides += [t.apply("less_equal", t.apply("sub", position, before), key)] if before >= 0 else []
@@ -191,7 +191,7 @@ def band(t: Tracer, queries: int, keys: int, offset: Value = 0, before: int = -1
 def attention(
     t: Tracer, query: Node, key: Node, value: Node, masks: Sequence[Node], scale: float | None, cap: float = 0
 ) -> Node:
-    """Over [..., heads, positions, dimensions]."""
+    """The operands have the shape [..., heads, positions, head dimension]."""
     key, value = (
         repeat_each(t, x, query.shape[-3] // x.shape[-3], -3)
         if min(query.rank, x.rank) > 2 and query.shape[-3] > x.shape[-3]

@@ -1,4 +1,4 @@
-"""Einstein summation, as transposes and matmuls."""
+"""Lowers einsum to transposes and matmuls."""
 
 import math
 from collections.abc import Sequence

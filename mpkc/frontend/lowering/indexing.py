@@ -1,4 +1,4 @@
-"""Operators that only move elements, in primitives."""
+"""Lowers the operators that only move elements to primitives."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def tile(t: Tracer, x: Node, repeats: Sequence[int]) -> Node:
 
 
 def pad(t: Tracer, x: Node, axis: int, before: int, after: int, mode: Any = "constant", value: Value = 0) -> Node:
-    """The modes are NumPy's, and a negative size cuts."""
+    """The modes are NumPy's, and a negative size crops."""
     axis = axis_of(axis, x.rank)
     sizes, length = (max(before, 0), max(after, 0)), x.shape[axis]
     if mode != "constant":
@@ -32,14 +32,14 @@ def pad(t: Tracer, x: Node, axis: int, before: int, after: int, mode: Any = "con
 
 
 def along_axis(t: Tracer, places: Node, axis: int) -> list[Node]:
-    """An index for each axis: `places` for one, and each element's own place for the others."""
+    """Returns an index for each axis: `places` for one, and each element's own place for the others."""
     grids = [t.literal(grid) for grid in np.indices(places.shape, sparse=True)]
     grids[axis] = places
     return grids
 
 
 def put_at(t: Tracer, x: Node, indices: Sequence[Node], values: Node, adds: bool = False) -> Node:
-    """The counterpart of `Tracer.index`."""
+    """Writes the elements that `Tracer.index` would read."""
     sizes, rest = x.shape[: len(indices)], x.shape[len(indices) :]
     # Looking each index up wraps the negative ones, and checks its range.
     steps = (np.arange(size) * math.prod(sizes[axis + 1 :]) for axis, size in enumerate(sizes))
@@ -50,7 +50,7 @@ def put_at(t: Tracer, x: Node, indices: Sequence[Node], values: Node, adds: bool
 
 
 def scatter(t: Tracer, x: Node, places: Node, values: Node, axis: int, adds: bool = False) -> Node:
-    """The counterpart of an index along an axis. Where it moves whole slices, so does its node."""
+    """Writes the elements that a gather along the axis would read. Whole slices become one `put` along that axis."""
     axis, source = axis_of(axis, x.rank), places.inputs[0] if places.op == "broadcast" else places
     is_whole = places.shape == (*x.shape[:axis], source.size, *x.shape[axis + 1 :])
     if is_whole and source.rank >= x.rank - axis and source.shape[axis - x.rank] == source.size:
@@ -72,7 +72,7 @@ def _without_masks(t: Tracer, indices: Sequence[Node | None]) -> list[Node | Non
 
 
 def _indexed_first(x: Node, indices: Sequence[Node | None]) -> tuple[list[int], list[Node], int]:
-    """The order that puts the indexed axes first, their indices, and where NumPy places the axes of those."""
+    """Returns the order that puts the indexed axes first, their indices, and where NumPy places the axes of those."""
     given = {axis: index for axis, index in enumerate(indices) if index}
     adjacent = max(given) - min(given) + 1 == len(given)
     return [*given, *(axis for axis in range(x.rank) if axis not in given)], [*given.values()], min(given) * adjacent

@@ -1,4 +1,4 @@
-"""Sorting, counting and grouping, in primitives. Routers are made of these."""
+"""Lowers sorting, counting and grouping to primitives. MoE routers are made of these."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ MAX_COMPARISONS = 1 << 28
 
 
 def top_k(t: Tracer, x: Node, count: int, axis: int, largest: bool) -> list[Node]:
-    """The values and their places, in order. Among equals the first comes first, and NaN is the largest."""
+    """Returns the values and their indices, in order. Ties keep their order, and NaN is the largest."""
     if not x.rank:
         return [x, t.literal(0)]
     if not 0 <= count <= x.shape[axis]:

@@ -1,4 +1,4 @@
-"""Convolutions and pools over [batch, channels, ...], as a gather of each window and a matmul or a reduction."""
+"""Lowers convolutions and pools over [batch, channels, ...] to a gather of each window and a matmul or a reduction."""
 
 import math
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ class Window(NamedTuple):
     sizes: Sequence[int]
     strides: Sequence[int]
     dilations: Sequence[int]
-    pads: Sequence[int]  # before each axis, then after each
-    ceil_mode: bool = False  # whether a last window may reach beyond the padding
+    pads: Sequence[int]  # The pads before each axis come first, then those after each.
+    ceil_mode: bool = False  # If so, a last window may reach beyond the padding.
 
     @property
     def spans(self) -> list[int]:

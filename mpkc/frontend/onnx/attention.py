@@ -1,4 +1,4 @@
-"""ONNX's attention and rotary operators, and the fused operators of ONNX Runtime, in primitives."""
+"""Lowers ONNX's attention and RoPE operators, and the fused operators of ONNX Runtime, to primitives."""
 
 import math
 from collections.abc import Callable
@@ -116,7 +116,7 @@ def _runtime_rotary_embedding(
     interleaved: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Node:
-    if positions.size == 1:  # that of the first token
+    if positions.size == 1:  # A single position is that of the first token.
         positions = t.apply("add", t.reshape(positions, [1, 1]), t.literal(np.arange(x.shape[-2])))
     heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
     return _rotary_embedding(
@@ -175,7 +175,7 @@ def _group_query_attention(
     if not positions:
         positions = t.literal(np.arange(past, past + new)[None])
     elif not past:
-        # In a first prompt, ONNX Runtime counts on from the first position of the first sequence.
+        # In a first prefill, ONNX Runtime counts up from the first position of the first sequence.
         first = t.slice(t.reshape(positions, [1, -1]), 1, 0, 1)
         positions = t.apply("add", first, t.literal(np.arange(new)))
 
@@ -235,7 +235,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "com.microsoft.BiasGelu": lambda t, x, bias: composites.gelu(t, _biased(t, x, bias), "none"),
     "com.microsoft.FastGelu": lambda t, x, bias=None: composites.gelu(t, _biased(t, x, bias), "tanh"),
     "com.microsoft.QuickGelu": lambda t, x, *, alpha=1.702: composites.silu(t, x, alpha),
-    # By the time that these two are traced, onnx_quantized.py has expanded their weights.
+    # By the time that these two are traced, quantized.py has dequantized their weights.
     "com.microsoft.MatMulNBits": lambda t, x, weight, bias=None: _biased(
         t, t.matmul(x, composites.swap_axes(t, weight)), bias
     ),

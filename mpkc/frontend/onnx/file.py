@@ -16,7 +16,7 @@ from mpkc.support.arrays import Array
 from mpkc.support.files import refuse_lfs_pointer
 from mpkc.support.safetensors_io import map_array
 
-# Protocol buffers: field numbers, and the sizes of the wire types that have one.
+# These are protobuf field numbers and wire types, with the sizes of the fixed-size types.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
@@ -52,7 +52,7 @@ def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Node
 
 
 def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
-    """The parser gives bytes for one that isn't UTF-8."""
+    """Yields the graph's names. The parser gives bytes for a name that isn't UTF-8."""
     for value in (*graph.input, *graph.output):
         yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
     yield from (tensor.name for tensor in graph.initializer)
@@ -87,7 +87,7 @@ def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
 
 
 def source_of(tensor: TensorProto, model: Path) -> Callable[[], Array]:
-    """What reads the tensor, once it is known to be whole."""
+    """Checks that the tensor's data is complete, and returns a function that reads it."""
     try:
         if tensor.data_location != TensorProto.EXTERNAL:
             array = numpy_helper.to_array(tensor)
@@ -130,7 +130,7 @@ def _is_hub_blob(target: Path, folder: Path) -> bool:
 
 
 def count_nodes(model: onnx.ModelProto) -> int:
-    """As there will be with its functions inlined, which a small file can make any number."""
+    """Counts the nodes as if functions were inlined, since a small file can expand to any number."""
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
 
     @cache

@@ -1,4 +1,4 @@
-"""ONNX's convolutions, pools and resizes, in primitives. Where the standard leaves room, they follow ONNX Runtime."""
+"""Lowers ONNX's convolutions, pools and resizes. Where the standard leaves room, they follow ONNX Runtime."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -39,13 +39,13 @@ _Values: TypeAlias = MutableMapping[str, tuple[Node, str] | Step]
 
 @dataclass(frozen=True)
 class _Body:
-    """A graph, or a branch of one."""
+    """Holds a graph, or a branch of one."""
 
     stored: dict[str, StoredTensor]
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
     opset: int
-    reads: frozenset[str]  # the names that it and its branches use
+    reads: frozenset[str]  # These are the names that the body and its branches use.
 
 
 def import_onnx(path: Path) -> Program:

@@ -19,7 +19,7 @@ from mpkc.frontend.trace.tracer import Tracer
 @dataclass(frozen=True)
 class _CacheFlag:
     spec: InputSpec
-    with_cache: bool  # the value that chooses the branch which reads the cache
+    with_cache: bool  # This value chooses the branch that reads the cache.
 
 
 def without_cache_flag(program: Program, graph: onnx.GraphProto) -> Program:

@@ -1,4 +1,4 @@
-"""The number types of ONNX operators. A file needn't give those of its values, so they are derived as it is traced."""
+"""Derives the number types of ONNX operators during the trace, because a file needn't give those of its values."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from mpkc.frontend.trace.typed_steps import exact_operands, settled
 
 _CASTS = {"Cast", "CastLike"}
 _GIVE_INDICES = {"Shape", "Size", "ArgMax", "ArgMin", "NonZero", "TopK", "MaxPool"}
-# The results of these jump, so their operands need the digits that the graph keeps.
+# These operators are discontinuous, so their operands must be rounded as the graph rounds them.
 _JUMPING = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Mod", "Floor", "Ceil", "Round"}
 # An operator works in the type of its first input, unless another is listed here.
 _DATA_INPUT = {"Where": 1, "CastLike": 1, "OneHot": 2, "com.microsoft.GatherBlockQuantized": 1}
@@ -28,7 +28,7 @@ def lower_typed(
     types: Sequence[str | None],
     lower: Callable[[Sequence[Node | None]], Any],
 ) -> list[tuple[Node, str] | None]:
-    """Each result of `lower` with its type, or None where it computes none. `types` are those of the arguments."""
+    """Returns each result of `lower` with its type, or None where it computes none. `types` are the arguments'."""
     dtype = _working_type(step, types)
     asks_for_float64 = TensorProto.DOUBLE in (step.keywords.get("stash_type"), step.keywords.get("softmax_precision"))
     with t.computing_in("float64" if asks_for_float64 else dtype):
@@ -53,7 +53,7 @@ def _working_type(step: Step, types: Sequence[str | None]) -> str:
     if step.operator in ("Constant", "ConstantOfShape"):
         name, value = next(iter(step.keywords.items()), ("value_float", 0.0))
         return type_of_stored(value) if isinstance(value, StoredTensor) else "int64" if "int" in name else "float32"
-    if step.operator in _NORMS:  # Their weight may have a wider type than their input.
+    if step.operator in _NORMS:  # A norm weight may have a wider type than the input.
         return common_type(str(types[0]), str(types[1]))
     if step.operator in ("Shape", "Size"):
         return "int64"

@@ -1,4 +1,4 @@
-"""ONNX operators in primitives. Inputs are positional and attributes are keywords, so an unknown one is refused."""
+"""Lowers ONNX operators. Inputs are positional and attributes are keywords, so an unknown attribute is refused."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -222,7 +222,7 @@ def _batch_norm(
     num_outputs: int,
 ) -> Node:
     norm_weight, bias, mean, variance = values
-    # Before opset 14, only its further outputs show that it is training.
+    # Before opset 14, only the node's extra outputs show that it is in training mode.
     x = composites.unless_training(x, training_mode or num_outputs > 1)
     return composites.batch_norm(t, x, norm_weight, bias, mean, variance, epsilon)
 
@@ -230,7 +230,7 @@ def _batch_norm(
 def _group_norm(
     t: Tracer, x: Node, norm_weight: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
-    # Before opset 21 they have a value for each group.
+    # Before opset 21, the norm weight and the bias have one value for each group.
     norm_weight, bias = (
         composites.repeat_each(t, parameter, x.shape[1] // parameter.size, 0) for parameter in (norm_weight, bias)
     )

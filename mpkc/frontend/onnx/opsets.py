@@ -29,7 +29,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def upgrade(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    """Converts the model, which it may also change. The converter passes on references to weights without reading."""
+    """Converts the model, which it may also change. The converter passes on references to weights unread."""
     opset = opset_of(model)
     if opset >= MIN_OPSET:
         return model

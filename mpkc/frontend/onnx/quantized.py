@@ -1,4 +1,4 @@
-"""Expands the block-quantized weights of ONNX Runtime's operators. Each is read only when it is needed."""
+"""Dequantizes the block-quantized weights of ONNX Runtime's operators. Each is read only when it is needed."""
 
 import math
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -15,8 +15,8 @@ MATMUL, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantize
 
 
 def expand_all(steps: Sequence[Step], tensors: MutableMapping[str, Weight]) -> list[Step]:
-    """Adds the expanded weights to `tensors`."""
-    # A tied embedding reads the head's bytes in another shape.
+    """Adds the dequantized weights to `tensors`."""
+    # A tied embedding reads the LM head's bytes in another shape.
     reshaped = {step.results[0]: step.arguments[0] for step in steps if step.operator == "Reshape"}
     expanded = []
     for step in steps:
@@ -30,7 +30,7 @@ def expand_all(steps: Sequence[Step], tensors: MutableMapping[str, Weight]) -> l
 
 
 def _expand(step: Step, tensors: Mapping[str, Weight]) -> tuple[Step, Weight]:
-    """The step that takes the expanded weight [outputs, inputs] in place of its parts, and that weight."""
+    """Returns the step that takes the dequantized weight [N, K] in place of its parts, and that weight."""
     names, attributes = [*step.arguments, *[""] * 6], dict(step.keywords)
     x, packed = names[:2] if step.operator == MATMUL else names[1::-1]
     scales, zeros, groups, bias = names[2:6]

@@ -1,1 +1,1 @@
-"""What the recognisers of decoders, graphs of rows and general programs share."""
+"""Holds what the recognisers of decoders, graphs of rows and general programs share."""

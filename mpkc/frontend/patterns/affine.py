@@ -33,7 +33,7 @@ def varies_along(at: Coordinates, axis: int) -> bool:
 
 
 def reshaped(at: Coordinates, shape: Shape, other: Shape) -> Coordinates:
-    """The same elements in another shape. Only the axes that split or merge are mixed."""
+    """Returns the coordinates of the same elements in another shape. Only axes that split or merge are mixed."""
     result = [_ZERO] * len(other)
     mine, theirs = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, other))
     while mine:
@@ -88,7 +88,7 @@ def follow_layout(node: Node, at: Coordinates, until: Collection[Node] = ()) -> 
 
 @dataclass(frozen=True)
 class Term:
-    """Where it is `live`, `factor` times an element of a source, or times one if it has no source."""
+    """Where it is `live`, a term is `factor` times an element of its source, or just `factor` if it has no source."""
 
     source: int | None
     at: Coordinates
@@ -101,7 +101,7 @@ class Sum:
     terms: tuple[Term, ...]
 
     def total(self, chosen: Callable[[Term], Array | bool]) -> Array:
-        """The factors of some terms, added up."""
+        """Adds up the factors of the chosen terms."""
         with np.errstate(all="ignore"):
             parts = (np.where(term.live & chosen(term), term.factor, 0) for term in self.terms)
             return np.asarray(reduce(np.add, parts))
@@ -122,7 +122,7 @@ class Expander:
         self.used.clear()
 
     def expand(self, node: Node, at: Coordinates, is_source: Callable[[Node], bool]) -> tuple[Sum, list[Node]]:
-        """Also returns the sources, which the terms name by their place."""
+        """Also returns the sources, which the terms name by their index."""
         sources: list[Node] = []
         structure: list[Hashable] = [(indices.shape, indices.tobytes()) for indices in at]
         pending = [node]

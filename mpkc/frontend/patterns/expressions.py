@@ -23,7 +23,7 @@ Source: TypeAlias = Node | Constant
 
 MAX_PARTS = 1500
 MAX_JOINED = 4  # A concat of more tensors than this is nested, so that it can be cut.
-MIN_ROUNDED = 1 << 20  # A weight with fewer elements always lies in float32.
+MIN_ROUNDED = 1 << 20  # A weight with fewer elements always stays in float32.
 TABLE_BITS = 23  # A float32 table holds this many bits of an integer.
 
 
@@ -37,7 +37,7 @@ def require_indexable(node: Node) -> None:
 
 
 def before(node: Node, at: At) -> At:
-    """The same element in the input of a layout change."""
+    """Returns the coordinates of the same element in the input of a layout change."""
     source = node.inputs[0]
     if node.op == "reshape":
         return index.reshaped(at, node.shape, source.shape)
@@ -134,7 +134,7 @@ class ExprBuilder:
             return t.apply("mul", powers, t.apply("reciprocal", t.reduce("sum", powers, [node.detail])))
 
     def place(self, indices: Node, at: At, size: int, of: Callable[[Node, At], Expr], user: Node) -> Expr:
-        """Along an axis of this size."""
+        """Returns the bounds-checked index that `indices` gives along an axis of this size."""
         if indices.varies:
             if not size:
                 raise user.refuse("it indexes an empty tensor")
@@ -177,7 +177,7 @@ class ExprBuilder:
         return _joined([part for part in node.inputs if part.size], axis, at, of)
 
     def _writer(self, node: Node, here: Expr, of: Callable[[Node, At], Expr]) -> Expr:
-        """The last of a put's places that is this one, or -1."""
+        """Returns which of a put's indices is the last to write to `here`, or -1 if none does."""
         places, size = node.inputs[1], node.shape[node.detail]
         if not places.varies:
             self.place(places, (index.ZERO,), size, of, node)
@@ -196,7 +196,7 @@ class ExprBuilder:
         return self.table(self.t.compact(node), at)
 
     def table(self, values: Array, at: At) -> Expr:
-        """Values that follow a rule need no memory."""
+        """Returns an expression for `values[at]`. Constant or affine values need no table in memory."""
         for axis in range(values.ndim):
             first = values.take([0], axis)
             values = first if first.repeat(values.shape[axis], axis).tobytes() == values.tobytes() else values
@@ -233,7 +233,7 @@ def _joined(parts: Sequence[Node], axis: int, at: At, of: Callable[[Node, At], E
 
 
 def reduced(name: str, extent: int, at: At, term: Callable[[Expr], Expr]) -> Expr:
-    """Over a variable that differs from all those in `at`."""
+    """Reduces `term` over a loop variable that differs from all those in `at`."""
     if extent == 1:
         return index.ZERO if name == "argmax" else term(index.ZERO)
     taken = {variable.detail[0] for variable in free_in(at)}

@@ -1,4 +1,4 @@
-"""The few computations that are recognised by their form."""
+"""Matches the few computations that are recognised by their form."""
 
 import math
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ def match(pattern: Any, node: Node, bound: dict[str, Node] | None = None) -> dic
 
 
 class NormOf(NamedTuple):
-    """A norm over the last axis, without a weight or a bias."""
+    """Describes a norm over the last axis, without a weight or a bias."""
 
     input: Node
     epsilon: float

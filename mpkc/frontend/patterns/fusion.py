@@ -25,7 +25,7 @@ class Fused(NamedTuple):
 
 
 def as_deep_as_fits(root: Node, attempt: Callable[[int], T]) -> T:
-    """`attempt` is given how many nodes in a row it may fuse."""
+    """Calls `attempt` with ever smaller limits on the depth of fusion, until the expression fits in one task."""
     for depth in (48, 24, 12, 6, 3, 2, 1, 0):
         try:
             return attempt(depth)

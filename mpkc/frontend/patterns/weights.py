@@ -16,7 +16,7 @@ def vector_of(t: Tracer, node: Node) -> Constant:
 
 
 def stored_matrix(node: Node, transposed: bool) -> Constant | None:
-    """With a row for each output if the node is [inputs, outputs], which is `transposed`."""
+    """Returns the stored matrix that the node views, as [N, K]. `transposed` says that the node is [K, N]."""
     shape, everywhere = node.shape[-2:], mesh(*node.shape)
     if (stored := before_layout(node)).op == "stored" and stored.shape in (shape, shape[::-1]):
         _, at = follow_layout(node, everywhere)

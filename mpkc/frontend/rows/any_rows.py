@@ -35,7 +35,7 @@ _RANGES = {"arange", "Range"}
 
 
 def unused_primes(t: Tracer) -> Iterator[int]:
-    """Primes that divide no size and no integer argument of this trace."""
+    """Yields primes that divide no size and no integer argument of this trace."""
     numbers = {size for node in t.nodes.values() for size in node.shape}
     numbers |= {number for step in t.steps for argument in step.arguments for number in _integers(t, argument)}
     numbers |= {bound for step in t.steps for piece in step.slices for bound in piece.bounds}
@@ -46,7 +46,7 @@ def unused_primes(t: Tracer) -> Iterator[int]:
 
 
 def doubt_about_rows(t: Tracer, primes: Collection[int]) -> str | None:
-    """Why the trace at these sizes may not stand for all others."""
+    """Returns why the trace at these sizes may not stand for all others, or None if it does."""
 
     def is_free(number: int) -> bool:
         return number != 0 and any(number % prime == 0 for prime in primes)
@@ -64,7 +64,7 @@ def doubt_about_rows(t: Tracer, primes: Collection[int]) -> str | None:
 
 
 def slices_beyond(t: Tracer, size: int) -> bool:
-    """Whether a slice keeps all of an axis of this size only because the axis is short."""
+    """Tells whether a slice keeps all of an axis of this size only because the axis is short."""
     return any(piece.size == size and piece.is_clamped for step in t.steps for piece in step.slices)
 
 
@@ -106,7 +106,7 @@ def _only_shapes_follow(t: Tracer, step: TracedStep, is_free: IsFree) -> bool:
 
 
 def _counts_rows(node: Node, is_free: IsFree) -> bool:
-    """Whether a constant can tell a row's number, or how many there are. That the others can't is proved elsewhere."""
+    """Tells whether a constant can reveal a row's index or the row count. Other nodes are checked elsewhere."""
     if node.op in LAYOUT_OPS or not node.inputs:
         return False
     sources = map(before_layout, node.inputs)

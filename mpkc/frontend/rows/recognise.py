@@ -61,7 +61,7 @@ def recognise_plain(program: Program, given: Mapping[str, int], dtype: str | Non
 
 
 def _conditions(program: Program, sizes: Mapping[str, int], rows: _Rows) -> Iterator[Term]:
-    """What the leading dimensions of a run must meet. The caller has checked the conditions on other sizes."""
+    """Yields the conditions on a run's leading dimensions. The caller has checked those on other sizes."""
     shapes, first = {spec.name: spec.shape_at(sizes) for spec in program.inputs}, program.inputs[0]
 
     def shared(size: Size) -> Term:
@@ -80,7 +80,7 @@ def _conditions(program: Program, sizes: Mapping[str, int], rows: _Rows) -> Iter
 
 
 def _is_exact_in_float32(integer: Node) -> bool:
-    """The outputs of a graph of rows are floats. They hold a place, a count, or an integer that was a float."""
+    """The outputs of a graph of rows are floats, which can hold an index, a count, or an integer that was a float."""
     source = before_layout(integer)
     if source.op == "sum":
         terms = before_layout(source.inputs[0])

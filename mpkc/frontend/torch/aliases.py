@@ -1,4 +1,4 @@
-"""Gives writes in place their meaning: each makes new nodes for every tensor that shares the memory."""
+"""Models in-place writes: each makes new nodes for every tensor that shares the memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +14,12 @@ from mpkc.frontend.trace.tracer import Tracer
 
 
 class Alias:
-    """A tensor of a program that has views. One with a base and no `view` may share its memory, or be a copy."""
+    """Tracks a tensor and its views. An alias with a base and no `view` may share the base's memory, or be a copy."""
 
     def __init__(self, node: Node, base: "Alias | None" = None, view: Callable[[Node], Node] | None = None) -> None:
         self._node, self._base, self._view = node, base, view
         self._views: list[Alias] = []
-        self._doubt: Node | None = None  # a write that may or may not have reached it
+        self._doubt: Node | None = None  # This write may or may not have reached the tensor.
         if base:
             base._views.append(self)
 
@@ -56,7 +56,7 @@ class Alias:
 
 
 def shares_memory(name: str, step: Step, arguments: list[Any], result: Any) -> bool | None:
-    """Whether an operator's result is a view of its first tensor, or None if that depends on unknown strides."""
+    """Tells whether an operator's result is a view of its first tensor. None means that unknown strides decide."""
     if name in VIEWS and name not in UNSURE_VIEWS:
         return True
     if step.shares is not None or name in UNSURE_VIEWS:
@@ -66,7 +66,7 @@ def shares_memory(name: str, step: Step, arguments: list[Any], result: Any) -> b
 
 
 def first_tensor(arguments: list[Any]) -> Any:
-    """Gives the first Alias or Node, which may be in a list."""
+    """Returns the first Alias or Node, which may be in a list."""
     for argument in arguments:
         found = first_tensor(argument) if isinstance(argument, list) else argument
         if isinstance(found, Alias | Node):
@@ -75,7 +75,7 @@ def first_tensor(arguments: list[Any]) -> Any:
 
 
 def with_base(arguments: list[Any], base: Node) -> list[Any]:
-    """Gives the arguments of a view's operator, with `base` in place of the first tensor."""
+    """Returns the arguments of a view's operator, with `base` in place of the first tensor."""
     place = next(i for i, argument in enumerate(arguments) if first_tensor([argument]))
     replaced = with_base(arguments[place], base) if isinstance(arguments[place], list) else base
     return [*arguments[:place], replaced, *arguments[place + 1 :]]

@@ -17,16 +17,16 @@ from mpkc.frontend.trace.tracer import Change, Tracer
 from mpkc.frontend.trace.typed_steps import declared_input, refuse_float64, settled
 from mpkc.support.limits import MAX_NODES, require_within
 
-# They run a subgraph under a mode that changes no result beyond rounding.
+# These operators run a subgraph under a mode that changes no result beyond rounding.
 WRAPPERS = {"higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"}
-# And these switch such a mode.
+# These operators switch such a mode.
 MODES = {"torch._C._set_grad_enabled", *(f"torch.amp.autocast_mode._{way}_autocast" for way in ("enter", "exit"))}
 REMEDY = "save program.run_decompositions() instead, which spells many in simpler ones, or export without that part"
 
 
 @dataclass(frozen=True)
 class Ref:
-    """An argument that is the value of this name."""
+    """Refers to the value of this name, as an argument of a step."""
 
     name: str
 
@@ -38,7 +38,7 @@ class AtenGraph:
     inputs: tuple[str, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Any, ...]
-    types: Mapping[str, str]  # of each tensor, by its name
+    types: Mapping[str, str]  # This has the type of each tensor, by name.
 
     @cached_property
     def needed_steps(self) -> list[Step]:
@@ -111,7 +111,7 @@ def _short(operator: str) -> str:
 
 
 def _functional(name: str) -> str:
-    """Of an operator that works in place."""
+    """Returns the name of the out-of-place form of an in-place operator."""
     return name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
 
 
@@ -186,7 +186,7 @@ class _Frame:
     def _lowered(
         self, step: Step, name: str, lowering: Lowering, arguments: list[Any], keywords: Mapping[str, Any]
     ) -> Any:
-        """The operator's primitives, under its number types."""
+        """Lowers the operator to primitives, under its number types."""
         t = self.t
         if not step.result_types or (name in VIEWS and name not in aten_types.CONVERSIONS):
             return call(lowering, t, arguments, keywords)

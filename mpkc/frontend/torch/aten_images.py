@@ -1,4 +1,4 @@
-"""ATen's convolutions, pools and resizes, in primitives."""
+"""Lowers ATen's convolutions, pools and resizes to primitives."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -116,7 +116,7 @@ def _adaptive_pool(t: Tracer, x: Node, sizes: Sequence[int]) -> Node:
 def _resized_axes(x: Node, sizes: Sequence[int] | None, scales: Sequence[Any]) -> list[tuple[int, int, np.float32]]:
     """Returns each spatial axis with its new length, and the distance in the input between two outputs.
 
-    The `vec` overloads give either sizes or one list of scales. The others give sizes, and may add a scale an axis.
+    The `vec` overloads give either sizes or one list of scales. The others give sizes, and may add a scale per axis.
     """
     lengths = x.shape[2:]
     scales = scales[0] if scales and isinstance(scales[0], list) else [*scales, *[None] * len(lengths)]

@@ -1,4 +1,4 @@
-"""The ATen operators behind torch.nn's layers and activations, in primitives."""
+"""Lowers the ATen operators behind torch.nn's layers and activations to primitives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,7 +86,7 @@ def _multi_head_attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> list[Node]:
-    """The fast path of torch.nn's layer, which takes it for self-attention alone. Its mask marks what is hidden."""
+    """Lowers the fast path of torch.nn's layer, which only self-attention takes. Its mask marks what is hidden."""
     if not query is key is value:
         raise ValueError("its queries, keys and values must be one tensor")
     batch, length = query.shape[:2]

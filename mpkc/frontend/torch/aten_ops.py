@@ -1,4 +1,4 @@
-"""ATen operators in primitives, by their name without the overload. Parameters are named as in PyTorch's schemas."""
+"""Lowers ATen operators, keyed by their name without the overload. Parameters are named as in PyTorch's schemas."""
 
 import math
 import operator
@@ -15,13 +15,13 @@ from mpkc.frontend.trace.dtypes import kind_of_type
 from mpkc.frontend.trace.node import Kind, Node
 from mpkc.frontend.trace.tracer import Tracer, Value, axis_of
 
-# They say where a tensor lives, not what it holds.
+# These keywords say where a tensor lives, not what it holds.
 PLACEMENT_KEYWORDS = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "sparse_grad"}
 TORCH_TYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 
 
 class Dtype(str):
-    """A torch.dtype's name, such as "float32"."""
+    """Holds a torch.dtype's name, such as "float32"."""
 
     @property
     def kind(self) -> Kind:
@@ -108,7 +108,8 @@ def _pad(t: Tracer, x: Node, pad: Sequence[int], mode: str = "constant", value: 
     for i in range(len(pad) // 2):
         numpy_mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
         before, after = pad[2 * i : 2 * i + 2]
-        if numpy_mode in ("reflect", "edge") and min(before, after) < 0:  # these see what is cut off, unlike ONNX's
+        # Unlike ONNX's, these modes pad from the elements that are then cropped.
+        if numpy_mode in ("reflect", "edge") and min(before, after) < 0:
             x = indexing.pad(t, x, -1 - i, max(before, 0), max(after, 0), numpy_mode)
             x = indexing.pad(t, x, -1 - i, min(before, 0), min(after, 0))
         else:
@@ -248,7 +249,7 @@ _SAME_NAME = ["mul", "pow", "neg", "abs", "reciprocal", "sqrt", "exp", "expm1", 
 _SAME_NAME += ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
 _SAME_NAME += ["maximum", "minimum", "floor", "ceil", "trunc", "fmod"]
 
-# Their result has memory of its own, so it may be changed in place.
+# These operators return new memory, so their result may be changed in place.
 FRESH: dict[str, Lowering] = {
     **{name: _function(name) for name in _SAME_NAME},
     **{f"logical_{name}": _function(name) for name in ("not", "and", "or")},
@@ -365,7 +366,7 @@ FRESH: dict[str, Lowering] = {
     "sym_numel": lambda t, x: x.size,
 }
 
-# Their result may share memory with their input.
+# The result of these operators may share memory with their input.
 VIEWS: dict[str, Lowering] = {
     **dict.fromkeys(["alias", "detach", "detach_", "contiguous", "lift_fresh"], lambda t, x: x),
     **dict.fromkeys(["view", "reshape", "_unsafe_view"], _view),
@@ -393,7 +394,7 @@ VIEWS: dict[str, Lowering] = {
     "chunk": lambda t, x, chunks, dim=0: composites.split(t, x, -(-x.shape[dim] // chunks), dim),
 }
 
-# Whether these share it depends on strides and types, which a trace doesn't follow.
+# Whether these share memory depends on strides and types, which a trace doesn't follow.
 UNSURE_VIEWS = {"contiguous", "reshape", "reshape_as", "flatten", "to", "type_as"}
 
 # Sizes are Python numbers, and these compute on them.

@@ -1,4 +1,4 @@
-"""The number types of ATen operators. Results have theirs in the graph; that of a comparison's operands is derived."""
+"""Finds the number types of ATen operators. The graph gives those of results; that of compared operands is derived."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +10,13 @@ from mpkc.frontend.trace.typed_steps import exact_operands
 
 CONVERSIONS = {"to", "_to_copy", "type_as", "copy", "fill", "slice_scatter", "select_scatter"}
 COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
-# The results of these jump, so their first arguments, as many as the number says, need the digits that PyTorch keeps.
+# These operators are discontinuous, so this many of their first arguments must be rounded as PyTorch rounds them.
 _JUMPING = dict.fromkeys([*COMPARISONS, "remainder", "fmod"], 2) | dict.fromkeys(["floor", "ceil", "trunc", "round"], 1)
 _NUMBER_TYPES = {bool: "bool", int: "int64", float: "float32"}
 
 
 def working_type(name: str, result_types: Sequence[str], arguments: Sequence[Any], types: Sequence[str | None]) -> str:
-    """The type in which an operator computes. `types` has that of each argument that is a tensor."""
+    """Returns the type in which an operator computes. `types` has that of each argument that is a tensor."""
     tensors = [(argument.rank, dtype) for argument, dtype in zip(arguments, types, strict=True) if dtype]
     if name in COMPARISONS:
         return promoted_type(
@@ -43,7 +43,7 @@ def with_exact_operands(
 
 
 def value_types(name: str, result: Node, argument_types: Sequence[str]) -> Sequence[str]:
-    """The types of the arguments whose values become the result's, which is narrowed if it can't hold them."""
+    """Returns the types of the arguments whose values become the result's, which is narrowed if it can't hold them."""
     if name in ("to", "_to_copy", "type_as"):
         return argument_types[:1]
     if name in ("copy", "fill", "slice_scatter", "select_scatter"):

@@ -14,7 +14,7 @@ from mpkc.frontend.torch.real_strides import RealStrides
 
 
 class Layout(NamedTuple):
-    """Where a tensor's elements lie in its storage, counted in elements."""
+    """Says where a tensor's elements lie in its storage, counted in elements."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -26,21 +26,21 @@ class Layout(NamedTuple):
 
     @property
     def memory_order(self) -> list[int]:
-        """The axes, from the largest stride to the smallest. An axis of one element stays where it is."""
+        """Returns the axes, from the largest stride to the smallest. An axis of one element stays where it is."""
         long_axes = [axis for axis, size in enumerate(self.shape) if size > 1]
         ordered = iter(sorted(long_axes, key=lambda axis: -self.strides[axis]))
         return [next(ordered) if size > 1 else axis for axis, size in enumerate(self.shape)]
 
     @property
     def span(self) -> int:
-        """The number of places from its first element to its last."""
+        """Returns how many elements of the storage lie from the tensor's first to its last."""
         if 0 in self.shape:
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def may_overlap(self) -> bool:
-        """Whether two of its elements may lie in one place, as those of an expanded tensor do."""
+        """Tells whether two of its elements may lie in one place, as those of an expanded tensor do."""
         span = 1
         for axis in reversed(self.memory_order):
             if self.shape[axis] > 1 and self.strides[axis] < span:
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
 
 
 def fills_storage(tensor: Any) -> bool:
-    """Whether each place of the storage holds exactly one of the tensor's elements."""
+    """Tells whether each place of the storage holds exactly one of the tensor's elements."""
     return bool(tensor.nbytes == tensor.untyped_storage().nbytes()) and not Layout.of(tensor).may_overlap
 
 
@@ -58,7 +58,7 @@ def fills_storage(tensor: Any) -> bool:
 class DryRun:
     arguments: list[Any]
     returned: list[Any]
-    written: set[int]  # The places of the arguments that the graph changes in place.
+    written: set[int]  # These are the indices of the arguments that the graph changes in place.
 
 
 def fake_arguments(arguments: Sequence[Any]) -> list[Any]:
@@ -86,7 +86,7 @@ def as_in_eager(device: Any) -> Iterator[None]:
 
 
 def dry_run(module: Any, arguments: Sequence[Any]) -> DryRun:
-    """It runs in the caller's modes of gradients and autocast."""
+    """Runs the graph under the caller's grad mode and autocast mode."""
     fakes = fake_arguments(arguments)
     tensors = {place: fake for place, fake in enumerate(fakes) if torch.is_tensor(fake)}
     for place, fake in tensors.items():
@@ -97,7 +97,7 @@ def dry_run(module: Any, arguments: Sequence[Any]) -> DryRun:
         with first.fake_mode, as_in_eager(first.device):
             returned = list(module(*fakes))
             has_gradients = torch.is_grad_enabled()
-    except Exception as error:  # PyTorch raises many kinds.
+    except Exception as error:  # PyTorch raises many kinds of exception.
         if "leaf Variable that requires grad" in str(error):
             raise UnsupportedError("it changes an input in place that needs gradients") from error
         raise UnsupportedError(f"PyTorch can't run it on fake tensors: {first_line(error)}") from error

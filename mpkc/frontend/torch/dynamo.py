@@ -19,8 +19,8 @@ from mpkc.frontend.trace.steps import Step, StoredTensor
 from mpkc.ir.values import FLOAT_ELEMENTS, Weight
 
 ELEMENTS = FLOAT_ELEMENTS | {name: name for name in ("int32", "int64", "bool")}
-MAX_DECOMPOSITIONS = 4  # rounds; one may bring in other unknown operators
-# For each operator that multiplies matrices, the argument whose last axis is summed.
+MAX_DECOMPOSITIONS = 4  # Decomposition takes several rounds, since each may bring in other unknown operators.
+# For each operator that multiplies matrices, this gives the argument whose last axis is K.
 _PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_dot_product_attention": 0}
 _PRODUCTS |= {"_native_multi_head_attention": 0, "_transformer_encoder_layer_fwd": 0}
 
@@ -30,12 +30,12 @@ class Captured:
     program: Program
     device: Any
     dtype: str
-    elements: list[str]  # of the program's inputs and outputs
-    inputs: list[int]  # the argument behind each of its inputs
-    weights: dict[str, int]  # and behind each weight that it borrows
+    elements: list[str]  # These are the types of the program's inputs and outputs.
+    inputs: list[int]  # This gives the argument behind each of the program's inputs.
+    weights: dict[str, int]  # This gives the argument behind each weight that the program borrows.
     dry_run: DryRun
     results: list[Any]  # Each output of the program fills the storage of one of these fakes, in memory order.
-    constants: list[Any]  # What the graph returns that is no tensor.
+    constants: list[Any]  # These are the graph's return values that aren't tensors.
 
 
 def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Captured:
@@ -93,7 +93,7 @@ def capture(module: Any, arguments: Sequence[Any], floats: Sequence[int]) -> Cap
     values = [value for _, value in results]
     if any(value.device != device for value in values):
         raise UnsupportedError("it returns a tensor on another device")
-    # A port is contiguous, so each result is permuted into the order in which eager's lies in memory.
+    # A port is contiguous, so each result is permuted into the order that eager mode gives it in memory.
     graph = graph_of(traced)
     steps = tuple(_in_memory_order(node, value) for node, value in results)
     graph = replace(graph, steps=graph.steps + steps, outputs=tuple(Ref(step.name) for step in steps))
@@ -141,7 +141,7 @@ def _name_of(target: Any) -> str:
 
 
 def _traced(module: Any, arguments: Sequence[Any], places: Sequence[int]) -> Any:
-    """In ATen's operators, of which the unknown ones are decomposed if PyTorch can."""
+    """Traces the graph to ATen operators, and decomposes the unknown ones if PyTorch can."""
 
     def call(*tensors: Any) -> Any:
         given = dict(zip(places, tensors, strict=True))
@@ -154,7 +154,7 @@ def _traced(module: Any, arguments: Sequence[Any], places: Sequence[int]) -> Any
             with torch.no_grad(), as_in_eager(arguments[places[0]].device):
                 trace = make_fx(call, table, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)
                 traced = trace(*(arguments[i] for i in places))
-        except Exception as error:  # PyTorch raises many kinds
+        except Exception as error:  # PyTorch raises many kinds of exception.
             if first is not None:
                 return first
             raise UnsupportedError(f"PyTorch can't trace it to ATen: {first_line(error)}") from error
@@ -170,7 +170,7 @@ def _traced(module: Any, arguments: Sequence[Any], places: Sequence[int]) -> Any
 
 
 def _dropout(x: Any, p: float, train: bool) -> Any:
-    """Eager's returns its input when it drops nothing, where a trace would take that for a copy."""
+    """Eager dropout returns its input when it drops nothing, whereas a trace would record a copy."""
     return NotImplemented if train and p else x
 
 
@@ -200,7 +200,7 @@ def _with_new_memory(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _results(nodes: Sequence[Any], eager: DryRun) -> list[tuple[Any, Any]]:
-    """Gives a node that fills each new storage that the graph returns, and the dry run's tensor for that node."""
+    """Returns a node that fills each new storage that the graph returns, and the dry run's tensor for that node."""
     sharers: dict[int, list[tuple[Any, Any]]] = {}
     for node, value in zip(nodes[-1].args[0], eager.returned, strict=True):
         if torch.is_tensor(value):
@@ -231,7 +231,7 @@ def _filling(nodes: Sequence[Any], sharers: Sequence[tuple[Any, Any]]) -> tuple[
 
 
 def _places(tensor: Any) -> tuple[Any, ...]:
-    """Tensors that agree in this have each element at the same place of storages of the same size."""
+    """Returns a key that is equal for tensors which lay their elements out alike in storages of the same size."""
     strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
     return strides, tensor.storage_offset(), tensor.untyped_storage().nbytes()
 
@@ -242,7 +242,7 @@ def _in_memory_order(node: Any, value: Any) -> Step:
 
 
 def _dtype(nodes: Sequence[Any]) -> str:
-    """A 16-bit type only if PyTorch multiplies all matrices in it."""
+    """Returns a 16-bit type only if PyTorch does all matmuls in it."""
     found = set()
     for node in nodes:
         values = [value for value in torch.utils._pytree.tree_leaves(node.meta.get("val")) if torch.is_tensor(value)]

@@ -127,6 +127,6 @@ def _shares(node: Any) -> bool | None:
 
 
 def operator_of(target: Any) -> str:
-    """As a .pt2 file spells it."""
+    """Returns the operator's name as a .pt2 file spells it."""
     namespace = getattr(target, "namespace", None) or getattr(target, "__module__", "")
     return f"{namespace}.{getattr(target, '__name__', target)}"

@@ -20,7 +20,7 @@ ASSUMED_MINIMUM = 2
 _OPERATORS: dict[type[ast.AST], str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _OPERATORS |= {ast.FloorDiv: "floor_div", ast.Mod: "mod", ast.And: "and", ast.Or: "or"}
 _OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
-# Functions by their names in Python and in SymPy.
+# This lists functions by their names in Python and in SymPy.
 _FUNCTIONS = {
     "add": ["Add"],
     "mul": ["Mul"],

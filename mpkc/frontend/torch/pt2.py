@@ -30,8 +30,8 @@ SCHEMA_MAJOR = 8
 SCALAR_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64"}
 SCALAR_TYPES |= {12: "bool", 13: "bfloat16"}
 _KEYWORD = 2
-_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member: the lengths of its name and its extra field
-# Where each kind of stored input keeps its name.
+_LOCAL_HEADER = struct.Struct("<26xHH")  # This reads the lengths of a zip member's name and extra field.
+# This gives the key under which each kind of stored input keeps its name.
 _STORED = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 _CONFIGS = ("data/weights/{}_weights_config.json", "data/constants/{}_constants_config.json")
 
@@ -47,7 +47,7 @@ def import_pt2(path: Path) -> Program:
         zlib.error,
         struct.error,
         EOFError,
-        RuntimeError,  # an unknown zip feature
+        RuntimeError,  # zipfile raises this for a feature that it lacks.
         ValueError,
         LookupError,
         TypeError,
@@ -137,7 +137,7 @@ class _Reader:
         if info.compress_type != zipfile.ZIP_STORED:
             raise UnsupportedError(f"{self.path} has been compressed; use the file as torch.export.save wrote it")
         if not info.file_size:
-            # Exported on the meta device.
+            # The tensor was exported on the meta device, so it has no values.
             return Weight(name, shape, dtype.name, None)
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if (first + span) * dtype.itemsize > info.file_size:
@@ -181,7 +181,7 @@ def _numpy_type(code: int) -> np.dtype[Any]:
 
 
 def _symbol(size: dict[str, Any]) -> str:
-    """The name in "Symbol('s77', positive=True)", or a longer expression as it is."""
+    """Returns the name in "Symbol('s77', positive=True)", or a longer expression as it is."""
     text = _name(size["as_expr"]["expr_str"])
     return text.split("'")[1] if text.startswith("Symbol('") else text
 
@@ -240,7 +240,7 @@ def _argument(tagged: dict[str, Any]) -> Any:
         case "as_sym_ints" | "as_sym_floats" | "as_sym_bools" | "as_optional_tensors":
             return [_argument(item) for item in value]
         case "as_float":
-            return float(value)  # infinity is a string
+            return float(value)  # Infinity is stored as a string.
         case "as_floats":
             return [float(item) for item in value]
         case "as_scalar_type":

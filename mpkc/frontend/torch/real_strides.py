@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _UNSAFE_TAGS = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-# Their results are always contiguous, and a stand-in for a weight would be large.
+# The results of matmuls are always contiguous, and a stand-in for a weight would be large.
 _MATMULS = {torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

@@ -1,1 +1,1 @@
-"""The primitives that every importer lowers to, and the tracer that builds them."""
+"""Defines the primitives that every importer lowers to, and the tracer that builds them."""

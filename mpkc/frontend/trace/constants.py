@@ -19,7 +19,7 @@ class TooLargeError(UnsupportedError):
 
 class Constants:
     def __init__(self, precise: bool = False) -> None:
-        """Floats are float32, as they are in most graphs, or float64 if it is `precise`."""
+        """Floats are float32, as they are in most graphs, or float64 with `precise`."""
         self.types = NUMPY_TYPES | ({"float": np.float64} if precise else {})
         self.known: dict[Node, Array] = {}
         self.given: dict[Hashable, Array] = {}  # It has the value of each node of positions, by name.
@@ -28,7 +28,7 @@ class Constants:
         self._positional: list[Node] = []
 
     def read_positions(self) -> set[str]:
-        """The names of the positions whose values have been asked for."""
+        """Returns the names of the positions whose values have been asked for."""
         return {node.detail for node in self._positional if node.op == "positions"}
 
     def type_of(self, node: Node) -> Any:
@@ -43,7 +43,7 @@ class Constants:
         return np.broadcast_to(self.compact(node), node.shape)
 
     def compact(self, node: Node) -> Array:
-        """The value, with size 1 along the axes that only broadcast. A mask for all heads then costs one."""
+        """Returns the value with size 1 along the axes that only broadcast, so all heads share one copy of a mask."""
         if node.varies:
             raise ValueError("a size or a branch depends on the values of the model's input")
         missing = [node]
@@ -58,7 +58,7 @@ class Constants:
         return self.known[node]
 
     def evaluate(self, node: Node, values: list[Array]) -> Array:
-        """One node, from the compact values of its inputs."""
+        """Evaluates one node, from the compact values of its inputs."""
         try:
             with np.errstate(all="ignore"):
                 value = np.asarray(self._evaluate(node, values)).astype(self.type_of(node), copy=False)

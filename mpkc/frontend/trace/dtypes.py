@@ -1,4 +1,4 @@
-"""The number types that a model's graph declares, by their NumPy names."""
+"""Handles the number types that a model's graph declares, by their NumPy names."""
 
 from collections.abc import Iterable
 from functools import cache, reduce
@@ -22,7 +22,7 @@ def kind_of_type(dtype: str) -> Kind:
 
 @cache
 def holds(wide: str, narrow: str) -> bool:
-    """Whether every value of the type `narrow` is a value of the type `wide` too."""
+    """Tells whether every value of the type `narrow` is a value of the type `wide` too."""
     if wide == narrow or narrow == "bool":
         return True
     if kind_of_type(wide) == "float" and kind_of_type(narrow) == "int":
@@ -32,7 +32,7 @@ def holds(wide: str, narrow: str) -> bool:
 
 @cache
 def common_type(first: str, second: str) -> str:
-    """The type that PyTorch gives to the result of an operation on tensors of these two."""
+    """Returns the type that PyTorch gives to the result of an operation on tensors of these two."""
     low, high = sorted((first, second), key=lambda dtype: KINDS.index(kind_of_type(dtype)))
     if kind_of_type(low) != kind_of_type(high) or holds(high, low):
         return high
@@ -42,7 +42,7 @@ def common_type(first: str, second: str) -> str:
 
 
 def promoted_type(*groups: Iterable[str]) -> str:
-    """PyTorch's rule for mixed operands, which come in groups: tensors, tensors of rank 0, and Python numbers.
+    """Applies PyTorch's type promotion to operands in groups: tensors, tensors of rank 0, and Python numbers.
 
     A later group decides only if it is of a higher kind, so a bfloat16 tensor and a Python float give bfloat16.
     """

@@ -18,7 +18,7 @@ FOLDED_SUFFIX = ".folded"  # runtime_cpp/src/artifact/weights.cpp knows it too.
 
 
 def noting_folds(program: Program) -> tuple[Program, set[Weight]]:
-    """The same program, and a set that gets each weight which the tracers of that program read."""
+    """Returns the same program, and a set that gets each weight which the tracers of that program read."""
     folded: set[Weight] = set()
 
     def trace(t: Tracer, inputs: Sequence[Node]) -> list[Node]:

@@ -1,4 +1,4 @@
-"""The primitives that every importer lowers to, at concrete sizes."""
+"""Defines the primitives that every importer lowers to, at concrete sizes."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -76,7 +76,7 @@ REDUCTION_OPS = {"mean", "sum", "prod", "any", "max", "min", "argmax"}
 
 
 def upstream(nodes: Iterable[Node], follows: Callable[[Node], bool] = lambda _: True) -> list[Node]:
-    """These nodes and all that they are computed from, inputs first. It goes on only from those that it `follows`."""
+    """Returns these nodes and their ancestors, inputs first. The search passes only nodes that `follows` accepts."""
     seen, pending = set(), list(nodes)
     while pending:
         if (node := pending.pop()) not in seen:
@@ -104,5 +104,5 @@ def without_reshape(node: Node) -> Node:
 
 
 def grows(node: Node) -> bool:
-    """Whether it may be too large for 16 bits, where its inputs are not."""
+    """Tells whether the node may overflow 16 bits where its inputs don't."""
     return node.op in ("exp", "pow") or (node.op == "mul" and node.inputs[0] is node.inputs[1])

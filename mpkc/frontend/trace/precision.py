@@ -15,7 +15,7 @@ _GRAPH_TYPES = {element: dtype for dtype, element in FLOAT_ELEMENTS.items()}
 
 
 class Precision:
-    """The rules for one trace, under the `--dtype` that was asked for, if any."""
+    """Holds the rules for one trace, under the `--dtype` that was asked for, if any."""
 
     def __init__(self, t: Tracer, asked: str | None) -> None:
         self.t = t
@@ -28,7 +28,7 @@ class Precision:
         self._exact_weights: dict[Weight, bool] = {}
 
     def element(self, node: Node) -> str:
-        """The element of the smallest buffer that loses none of the digits that the graph keeps of this value."""
+        """Returns the smallest element type that keeps all the precision which the graph gives this value."""
         is_16_bit = not self.is_fp32 and float_type_of(self.t, node) in (self._graph_type, "bool")
         return "model" if is_16_bit else "fp32"
 
@@ -36,10 +36,10 @@ class Precision:
         return not self.is_fp32 and weight.element == self.dtype
 
     def uses_tensor_cores(self, matmul: Node, has_rounded_input: bool = False) -> bool:
-        """Whether the operands of the matmul may be rounded to the kernel's 16-bit type."""
+        """Tells whether the operands of the matmul may be rounded to the kernel's 16-bit type."""
         if self.is_fp32 or self.rounds_matmuls_of(self.t.matmul_types[matmul]):
             return not self.is_fp32
-        # Tensor cores add in float32, so they lose nothing of operands that 16 bits hold.
+        # Tensor cores accumulate in float32, so operands that fit in 16 bits lose nothing.
         return (has_rounded_input or self._fits(matmul.inputs[0])) and self._fits(matmul.inputs[1])
 
     def _fits(self, operand: Node) -> bool:
@@ -68,7 +68,7 @@ class Precision:
 
 
 def _main_matmul_type(t: Tracer) -> str:
-    """The 16-bit type in which the model multiplies most, or float32 if it multiplies in none."""
+    """Returns the 16-bit type in which the model multiplies most, or float32 if it multiplies in none."""
     work: Counter[str] = Counter()
     for matmul, dtype in t.matmul_types.items():
         if matmul.varies and dtype in HALF_TYPES:

@@ -1,4 +1,4 @@
-"""What every importer gives: a model that can be traced at any input sizes."""
+"""Defines what every importer gives: a model that can be traced at any input sizes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class Program:
 
     @property
     def has_cache(self) -> bool:
-        """Whether it takes a KV cache, if it turns out to be a decoder."""
+        """Tells whether the program takes a KV cache, if it turns out to be a decoder."""
         return any(spec.kind == "float" for spec in self.inputs)
 
     def holds_for(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:

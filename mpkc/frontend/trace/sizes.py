@@ -1,4 +1,4 @@
-"""The sizes that the user gave for free dimensions."""
+"""Resolves the sizes that the user gave for free dimensions."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
@@ -15,7 +15,7 @@ Dims: TypeAlias = Mapping[str, int | Sequence[int]]
 
 
 def size_sets(program: Program, dims: Dims, example_shapes: Mapping[str, tuple[int, ...]]) -> list[dict[str, int]]:
-    """Every combination of them. A dimension that nothing fixes is left out."""
+    """Returns every combination of the given sizes. A dimension that nothing fixes is left out."""
     places = {f"{spec.name}.{axis}": size for spec in program.inputs for axis, size in enumerate(spec.shape)}
     choices: dict[str, list[int]] = {}
     for name, given in dims.items():
@@ -66,7 +66,7 @@ def require_exported_for(program: Program, sets: Sequence[Mapping[str, int]]) ->
 
 
 def how_to_fix(program: Program, sizes: Mapping[str, int]) -> str:
-    """Empty if all sizes are known."""
+    """Returns advice on how to fix the free sizes, which is empty if all are known."""
     missing = [name for name in program.free_sizes if name not in sizes]
     shapes = ", ".join(f"{spec.name} [{', '.join(map(str, spec.shape))}]" for spec in program.inputs[:4])
     options = " ".join(f"--dim {name}=N" for name in missing[:4])

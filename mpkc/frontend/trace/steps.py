@@ -1,4 +1,4 @@
-"""The form in which importers keep a model between traces."""
+"""Defines the form in which importers keep a model between traces."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ class Step:
 
     @property
     def origin(self) -> str:
-        """How messages and `mpkc inspect` point into the user's model."""
+        """Returns the text with which messages and `mpkc inspect` point into the user's model."""
         place = f" in {self.module}" if self.module else ""
         return f"{self.operator}{place} (node '{self.name}')"
 
@@ -42,7 +42,7 @@ def type_of_stored(tensor: StoredTensor) -> str:
 
 
 def call(lowering: Callable[..., Any], t: Tracer, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """An argument that the lowering doesn't take is an error in the model's terms, not in Python's."""
+    """Calls the lowering, and reports an argument that it doesn't take in the model's terms, not in Python's."""
     try:
         return lowering(t, *arguments, **keywords)
     except TypeError:

@@ -33,7 +33,7 @@ class ShapeMismatchError(UnsupportedError):
 
 
 class Change(NamedTuple):
-    """What a call does in place to an input or a buffer."""
+    """Records what a call does in place to an input or a buffer."""
 
     before: Node
     after: Node
@@ -50,18 +50,18 @@ class SliceBounds(NamedTuple):
 
 @dataclass
 class TracedStep:
-    """What one operator of the model did. That shows where it would do something else at other sizes."""
+    """Records what one operator of the model did. That shows where it would do something else at other sizes."""
 
     origin: str
     operator: str = ""
     arguments: Sequence[Any] = ()
-    nodes: list[Node] = field(default_factory=list)  # It asked for these, whether they were new or not.
+    nodes: list[Node] = field(default_factory=list)  # The operator asked for these nodes, whether they were new or not.
     slices: list[SliceBounds] = field(default_factory=list)
     unsqueezed_sizes: list[int] = field(default_factory=list)  # A squeeze would drop these axes at size 1.
 
     @property
     def name(self) -> str:
-        """The operator without its namespace and overload."""
+        """Returns the operator's name without its namespace and overload."""
         return self.operator.split(".")[1] if self.operator.startswith("aten.") else self.operator.rpartition(".")[2]
 
 
@@ -89,7 +89,7 @@ class Tracer(Constants):
         self.nodes: dict[Hashable, Node] = {}
         self.changes: dict[str, Change] = {}
         self.states: dict[str, Node] = {}  # These buffers begin the call with other values than the stored ones.
-        # With a chooser, the best of some scores are known: it gives their places, in order, for each row.
+        # A chooser fixes a router's top-k: it gives the indices of each row's best scores, in order.
         self.chooser: Callable[[Node, int], Array] | None = None
         self.choices: list[Node] = []
         self._origin = "the model's input"
@@ -101,7 +101,7 @@ class Tracer(Constants):
 
     @contextmanager
     def at(self, operator: str, origin: str) -> Iterator[None]:
-        """Names what is built meanwhile, and what goes wrong."""
+        """Attributes the nodes and the errors of this scope to one operator of the model."""
         self._origin = origin
         outer, self.step = self.step, TracedStep(origin, operator)
         self.steps.append(self.step)
@@ -125,7 +125,7 @@ class Tracer(Constants):
 
     @contextmanager
     def like(self, node: Node) -> Iterator[None]:
-        """What is built meanwhile stands for this node."""
+        """Gives the nodes that are built in this scope the origin of `node`."""
         self._origin = node.origin
         yield
 
@@ -226,7 +226,7 @@ class Tracer(Constants):
         return [int(value) for value in self.dense(node).reshape(-1)]
 
     def scalar(self, node: Node) -> float | None:
-        """The value, if it is one number that is the same at any position."""
+        """Returns the node's value, if it is one number that is the same at any position."""
         small = node.size == 1 or (node.op == "broadcast" and before_layout(node).op != "stored")
         if node.depends is Depends.NOTHING and small and self.compact(node).size == 1:
             return float(self.compact(node).item())
@@ -368,7 +368,7 @@ class Tracer(Constants):
         return node
 
     def reduce(self, function: str, x: Node, axes: Iterable[int], keep: bool = True) -> Node:
-        """Over all axes if none is named."""
+        """Reduces over all axes if none is named."""
         chosen = tuple(sorted({axis_of(axis, x.rank) for axis in axes if x.rank})) or tuple(range(x.rank))
         if function == "any" or (x.kind == "bool" and function in ("sum", "prod", "argmax")):
             x = self.cast(x, "bool" if function == "any" else "int")
@@ -377,7 +377,7 @@ class Tracer(Constants):
         return node if keep else self.reshape(node, [n for i, n in enumerate(x.shape) if i not in chosen])
 
     def along(self, function: str, x: Node, axis: int) -> Node:
-        """A softmax or a cumsum."""
+        """Applies a softmax or a cumsum along the axis."""
         x = self.cast(x, "float") if function == "softmax" else x
         return self._node(function, [x], axis_of(axis, x.rank), x.shape, "int" if x.kind == "bool" else x.kind)
 

@@ -18,7 +18,7 @@ _MOVES = {"take", "index", "put", "concat"}  # Their elements are those of their
 
 
 def float_type_of(t: Tracer, node: Node) -> str:
-    """The narrowest type in which the graph holds this value."""
+    """Returns the narrowest type in which the graph holds this value."""
     source = before_layout(node)
     if source.kind == "bool" or (source.op == "cast" and source.inputs[0].kind == "bool"):
         return "bool"
@@ -28,7 +28,7 @@ def float_type_of(t: Tracer, node: Node) -> str:
 
 
 def declared_input(t: Tracer, node: Node, dtype: str) -> Node:
-    """The node that stands for an input of this type."""
+    """Returns the node that stands for an input of this type."""
     if dtype == "float64" and node.varies:
         return t.float64_input(node)
     if dtype in HALF_TYPES:
@@ -37,7 +37,7 @@ def declared_input(t: Tracer, node: Node, dtype: str) -> Node:
 
 
 def settled(t: Tracer, results: Sequence[Node], dtypes: Sequence[str], operand_types: Iterable[str]) -> list[Node]:
-    """The results of the operator that `t` has just traced, in their declared types.
+    """Returns the results of the operator that `t` has just traced, in their declared types.
 
     `operand_types` are the types of the tensors from which it took their values, so not those of its indices.
     """
@@ -64,7 +64,7 @@ def settled(t: Tracer, results: Sequence[Node], dtypes: Sequence[str], operand_t
 
 
 def exact_operands(t: Tracer, operands: Sequence[Value], dtype: str) -> list[Node]:
-    """Converts the operands of an operator whose result jumps, such as a comparison, to the type that it works in."""
+    """Converts the operands of a discontinuous operator, such as a comparison, to the type that it works in."""
     nodes = [t.node_of(operand) for operand in operands]
     if kind_of_type(dtype) == "int":
         return [_wrapped(t, node, dtype) if node.kind == "int" and node.rank == 0 else node for node in nodes]

@@ -36,27 +36,27 @@ class Found:
     value: Heads
     dim: int
     scale: float
-    cap: float  # If this soft cap isn't 0, a score is it times the tanh of the scaled product.
-    table: Array  # It holds the new tokens' rotary factors, as `Pairing.rotate` takes them.
-    reach: int  # A query sees this many positions, with its own. It is 0 if the trace shows no window.
+    cap: float  # If this soft cap isn't 0, a score is cap * tanh(scaled product).
+    table: Array  # This holds the new tokens' RoPE factors, as `Pairing.rotate` takes them.
+    reach: int  # This is the sliding window, counting the query itself, or 0 if the trace shows none.
     slopes: Array  # See `Mask.slopes`.
 
 
 def is_attention(node: Node) -> bool:
-    """Whether it could be nothing else."""
+    """Tells whether the node is a matmul of two activations, which in a decoder can only be attention."""
     product = before_layout(node)
     return product.op == "matmul" and all(value.varies for value in product.inputs)
 
 
 def _is_cache(node: Node) -> bool:
-    """An input joined with new entries, or an input or a buffer that they are written into."""
+    """Tells whether the node appends new entries to an input, or writes them into an input or a buffer."""
     holders = {"concat": ("input",), "put": ("input", "stored")}.get(node.op, ())
     return bool(holders) and before_layout(node.inputs[0]).op in holders
 
 
 class AttentionFinder:
     def __init__(self, t: Tracer, trace_shape: TraceShape, proves_masks: bool = False) -> None:
-        """If it `proves_masks`, it evaluates none of them whole, and refuses those that mask_proof.py doesn't cover."""
+        """With `proves_masks`, no mask is evaluated whole, and one that mask_proof.py doesn't cover is refused."""
         self.t, self.trace_shape, self.expander = t, trace_shape, Expander(t)
         self._last_query = last_query_expander(t) if proves_masks else None
         self._tables: dict[tuple[int, int], tuple[Heads, Heads, tuple[Array, float]]] = {}
@@ -70,18 +70,18 @@ class AttentionFinder:
 
     @property
     def capacity(self) -> int | None:
-        """The positions that static caches hold."""
+        """Returns how many positions the static caches hold, or None if there are none."""
         return min((cache.shape[cache.detail] for cache in self.caches if cache.op == "put"), default=None)
 
     def move(self, trace_shape: TraceShape) -> None:
-        """The tracer has been given that trace's positions."""
+        """Switches to another trace shape, whose positions the tracer must already have."""
         self.trace_shape = self.heads.trace_shape = trace_shape
         self.forget()
         for cache in self.caches:
             self._check_follows(cache)
 
     def forget(self) -> None:
-        """Drops all that it has computed from the values of positions."""
+        """Drops everything that was computed from the values of positions."""
         self.expander.forget()
         self.heads.forget()
         self._tables.clear()
@@ -89,7 +89,7 @@ class AttentionFinder:
         self._masked_scores.clear()
 
     def visible_keys(self) -> list[Array]:
-        """For each distinct mask, the keys that each query of the first head sees, at the tracer's positions."""
+        """Returns, for each distinct mask, the keys that each query of head 0 sees at the tracer's positions."""
         self.expander.forget()
         found = []
         for node, at in self._masked_scores:
@@ -109,7 +109,7 @@ class AttentionFinder:
             raise cache.refuse("new entries must follow those of the earlier tokens")
 
     def passed_on(self, results: Collection[Node]) -> set[Node]:
-        """Each cache as the next call will get it, which must be among the results of this one."""
+        """Returns each cache as the next call will get it. Each must be among the results of this call."""
         holders = [before_layout(cache.inputs[0]) for cache in self.caches]
         found = set()
         for cache, holder in zip(self.caches, holders, strict=True):
@@ -126,7 +126,7 @@ class AttentionFinder:
         return found
 
     def find(self, node: Node) -> Found:
-        """`node` has the heads of each token side by side."""
+        """Recognises the attention that ends in `node`, which has the heads of each token side by side."""
         trace_shape, product = self.trace_shape, before_layout(node)
         dim, length = product.shape[-1], product.inputs[0].shape[-1]
         heads, rest = divmod(node.size, trace_shape.rows * dim)
@@ -189,7 +189,7 @@ class AttentionFinder:
         return mask
 
     def _table(self, product: Node, query: Heads, key: Heads) -> tuple[Array, float]:
-        """Equal layers share the arrays of their rotation, and so the table. An entry keeps those arrays alive."""
+        """Equal layers share their RoPE arrays, and so the table. An entry keeps those arrays alive."""
         identity = id(query.direct), id(key.direct)
         if identity not in self._tables:
             self._tables[identity] = query, key, _shared_table(product, query, key)
@@ -198,7 +198,7 @@ class AttentionFinder:
     def _queries_and_keys(
         self, product: Node, places: Sequence[tuple[Node, Coordinates]], heads: int, dim: int
     ) -> tuple[Heads, Heads, Array, float]:
-        """The task takes over as much as is alike in both. The rest is left to generic tasks."""
+        """The attention task takes over the norm and RoPE if Q and K agree on them. Generic tasks do the rest."""
         takes: Takes
         for takes in ("norm", "rotation"):
             with suppress(UnsupportedError):
@@ -209,7 +209,7 @@ class AttentionFinder:
         return query, key, *self._table(product, query, key)
 
     def _scores(self, node: Node, at: Coordinates, sampling: Expander | None = None) -> tuple[Sum, Node, Term]:
-        """Their sum, and its one term that isn't a constant, with the source of that."""
+        """Returns the scores as a sum, then the source of its one non-constant term, and that term."""
         inner, inner_at = follow_layout(node, at)
         if inner.op == "maximum":  # Some models keep masked scores finite.
             value, floor = sorted(inner.inputs, key=lambda operand: not operand.varies)
@@ -226,7 +226,7 @@ class AttentionFinder:
         return scores, sources[0], terms[0]
 
     def _new_entries(self, node: Node, at: Coordinates, length: int) -> tuple[Node, Coordinates, float]:
-        """Where the keys or values of the new tokens are, and the factor that is applied after the cache."""
+        """Returns where the new tokens' keys or values are, and the factor that is applied after the cache."""
         _, past, new = self.trace_shape
         total, sources = self.expander.expand(node, at, lambda value: _is_cache(value) or value in self.started_caches)
         if not any(map(_is_cache, sources)):
@@ -256,7 +256,7 @@ class AttentionFinder:
 
 
 def _shared_table(node: Node, query: Heads, key: Heads) -> tuple[Array, float]:
-    """The one rotation of both, and what is left over as a factor of the scores."""
+    """Returns the RoPE table that queries and keys share, and the remaining factor of the scores."""
     rotated, dim = key.pairing.dims, key.direct.shape[1]
     key_factor = key.direct[0, -1] if rotated < dim else 1
     queries, keys = (

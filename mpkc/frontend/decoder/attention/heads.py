@@ -1,4 +1,4 @@
-"""Recognises what leads from a projection to its heads: the split, a norm of each head, and the rotation."""
+"""Recognises what leads from a projection to its heads: the split, the per-head norm, and RoPE."""
 
 import math
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ from mpkc.frontend.trace.node import LAYOUT_OPS, Depends, Node, before_layout, u
 from mpkc.ops.attention import Pairing
 from mpkc.support.arrays import Array
 
-# The axes of all coordinates in attention.
+# All coordinates in attention have these axes.
 BATCH, HEAD, QUERY, KEY, DIM = range(5)
-# What an attention's task does to a projection itself: a norm of each head and then a rotation, the latter, or neither.
+# This says what the attention task itself applies to a projection: a per-head norm and RoPE, only RoPE, or nothing.
 Takes: TypeAlias = Literal["norm", "rotation", "nothing"]
 Columns: TypeAlias = tuple[int, ...]  # These select and order columns. An empty tuple keeps the row as it is.
 
@@ -33,7 +33,7 @@ def as_columns(chosen: Array, width: int) -> Columns:
 
 
 class TraceShape(NamedTuple):
-    """The tokens of one trace: in each sequence, `new` of them follow `past` earlier ones."""
+    """Describes the tokens of one trace: in each sequence, `new` of them follow `past` earlier ones."""
 
     batch: int
     past: int
@@ -52,7 +52,7 @@ class Heads:
     norm: NormOf | None
     norm_weight: Node | None
     pairing: Pairing
-    direct: Array  # [position, dimension]: this is the rotary factor of each dimension itself.
+    direct: Array  # This is each dimension's own RoPE factor, as [position, dimension].
     partner: Array  # This is the factor of the dimension that it is paired with.
 
 
@@ -90,7 +90,7 @@ class HeadFinder:
         norm, norm_weight = (takes == "norm" and self._norm(source, dim)) or (None, None)
         places = [follow_layout(norm.input, term.at) if norm else (source, term.at) for term in total.terms]
         projection, columns = self._in_rows(node, places[0][0], [where for _, where in places], heads)
-        # A head starts at the least column that it reads.
+        # A head starts at the lowest column that it reads.
         starts = np.min(
             [
                 np.where(term.live, column, projection.size).min((0, 2, 3, 4), keepdims=True)
@@ -120,12 +120,12 @@ class HeadFinder:
 
     @staticmethod
     def _is_norm_weight(constant: Node) -> bool:
-        """Rather than a factor of the rotation, which may be applied to a norm that has none."""
+        """Tells a norm weight from a RoPE factor, which may directly follow a norm that has no weight."""
         operators = {source.op for source in upstream([constant])}
         return "stored" in operators and operators.isdisjoint(["positions", "cos", "sin", "take", "slice"])
 
     def _in_rows(self, user: Node, source: Node, places: list[Coordinates], heads: int) -> tuple[Node, list[Array]]:
-        """The source, or a view of it that has its tokens before its heads, and the column of each place in that."""
+        """Returns the source, or a view of it with tokens before heads, and the column of each place in it."""
         batch, _, new = self.trace_shape
         sequence, _, token, *_ = mesh(batch, heads, new, 1, 1)
         width, rest = divmod(source.size, self.trace_shape.rows)

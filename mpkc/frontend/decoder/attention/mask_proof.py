@@ -29,7 +29,7 @@ class UnprovedMaskError(UnsupportedError):
 
 
 def last_query_expander(t: Tracer) -> Expander:
-    """Its factors are those of the last query alone, for every key."""
+    """Returns an expander whose factors are those of the last query alone, for every key."""
 
     def read_constant(node: Node, at: Coordinates) -> Array:
         return _elements(t, node, tuple(axis[:, :, -1:] if axis.ndim else axis for axis in at))
@@ -38,14 +38,14 @@ def last_query_expander(t: Tracer) -> Expander:
 
 
 class KeyRuns:
-    """The three runs of keys of each query, under the mask that the last query has."""
+    """Holds the three runs of keys of each query, under the mask that the last query shows."""
 
     def __init__(self, t: Tracer, mask: Mask, positions: Array, length: int) -> None:
         self.t, self.mask = t, mask
         oldest = np.maximum(positions - mask.reach + 1, 0) if mask.reach else np.zeros_like(positions)
         starts = np.concatenate([np.zeros_like(positions), oldest, positions + 1], KEY)
         ends = np.concatenate([oldest - 1, positions, np.full_like(positions, length - 1)], KEY)
-        # The query's own key stands in for a run that has none.
+        # The query's own key stands in for an empty run.
         is_empty = starts > ends
         self.bounds = np.where(is_empty, positions, starts), np.where(is_empty, positions, ends)
         self.is_visible = (self.bounds[0] >= oldest) & (self.bounds[0] <= positions)

@@ -15,17 +15,17 @@ MASKED = -1e4  # A score that gets this offset, or a lower one, has no weight.
 
 class Mask(NamedTuple):
     scale: float
-    reach: int  # A query sees this many positions, with its own. It is 0 if the trace shows no window.
+    reach: int  # This is the sliding window, counting the query itself, or 0 if the trace shows none.
     slopes: Array  # These are the heads' ALiBi slopes. There are none if the trace can't tell.
 
 
 def classify(softmax: Node, scores: Sum, heads: int, position: Array, earlier: Array) -> Mask:
-    """The last query suggests the answer, and every score must then agree."""
+    """Guesses the mask from the last query, and then checks every score against that guess."""
     scale, offset = scores.total(lambda term: term.source is not None), scores.total(lambda term: term.source is None)
     newest = int(position.max())
 
     def of_last_query(values: Array) -> Array:
-        """[head, distance]."""
+        """Returns the last query's values as [head, distance to the key]."""
         return np.broadcast_to(values, np.broadcast_shapes(values.shape, earlier.shape))[-1, :, -1, newest::-1, -1]
 
     with np.errstate(all="ignore"):
@@ -37,7 +37,7 @@ def classify(softmax: Node, scores: Sum, heads: int, position: Array, earlier: A
         )
         seen = (earlier <= position) & (earlier > position - (reach or newest + 1))
         if slopes.any() or of_last_query(offset)[:, 0].any():
-            # A softmax doesn't see what is added to a whole row.
+            # A softmax is unchanged by a constant that is added to a whole row.
             whole = np.broadcast_to(offset, np.broadcast_shapes(offset.shape, seen.shape))
             diagonal = np.take_along_axis(whole, position, KEY)
             rest = offset - diagonal + (slopes.reshape(1, -1, 1, 1, 1) * (position - earlier) if len(slopes) else 0)

@@ -1,1 +1,1 @@
-"""Recognises mixtures of experts."""
+"""Recognises mixture-of-experts (MoE) blocks."""

@@ -1,4 +1,4 @@
-"""Learns a mixture of experts from rows that traces have routed through it. All rows must tell the same story."""
+"""Learns an MoE block from the tokens that traces have routed through it. All tokens must agree."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,14 +19,14 @@ from mpkc.ops.linear import GROUP_ROWS, MAX_MATRICES
 from mpkc.ops.routing import Router
 from mpkc.support.arrays import Array, round_up
 
-TRIALS = ((0.5, 0), (2, -1), (4, 2))  # Each set of trial logits has a deviation and a mean.
+TRIALS = ((0.5, 0), (2, -1), (4, 2))  # Each set of trial logits has a standard deviation and a mean.
 TOLERANCE = 1e-4  # Some models add a tiny number to the sum that divides their routing weights.
 MAX_VECTORS = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The detail of an `experts` node. Its constants hold all experts, as in ops/experts.py."""
+    """Is the `detail` of an `experts` node. Its constants hold all experts, as in ops/experts.py."""
 
     router: Router
     formula: Formula
@@ -36,7 +36,7 @@ class Block:
 
 
 class Place(NamedTuple):
-    """A block in one trace. Its end is its weighted sum times a scale, plus the addends."""
+    """Locates an MoE block in one trace. `end` is the experts' weighted sum times a scale, plus the addends."""
 
     end: Node
     input: Node
@@ -69,7 +69,7 @@ class BlockLearner:
         return reduce(common_type, self._matmul_types)
 
     def learn(self, t: Tracer, choice: Node, end: Node, routed: set[Node]) -> Place:
-        """From the first row, the last, and those that have an expert which it hasn't seen."""
+        """Learns from the first token, the last, and those that chose an expert which hasn't been seen yet."""
         orders = t.dense(choice).reshape(-1, choice.shape[-1])
         logits, candidates = _routers(t, choice)
         weighing = Weighing(t, logits, list(_trial_logits(orders, self.count)))
@@ -100,7 +100,7 @@ class BlockLearner:
             raise end.refuse(f"a row that chose {self.chosen or len(order)} experts passes through {len(row.experts)}")
         if chosen > _runtime.MAX_CHOSEN:
             raise self.origin.refuse(f"a row may have {_runtime.MAX_CHOSEN} experts, and here it has {chosen}")
-        # A better logit gives a greater weight, which tells the terms apart.
+        # A higher logit gives a greater routing weight, which tells the terms apart.
         terms = sorted(row.experts, key=lambda term: -abs(term[0][0]))
         weights = np.array([weight for weight, _ in terms]).T
         for router in [self.router] if self.router else [replace(candidate, chosen=chosen) for candidate in candidates]:
@@ -165,7 +165,7 @@ class BlockLearner:
 
 
 def _routers(t: Tracer, choice: Node) -> tuple[Node, list[Router]]:
-    """The logits, and the routers that would make this choice from them."""
+    """Returns the logits, and the routers that would make this choice from them."""
     scores, count = choice.detail
     experts, key = scores.shape[-1], without_reshape(scores)
 
@@ -188,7 +188,7 @@ def _routers(t: Tracer, choice: Node) -> tuple[Node, list[Router]]:
 
 
 def _trial_logits(orders: Array, experts: int) -> Iterator[Array]:
-    """Random ones, under which each row would make its choice."""
+    """Yields random logits under which each token would make the choice that it was given."""
     ranks = np.full((len(orders), experts), experts)
     np.put_along_axis(ranks, orders, np.arange(orders.shape[1])[None], -1)
     ranks = np.argsort(np.argsort(ranks, stable=True))

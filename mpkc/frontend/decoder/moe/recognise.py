@@ -1,8 +1,8 @@
-"""Replaces each mixture of experts in a program's traces by one node.
+"""Replaces each MoE block in a program's traces by one node.
 
 A trace is told what its routers choose, as it is told its positions. Sizes and indices that depend on the choice are
 then known, and are evaluated rather than matched. The choices vary between traces until every expert has been seen, and
-in some all rows make the same one. That shows experts which were baked in, and limits on an expert's rows.
+in some traces all tokens make the same choice. That exposes experts which the export baked in, and capacity limits.
 """
 
 from collections import Counter
@@ -47,7 +47,7 @@ class _Recogniser:
         if not places:
             return outputs
         if self.turn == 1:
-            # The same experts with other partners show whether each has its own weight.
+            # Pairing the same experts differently shows whether each has its own routing weight.
             self._routed(untouched.fork(), inputs, is_skewed=True)
         while not all(learner.is_complete for learner in self.learners):
             self._routed(untouched.fork(), inputs, is_skewed=False)
@@ -105,7 +105,7 @@ class _Recogniser:
 
 
 def _ends(later: Iterator[Node], uses: Counter[Node], routed: set[Node]) -> Iterator[Node]:
-    """The nodes after a product through which all that follows from a choice passes. It adds to `routed` on the way."""
+    """Yields each node after a product through which all effects of a choice pass. Extends `routed` on the way."""
     waiting, has_product = sum(uses[node] for node in routed), False
     for node in later:
         if count := sum(value in routed for value in node.inputs):
@@ -118,7 +118,7 @@ def _ends(later: Iterator[Node], uses: Counter[Node], routed: set[Node]) -> Iter
 
 
 def _refuse_groups(choices: Sequence[Node]) -> None:
-    """The scores of one layer's router follow from an earlier choice only through a matmul."""
+    """Refuses grouped routing, in which a router's scores follow from an earlier choice with no matmul between."""
     for choice in choices:
         sources = upstream([choice.detail[0]], lambda node: node.op != "matmul" and node.depends >= Depends.CHOICE)
         if any(node.op == "choice" for node in sources):
@@ -127,9 +127,9 @@ def _refuse_groups(choices: Sequence[Node]) -> None:
 
 
 def _drop_block_steps(t: Tracer, places: Sequence[Place]) -> None:
-    """The sizes within a block follow from the choice, so they say nothing about other lengths or batches.
+    """Drops the steps within MoE blocks, whose sizes follow from the choice and say nothing about other lengths.
 
-    A limit on an expert's rows may lie beyond any that a trace has, so the steps are first searched for one.
+    An expert's capacity limit may lie beyond what any trace reaches, so the steps are first searched for one.
     """
     first_steps: dict[Node, int] = {}
     for number, step in enumerate(t.steps):
@@ -137,10 +137,10 @@ def _drop_block_steps(t: Tracer, places: Sequence[Place]) -> None:
             first_steps.setdefault(node, number)
     pairs = zip(t.choices, places, strict=True)
     inside = {number for choice, place in pairs for number in range(first_steps[choice], first_steps[place.end] + 1)}
-    # An expert that no row has chosen may be traced after the end.
+    # An expert that no token has chosen may be traced after the end.
     inside |= {i for i, step in enumerate(t.steps) if any(node.depends is Depends.CHOICE for node in step.nodes)}
     for step in (t.steps[number] for number in sorted(inside)):
-        # A row's place in its expert's queue is a cumulative sum over the rows.
+        # A token's place in its expert's queue is a cumulative sum over the tokens.
         bounded = (node for node in step.nodes if node.op in ("less", "less_equal", "minimum"))
         queues = upstream(bounded, lambda node: node.depends is Depends.CHOICE)
         has_queue = any(node.op == "cumsum" and node.depends is Depends.CHOICE for node in queues)

@@ -1,7 +1,7 @@
-"""Follows one row of a mixture of experts back to its weights, under the choice that the trace was given.
+"""Follows one token of an MoE block back to its weights, under the choice that the trace was given.
 
-Every sort, gather and scatter in the block then has constant indices, so it only moves the row, however it is spelled.
-A coordinate here is one number, or has one for each column.
+Every sort, gather and scatter in the block then has constant indices, so it only moves the token's row, however it is
+spelled. A coordinate here is one number, or has one for each column.
 """
 
 import math
@@ -30,17 +30,17 @@ from mpkc.ir.functions import FUNCTIONS, ROUNDINGS
 from mpkc.ir.values import Constant, ConstantKind, Piece, Weight
 from mpkc.support.arrays import Array
 
-TINY_SUM = 1e-6  # Some routers keep the sum that they divide by above a number like this.
+TINY_SUM = 1e-6  # Some routers clamp the sum that they divide by to a minimum like this.
 
 
 class Expert(NamedTuple):
     input: Node
-    hidden: Formula  # In it, a matrix stands for its product with the input.
+    hidden: Formula  # In this formula, a matrix stands for its product with the input.
     down: Constant
 
 
 class Row(NamedTuple):
-    """A sum. Each weight has a value for each set of trial logits."""
+    """Describes one token's output as a sum. Each routing weight has a value for each set of trial logits."""
 
     experts: list[tuple[Array, Expert]]
     biases: list[tuple[Array, Constant]]
@@ -139,7 +139,7 @@ class RowFollower:
         return node, at
 
     def _earlier(self, node: Node, at: Coordinates) -> tuple[Node, Coordinates] | None:
-        """Where the elements come from, if they were all moved from one node."""
+        """Returns where the elements come from, if they were all moved from one node."""
         if node.op in LAYOUT_OPS:
             return node.inputs[0], before(node, at)
         if node.op in ROUNDINGS.values():  # The experts' tasks choose where they round.
@@ -173,7 +173,7 @@ class RowFollower:
         return None
 
     def _scaled(self, term: _Term, factor: Node, at: Coordinates, power: int = 1) -> Array | None:
-        """The term's weight with one more factor, if that is one number which follows from the logits."""
+        """Returns the term's weight times `factor ** power`, if the factor is a scalar that follows from the logits."""
         if not _is_single(at := broadcast_from(at, factor.shape)):
             factor, at = self._moved(factor, at, lambda source, _: source.op not in LAYOUT_OPS)
         if not _is_single(at) or not self.weighing.covers(factor):
@@ -182,7 +182,7 @@ class RowFollower:
             return np.asarray(self._weight(term) * self.weighing.value(factor, at) ** power)
 
     def _factored(self, term: _Term, until: Callable[[Node, Coordinates], bool] | None = None) -> _Term:
-        """Without the moves and the weights that come last."""
+        """Strips the term's final moves and routing weights, and collects the latter in its weight."""
         node, at = self._moved(term.node, term.at, until if term.weight is None else None)
         if node.op in ("mul", "div") and not (until and term.weight is None and until(node, at)):
             for value, factor in (node.inputs, node.inputs[::-1])[: 2 if node.op == "mul" else 1]:
@@ -202,7 +202,7 @@ class RowFollower:
                 pending += parts or ()
 
     def _parts(self, term: _Term) -> list[_Term] | None:
-        """If it is a sum."""
+        """Returns the addends of the term, or None if it isn't a sum."""
         node, at, weight = term
         if node.op == "add":
             return [_Term(value, broadcast_from(at, value.shape), weight) for value in node.inputs]
@@ -230,11 +230,11 @@ class RowFollower:
         return None
 
     def _operands(self, node: Node, at: Coordinates, depth: Array) -> list[tuple[Node, Coordinates]]:
-        """Of a matmul. The one that has the columns comes last."""
+        """Returns a matmul's operands. The one that supplies the columns comes last."""
         return matmul_operands(node, at, depth)[:: 1 if np.size(at[-2]) == 1 else -1]
 
     def _product(self, node: Node, at: Coordinates) -> tuple[_Term, Constant]:
-        """The input and the matrix."""
+        """Splits a matmul into its input and its weight matrix."""
         if node.op != "matmul" or all(operand.varies for operand in node.inputs):
             raise node.refuse(
                 "an expert must be one or two linear layers, a formula of those, and another linear layer"
@@ -283,7 +283,7 @@ class RowFollower:
         return self._weight(hidden), Expert(inputs.pop(), formula, down)
 
     def _constant(self, kind: ConstantKind, node: Node, at: Coordinates, depth: int) -> Constant:
-        """The coordinates of a matrix have a first axis for its rows, and a second for its depth."""
+        """For a matrix, the coordinates have the axes [N, K]."""
         node, at = self._moved(node, at if kind == "matrix" else tuple(np.reshape(indices, (-1, 1)) for indices in at))
         grid = np.broadcast_shapes((1, depth), *map(np.shape, at))
         if node.op == "stored":
