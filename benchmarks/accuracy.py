@@ -24,7 +24,7 @@ from artifacts import (
 
 import mpkc
 
-# Batch, length, and the rows of a step. The long one has its attention split, or comes in several chunks.
+# A case is a batch, a length and the tokens in a step. The long one uses split-KV, or chunked prefill.
 CASES = [(1, 2100, 1), (16, 256, 1), (1, 2100, 1024), (16, 256, 1024)]
 # The margin lies between the logits of the last expert that is chosen and the first that isn't.
 SPARSE_LAYERS, SPARSE_SHAPE, CANDIDATES, MIN_MARGIN = 3, (16, 128), 128, 0.05
@@ -35,7 +35,7 @@ def layers_of(name: str) -> int | None:
 
 
 def make_model(name: str) -> Any:
-    """Random weights under which attention is sharp enough for a wrong rotation or mask to show."""
+    """Returns a model with random weights, under which attention is sharp enough to show a wrong rotation or mask."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**config_of(name, layers_of(name)))
     with torch.device("cuda"):
@@ -47,7 +47,7 @@ def make_model(name: str) -> Any:
 
 @cache
 def tokens_without_ties(name: str) -> Any:
-    """Each is the one of some random candidates that leaves its routers the widest margin."""
+    """Picks each token from some random candidates, as the one that leaves the routers the widest margin."""
     model, past, (batch, length) = make_model(name).float(), transformers.DynamicCache(), SPARSE_SHAPE
     columns = []
     for _ in range(length):
@@ -64,7 +64,7 @@ def tokens_without_ties(name: str) -> Any:
 
 
 def errors(logits: Any, reference: Any) -> tuple[float, float]:
-    """The mean and the worst over all positions, of the relative distance."""
+    """Returns the mean and the maximum, over all positions, of the relative L2 error."""
     rows = (logits.float() - reference).norm(dim=-1) / reference.norm(dim=-1)
     return float(rows.mean()), float(rows.max())
 
@@ -76,7 +76,7 @@ def check(name: str, folder: Any, batch: int, length: int, step_rows: int) -> bo
         ids = tokens_without_ties(name)[:batch, :length].contiguous()
         batch, length = ids.shape
     runs = []
-    torch.cuda.empty_cache()  # mpkc can't use what PyTorch keeps
+    torch.cuda.empty_cache()  # mpkc can't use memory that PyTorch has cached.
     for jitter_seed, fill, repeats in ((0, "zero", 2), (1, "nan", 1)):
         options: dict[str, Any] = {"jitter_seed": jitter_seed, "fill": fill, "step_rows": step_rows}
         with mpkc.load(folder, weights=model.state_dict(), kv_positions=MAX_CONTEXT, **options) as ours:

@@ -1,4 +1,4 @@
-"""The published model shapes in shapes/, compiled with random weights."""
+"""Compiles the published model shapes in shapes/ with random weights."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ SHAPES = Path(__file__).parent / "shapes"
 NAMES = ["qwen3-0.6b", "llama-3.2-1b", "qwen3-1.7b", "qwen3-8b"]
 SMALLEST_AND_LARGEST = [NAMES[0], NAMES[-1]]
 SPARSE = "qwen3-30b-a3b"
-MAX_CONTEXT = 8448  # holds the steps that are timed around 8,192
+MAX_CONTEXT = 8448  # This holds the steps that are timed around context 8,192.
 
 
 def make_parser(description: str | None, default: list[str]) -> argparse.ArgumentParser:
@@ -38,7 +38,7 @@ def config_of(name: str, layers: int | None = None) -> dict[str, Any]:
 
 
 def artifact(name: str, compiled: Path | None, layers: int | None = None, **options: Any) -> Path:
-    """Its folder is named after the shape, and the options that aren't the defaults."""
+    """Returns a folder that is named after the shape and the options that aren't the defaults."""
     given = [str(value) for value in (layers, *options.values()) if value]
     folder = (compiled or Path("build")) / "-".join([name, *given])
     if compiled:

@@ -17,7 +17,7 @@ PROMPT, CACHE = 128, 2048
 
 
 def encoder(dtype: Any) -> Callable[[Any], Callable[[], Any]]:
-    """MiniLM's shape, at batch 1 and 32 tokens."""
+    """Runs MiniLM's shape at batch 1 and 32 tokens."""
     model = transformers.AutoModel.from_config(transformers.BertConfig(**MINILM), dtype=dtype).eval()
     ids, mask, types = torch.randint(30000, (1, 32)), (torch.arange(32) < 29).long()[None], torch.zeros(1, 32).long()
 
@@ -29,7 +29,7 @@ def encoder(dtype: Any) -> Callable[[Any], Callable[[], Any]]:
 
 
 def mlp(dtype: Any) -> Callable[[Any], Callable[[], Any]]:
-    """Four blocks of 512, 2048 and 512 columns with a GELU, at batch 8."""
+    """Runs four blocks of 512, 2048 and 512 columns with a GELU, at batch 8."""
     sizes = [(512, 2048), (2048, 512)] * 4
     layers = [layer for size in sizes for layer in (torch.nn.Linear(*size), torch.nn.GELU())]
     model, x = torch.nn.Sequential(*layers[:-1]).to(dtype).eval(), torch.randn(8, 512).to(dtype)
@@ -42,7 +42,7 @@ def mlp(dtype: Any) -> Callable[[Any], Callable[[], Any]]:
 
 
 def decoder(dtype: Any) -> Callable[[Any], Callable[[], Any]]:
-    """One step of Qwen3-0.6B after 128 tokens, in transformers' static cache of 2,048 positions."""
+    """Runs one decode step of Qwen3-0.6B after 128 tokens, in transformers' static cache of 2,048 positions."""
     config = transformers.AutoConfig.from_pretrained(Path(__file__).parent / "shapes/qwen3-0.6b")
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     ids, positions = torch.randint(30000, (1, PROMPT + 1)), torch.tensor([[PROMPT]])
@@ -96,7 +96,7 @@ def main() -> None:
                 method: max(float((call() - want).norm() / want.norm()) for _ in range(5))
                 for method, call in calls.items()
             }
-            # They take turns, so that a change in the machine's speed reaches both.
+            # The calls alternate, so that a change in the machine's speed affects both.
             rounds = [
                 [microseconds(call, waits) for call in calls.values() for waits in (True, False)] for _ in range(ROUNDS)
             ]

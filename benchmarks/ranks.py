@@ -14,12 +14,12 @@ from artifacts import MAX_CONTEXT, NAMES, artifact, config_of, make_parser, pars
 
 import mpkc
 
-CASES = [(1, 128), (16, 1024)]  # batch and context
-SPLITS = [(2, None), (4, None), (8, None), (8, "operator")]  # --tp and --hand-over
-# Assumed, not measured: what a signal between GPUs takes beyond one within a GPU, and NVLink 4's rate in one direction.
+CASES = [(1, 128), (16, 1024)]  # A case is a batch and a context.
+SPLITS = [(2, None), (4, None), (8, None), (8, "operator")]  # These are values of --tp and --hand-over.
+# A signal's extra latency between GPUs and NVLink 4's rate in one direction are assumed, not measured.
 SIGNAL_SECONDS, BYTES_A_SECOND = 3e-6, 450e9
-OTHER_SIGNALS = 3  # of a step: its plan, its best tokens and its end
-MAX_DISTANCE = 0.03  # twice what bf16 itself puts between these models and float32
+OTHER_SIGNALS = 3  # A step also signals its plan, its best tokens and its end.
+MAX_DISTANCE = 0.03  # This is twice the error of these models in bf16 against float32.
 
 
 def split(name: str, compiled: Path | None, ranks: int, events: str | None = None) -> Path:
@@ -27,7 +27,7 @@ def split(name: str, compiled: Path | None, ranks: int, events: str | None = Non
 
 
 def milliseconds(folder: Path, batch: int, context: int, *flags: str) -> float:
-    """NVSHMEM starts once in a process, so each gets its own."""
+    """NVSHMEM starts only once in a process, so each measurement gets a new process."""
     options = f"--batch {batch} --context {context} --kv-positions {4 * MAX_CONTEXT} --deadline 60 --json"
     output = subprocess.check_output([sys.executable, "-P", "-m", "mpkc", "bench", folder, *options.split(), *flags])
     return float(json.loads(output)["ms_per_step"])

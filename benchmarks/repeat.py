@@ -11,7 +11,7 @@ REQUESTS, STEPS = 100, 1000
 
 
 def tokens_of(folder: Path) -> list[int]:
-    """Random weights give flat distributions, so a logit that changes soon changes a draw."""
+    """Random weights give flat distributions, so a logit that changes soon changes a sampled token."""
     with mpkc.load(folder) as model:
         runs = (
             model.stream([number], STEPS, temperature=1.0, seed=number, ignore_eos=True) for number in range(REQUESTS)

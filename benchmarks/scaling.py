@@ -11,7 +11,7 @@ from artifacts import NAMES, config_of, make_parser, print_heading, print_row
 
 
 def measure(name: str, layers: int) -> tuple[float, int]:
-    """The seconds and the peak bytes. nvcc is left out, because equal layers share their code."""
+    """Returns the seconds and the peak bytes. nvcc is left out, because equal layers share their code."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config_of(name, layers)))
         options = ["-o", f"{folder}/out", "--arch=sm_90a", "--random-weights", "--no-build", "--tuning=none"]

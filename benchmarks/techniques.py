@@ -9,7 +9,7 @@ import mpkc
 from mpkc.tools.bench import time_generation
 
 MODELS = [NAMES[0], NAMES[1], NAMES[3]]
-# The options to compile with, and whether loads run ahead. The last two need counters, so polling is off there too.
+# A case gives the compile options, and whether loads run ahead. The last two need counters, so they turn polling off.
 CASES: dict[str, tuple[dict[str, Any], bool]] = {
     "Nothing": ({}, True),
     "Packing": ({"weights": "plain"}, True),

@@ -1,7 +1,7 @@
-"""The kernel-per-operator baseline: one bf16 step of decoding or prefill in PyTorch, tuned as far as PyTorch goes.
+"""Times the kernel-per-operator baseline: one bf16 decode or prefill step in fully tuned PyTorch.
 
-Fused QKV and gate/up weights, a static KV cache read at its exact length by the fused attention kernel, greedy
-sampling on the GPU, Inductor with coordinate-descent tuning, and the whole step replayed as one CUDA graph.
+It fuses the QKV and gate/up weights, reads a static KV cache at its exact length with the fused attention kernel, and
+samples greedily on the GPU. Inductor uses coordinate-descent tuning, and the whole step is replayed as one CUDA graph.
 """
 
 import json
@@ -73,7 +73,7 @@ def mlp(s: Shape, w: Weights, x: Tensor) -> Tensor:
         gate, up = F.linear(x, w["gate_up"]).chunk(2, -1)
         return F.linear(F.silu(gate) * up, w["down"])
     scores, chosen = F.linear(x, w["router"]).topk(s.chosen)
-    # As products and sums, so that Inductor fuses the gathers into them. It reads an expert once for each of its rows.
+    # Inductor fuses the gathers into these products and sums. It reads an expert once for each of its tokens.
     gate, up = (w["gate_up"][chosen] * x[:, None, None]).sum(-1).chunk(2, -1)
     hidden = F.silu(gate) * up * scores.softmax(-1)[..., None]
     return (w["down"][chosen] * hidden[:, :, None]).sum(-1).sum(1)

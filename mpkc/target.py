@@ -1,4 +1,4 @@
-"""What a model is compiled for."""
+"""Describes the GPU or emulator that a model is compiled for."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -34,7 +34,7 @@ class Architecture:
 
     @property
     def spares_registers(self) -> bool:
-        """Whether tasks reload values to avoid register spills. On Hopper they are tuned by measured speed instead."""
+        """Says whether tasks reload values to avoid register spills. On Hopper they are tuned for speed instead."""
         return self.compute_capability not in (0, 90)
 
     @property

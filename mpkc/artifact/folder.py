@@ -1,4 +1,4 @@
-"""The output folder. Its manifest lists the files that mpkc wrote, and no other file is ever replaced or deleted."""
+"""Manages the output folder. Only the files that its manifest lists are ever replaced or deleted."""
 
 import json
 import os

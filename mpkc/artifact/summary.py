@@ -1,4 +1,4 @@
-"""What a graph.bin holds, as plain data."""
+"""Summarises a graph.bin as plain data."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

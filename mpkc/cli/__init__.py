@@ -1,4 +1,4 @@
-"""The command line. Results go to stdout, and notices and errors to stderr."""
+"""Defines the command line. Results go to stdout, and notices and errors to stderr."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""What has come back for one request of `generate`, and when."""
+"""Records what has come back for one request of `generate`, and when."""
 
 import statistics
 import time

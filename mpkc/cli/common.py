@@ -1,4 +1,4 @@
-"""Options and files that several commands share."""
+"""Defines the options and file handling that several commands share."""
 
 import logging
 import zipfile
@@ -25,7 +25,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def load_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The folder, and the keyword arguments of `mpkc.load`."""
+    """Adds the folder argument, and options for the keyword arguments of `mpkc.load`."""
     options: list[Any] = [
         click.argument("folder", metavar="DIR", type=PATH),
         click.option("--device", default=0, help="The GPU's index; for a split model, that of rank 0."),

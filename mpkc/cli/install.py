@@ -1,4 +1,4 @@
-"""The commands that describe this installation."""
+"""Defines the commands that describe this installation."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""Notices, which the package logs as warnings, and on a terminal the running step, which it logs as info."""
+"""Shows notices, which are logged as warnings, and on a terminal the running step, which is logged as info."""
 
 import logging
 import sys
@@ -55,7 +55,7 @@ def reporting() -> Iterator[None]:
 
 
 def clear_progress() -> None:
-    """Before results are printed."""
+    """Call this before printing results."""
     for handler in logging.getLogger("mpkc").handlers:
         if isinstance(handler, _Reporter):
             handler.clear()

@@ -1,4 +1,4 @@
-"""Request files: one JSON object a line."""
+"""Reads request files, which have one JSON object a line."""
 
 import json
 from collections.abc import Callable

@@ -29,10 +29,10 @@ EMPTY_VARIANT = 0
 class Variant:
     kernel: str
     header: str
-    operands: tuple[tuple[str, int], ...]  # name, index
-    settings: tuple[tuple[str, str, str], ...]  # type, name, value
-    epilogue: tuple[str, ...]  # statements
-    members: tuple[str, ...]  # lines
+    operands: tuple[tuple[str, int], ...]  # Each has a name and an index.
+    settings: tuple[tuple[str, str, str], ...]  # Each has a type, a name and a value.
+    epilogue: tuple[str, ...]  # These are C++ statements.
+    members: tuple[str, ...]  # These are lines of C++.
     example: str = field(compare=False)
 
 
@@ -65,7 +65,7 @@ def _constant_name(name: str) -> str:
 
 
 def _constants(settings: Settings) -> Iterator[tuple[str, str, str]]:
-    """The C++ type, name and value of each setting. The type is the declared one, whatever the value's is."""
+    """Yields the C++ type, name and value of each setting. The type is the declared one, not the value's."""
     for setting in fields(settings):
         name, value = _constant_name(setting.name), getattr(settings, setting.name)
         if isinstance(value, Settings):
@@ -106,7 +106,7 @@ def render(template: str, **context: object) -> str:
 
 
 def write_source(folder: Path, kernels: Kernels, variants: Variants, command: str) -> None:
-    """Everything that the library is built from, but its build id."""
+    """Writes everything that the library is built from, except its build id."""
     runtime = ASSETS / "runtime_cpp"
     for part in ("abi", "device", "emulator", "src"):
         shutil.copytree(runtime / part, folder / "src/runtime" / part)
@@ -131,7 +131,7 @@ def write_source(folder: Path, kernels: Kernels, variants: Variants, command: st
 
 
 def write_identity(folder: Path, graph: Graph, library: str, build_id: str, layout_checksum: int) -> None:
-    """What ties the library to its graph.bin and to the sizes that it may take, and lets CMake find it."""
+    """Writes the files that tie the library to its graph.bin and its allowed sizes, and that let CMake find it."""
     # The name of an input stays plain text inside a string.
     conditions = [
         (as_cpp(term), re.sub(r"[^\w .,()<>=!+*/%-]", "_", as_text(term), flags=re.ASCII)) for term in graph.conditions

@@ -1,4 +1,4 @@
-"""What every operator defines."""
+"""Defines the interface of an operator."""
 
 import re
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from mpkc.ir.tgraph import Exchange, Routing
 from mpkc.ir.values import Activation, Constant, Layout, Operand, State
 from mpkc.support.arrays import Array
 
-# The operands of a task, in the order of its descriptor. A sequence is a run of any length, and its name refers to the
+# A task's operands come in the order of its descriptor. A sequence is a run of any length, and its name refers to the
 # first place of that run.
 NamedOperands: TypeAlias = Mapping[str, Operand | Sequence[Operand | None] | None]
 Values: TypeAlias = Mapping[Activation, Array]
@@ -24,7 +24,7 @@ NOMINAL_COST = 16384
 
 @dataclass(frozen=True)
 class Settings:
-    """The compile-time constants of a kernel, which has a subclass of its own.
+    """Holds a kernel's compile-time constants. Each kernel has its own subclass.
 
     The field `head_dim` becomes `Op::kHeadDim`. A field is an int, a float, a bool, an enum, or another `Settings`,
     whose constants join those of its parent.
@@ -33,14 +33,14 @@ class Settings:
 
 @dataclass(frozen=True)
 class EpilogueSettings(Settings):
-    width: int  # of the output
-    tensors: int  # the number of activations that the epilogue reads
-    vectors: int  # the number of constants that follow them, each with one value a column
-    float_operands: int  # bit i is set if the i-th of those operands is float32
+    width: int  # The output has this many columns.
+    tensors: int  # The epilogue reads this many activations.
+    vectors: int  # This many constants follow them, each with one value per column.
+    float_operands: int  # Bit i is set if the i-th of those operands is float32.
 
 
 class StateAccess(NamedTuple):
-    """A task's use of memory that outlasts its operator, by the compute warps or by the loader, which runs ahead."""
+    """Describes a use of memory that outlasts the operator, by the compute warps or the loader, which runs ahead."""
 
     state: State
     region: Region
@@ -65,15 +65,15 @@ class Operator(ABC):
 
     kernel: ClassVar[str]
     header: ClassVar[str]
-    data_dependent: ClassVar[bool] = False  # how long its tasks take depends on the requests
-    pooled: ClassVar[bool] = False  # tasks with equal tiles divide them at run time
+    data_dependent: ClassVar[bool] = False  # The duration of its tasks depends on the requests.
+    pooled: ClassVar[bool] = False  # Tasks with equal tiles divide them at run time.
     routing: ClassVar[Routing | None] = None
-    beside_next: ClassVar[bool] = False  # it leaves workers to the next operator, and runs at the same time
+    beside_next: ClassVar[bool] = False  # It leaves workers to the next operator, and runs at the same time.
     loader_awaits_inputs: ClassVar[bool] = (
         False  # Its kernel's `load` waits for the task's event before it reads state.
     )
 
-    name: str = field(compare=False)  # of the node that it came from
+    name: str = field(compare=False)  # This names the node that it came from.
     output: Activation
 
     @property
@@ -82,7 +82,7 @@ class Operator(ABC):
 
     @property
     def layout(self) -> Layout | None:
-        """The layout in which its kernel reads and writes activations of the model's type, or None for either."""
+        """Returns the layout of the kernel's inputs and outputs of the model's type, or None for either."""
         return "row_major"
 
     @property
@@ -97,7 +97,7 @@ class Operator(ABC):
         return flatten(self.named_operands())
 
     def operand_indices(self) -> dict[str, int]:
-        """Where each name's operand, or the first of its run, is in `operands()`."""
+        """Returns the index in `operands()` of each name's operand, or of the first of its run."""
         indices, index = {}, 0
         for name, entry in self.named_operands().items():
             indices[name] = index
@@ -109,10 +109,10 @@ class Operator(ABC):
 
     @abstractmethod
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
-        """Its meaning in float64. For a decoder the rows are the positions of one sequence."""
+        """Computes the reference result in float64. For a decoder, the rows are the positions of one sequence."""
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
-        """A partition of the output, with repeats if it is pooled. By default, a task for each row."""
+        """Partitions the output, with repeats if the operator is pooled. By default, each row gets a task."""
         return [Region(row, 1, 0, self.output.width) for row in range(rows)]
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
@@ -123,11 +123,11 @@ class Operator(ABC):
         return []
 
     def polled_inputs(self) -> list[Activation]:
-        """The inputs that its tasks poll until they have been written, instead of waiting for an event."""
+        """Returns the inputs that its tasks poll until they have been written, instead of waiting for an event."""
         return []
 
     def overwritten(self) -> tuple[Activation, ...]:
-        """The activations that its tasks write in addition to its output."""
+        """Returns the activations that its tasks write in addition to its output."""
         return ()
 
     def cost(self, tile: Region) -> int:
@@ -137,7 +137,7 @@ class Operator(ABC):
         return self.output.row_bytes()
 
     def gains(self) -> list[Constant]:
-        """The vectors that scale rather than shift, so that random weights keep them near one."""
+        """Returns the vectors that scale rather than shift, so that random weights keep them near one."""
         return []
 
     def inputs(self) -> list[Activation]:
@@ -149,7 +149,7 @@ class Operator(ABC):
         return list(dict.fromkeys(value for value in activations if value != self.output))
 
     def traits(self) -> list[str]:
-        """What it does, in a few words for `mpkc inspect`. Those of equal layers are equal."""
+        """Describes the operator in a few words for `mpkc inspect`. Equal layers have equal traits."""
         return []
 
     def fault(self) -> str | None:
@@ -167,7 +167,7 @@ class Operator(ABC):
 
 @dataclass(frozen=True)
 class FormulaOperator(Operator):
-    """An operator whose epilogue is an elementwise formula."""
+    """Applies an elementwise formula as its epilogue."""
 
     formula: Formula
 
@@ -184,7 +184,7 @@ class FormulaOperator(Operator):
         )
 
     def whole_inputs(self) -> list[Activation]:
-        """The inputs of which each task reads entire rows."""
+        """Returns the inputs of which each task reads entire rows."""
         return []
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:

@@ -1,1 +1,1 @@
-"""One file for each family of operators: shapes, NumPy meaning, tiles, regions and cost."""
+"""Each file defines a family of operators: their shapes, NumPy reference, tiles, regions and cost."""

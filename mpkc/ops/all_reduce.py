@@ -1,4 +1,4 @@
-"""What the ranks of a split model exchange: the parts of a matmul's result, and the logits."""
+"""Defines the operators by which tensor-parallel ranks exchange partial sums and logits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class RankSumSettings(Settings):
     epilogue: EpilogueSettings
     ranks: int
     in_panels: bool
-    all_tiles: int  # the number of tiles if a task waits for them all, and 0 if it waits for its own
+    all_tiles: int  # This is the number of tiles if a task waits for them all, and 0 if it waits only for its own.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class JointSampleSettings(Settings):
 
 @dataclass(frozen=True)
 class Put(Operator):
-    """Sends each tile of a matmul to the other ranks. Its output only orders tasks, and its meaning is that part."""
+    """Sends each tile of a matmul to the other ranks. Its output only orders tasks. It evaluates to its input."""
 
     kernel = "Put"
     header = "comm/all_reduce"
@@ -46,7 +46,7 @@ class Put(Operator):
     matmul: Linear
     ranks: int
     inbox_number: int
-    whole: bool = False  # its events are operator-wide
+    whole: bool = False  # Its events cover the whole operator.
 
     @property
     def wide(self) -> bool:
@@ -57,7 +57,7 @@ class Put(Operator):
         return Exchange(self.output.name, self.inbox_number, puts=True)
 
     def exchanged_operands(self) -> dict[str, Operand]:
-        """The operands that this operator shares with its RankSum."""
+        """Returns the operands that this operator shares with its RankSum."""
         part = self.matmul.output
         inbox = Workspace(f"inbox{self.inbox_number}", "symmetric", self.ranks * part.row_bytes(in_panels=True), True)
         signals = Workspace(self.output.name, "symmetric", MAX_WORKERS * MAX_RANKS * 8)
@@ -91,7 +91,7 @@ class Put(Operator):
 
 @dataclass(frozen=True)
 class RankSum(FormulaOperator):
-    """The formula of all ranks' parts, added in rank order. To evaluate it, its put's value must be their sum."""
+    """Adds the partial sums in rank order, then applies the epilogue. `evaluate` takes the sum from its Put."""
 
     kernel = "RankSum"
     header = "comm/all_reduce"
@@ -137,7 +137,7 @@ class RankSum(FormulaOperator):
 
 @dataclass(frozen=True)
 class JointSample(Sample):
-    """Its input, and so its meaning, is this rank's part of the logits."""
+    """Its input is this rank's shard of the logits, and it evaluates to that shard."""
 
     kernel = "JointSample"
     header = "sampling/joint_sample"

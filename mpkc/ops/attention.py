@@ -1,4 +1,4 @@
-"""Causal grouped-query attention (GQA) over a paged KV cache, with Q/K norm and rotary embeddings."""
+"""Defines causal grouped-query attention (GQA) over a paged KV cache, with Q/K norm and rotary embeddings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ def all_kv(kv_head: int) -> Region:
 
 @dataclass(frozen=True)
 class Pairing:
-    """Which of a head's first `dims` dimensions rotate together: neighbours, or those half of `dims` apart."""
+    """Says which of a head's first `dims` dimensions rotate together: neighbours, or those half of `dims` apart."""
 
     dims: int = 0
     interleaved: bool = False
@@ -53,11 +53,11 @@ class Pairing:
 
 @dataclass(frozen=True)
 class KvCacheSettings(Settings):
-    """What all kernels that read or write the KV cache share."""
+    """All kernels that read or write the KV cache share these settings."""
 
     head_dim: int
     kv_heads: int
-    gqa_ratio: int  # query heads for each KV head
+    gqa_ratio: int  # Each KV head has this many query heads.
     window: int
     rotary_dims: int
     interleaved: bool
@@ -67,7 +67,7 @@ class KvCacheSettings(Settings):
 
 @dataclass(frozen=True)
 class QkNormSettings(Settings):
-    norm: bool  # queries and keys pass through an RMSNorm
+    norm: bool  # Queries and keys pass through an RMSNorm.
     epsilon: float
 
 
@@ -75,8 +75,8 @@ class QkNormSettings(Settings):
 class DecodeAttentionSettings(Settings):
     cache: KvCacheSettings
     qk_norm: QkNormSettings
-    heads: int  # query heads in a task
-    kv_splits: int  # tasks that divide the contexts of those heads
+    heads: int  # A task has this many query heads.
+    kv_splits: int  # This many tasks divide the contexts of those heads.
     min_spans: int
     scale: float
     polls: bool
@@ -84,24 +84,24 @@ class DecodeAttentionSettings(Settings):
 
 @dataclass(frozen=True)
 class Attention(Operator):
-    """Attention in a decode step. The tasks of some heads divide the step's contexts among them (split-KV)."""
+    """Computes a decode step's attention. The tasks of a group of heads divide the contexts among them (split-KV)."""
 
     kernel = "DecodeAttention"
     header = "attention/decode_attention"
     data_dependent = True
     pooled = True
 
-    # Queries, keys and values; or, as its task needs them, one value with a segment of those for each KV head.
+    # These are Q, K and V, or one activation in the form that the task needs: a segment of Q, K and V for each KV head.
     projections: tuple[Activation, ...]
     kv_heads: int
     head_dim: int
     scale: float
     pairing: Pairing
-    table: Constant | None = None  # a row for each position
-    norms: tuple[InputNorm, ...] = ()  # of the queries and the keys
-    window: int = 0  # the positions that a query sees, its own included; 0 for all
-    cap: float = 0.0  # if it isn't 0, a score is this times the tanh of the scaled product
-    slopes: Constant | None = None  # for each head, what a score loses with each position of distance
+    table: Constant | None = None  # The rotary table has a row for each position.
+    norms: tuple[InputNorm, ...] = ()  # These apply to the queries and the keys.
+    window: int = 0  # A query sees this many positions, its own included; 0 means all.
+    cap: float = 0.0  # Scaled scores get this tanh soft cap, unless it is 0.
+    slopes: Constant | None = None  # A head's scores lose its slope with each position of distance (ALiBi).
     polls: bool = False
     least_spans: int = Choices.attention_spans
 
@@ -152,7 +152,7 @@ class Attention(Operator):
         }
 
     def append_operands(self, cache: Cache, queries: Activation) -> NamedOperands:
-        """The operands of a separate operator that appends this attention's keys and values to `cache`."""
+        """Returns the operands of a separate operator that appends this attention's keys and values to `cache`."""
         return {
             "cache": cache,
             "input": self.projections,

@@ -1,4 +1,4 @@
-"""Operators that treat each element alone: a formula, and the copies from and to the caller's tensors."""
+"""Defines the elementwise operators: a formula, and the copies from and to the caller's tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from mpkc.ir.values import Activation
 from mpkc.ops.tiling import split_columns
 from mpkc.support.arrays import Array, ceil_div
 
-MIN_ELEMENTS = 256  # one for each thread of a task
+MIN_ELEMENTS = 256  # Each thread of a task gets at least one.
 
 
 def _column_tiles(width: int, rows: int, workers: int) -> list[Region]:
@@ -24,7 +24,7 @@ def _column_tiles(width: int, rows: int, workers: int) -> list[Region]:
 class CopySettings(Settings):
     width: int
     port: int
-    float_buffer: bool  # the activation is float32
+    float_buffer: bool  # The activation is float32.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A decoder's attention in float32. One task appends keys and values, and the next reads them, as in a prefill step."""
+"""Defines float32 attention for decoders. As in prefill, one task appends keys and values, and the next reads them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

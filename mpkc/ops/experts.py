@@ -1,7 +1,7 @@
-"""A mixture of experts (MoE): two linears whose matrices a router chooses for each token.
+"""Defines a mixture of experts (MoE): two linears whose matrices a router chooses for each token.
 
 A constant here holds all experts, one after another, each padded to whole groups of rows. Between the two operators a
-row has a slot for each of its experts, in rising order, which is already multiplied by that expert's weight.
+token has a slot for each of its experts, in rising order. Each slot is already multiplied by its expert's weight.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,15 +19,15 @@ from mpkc.ops.routing import Router, RouterSettings
 from mpkc.ops.wide import PASS_GROUPS, SHORT_PASS_GROUPS, Wide
 from mpkc.support.arrays import Array, ceil_div, round_up
 
-MAX_AHEAD_BYTES = 20 << 20  # they must stay in L2 while the experts stream through it
+MAX_AHEAD_BYTES = 20 << 20  # Prefetched bytes must stay in L2 while the experts stream through it.
 
 
 @dataclass(frozen=True)
 class MoeSettings(Settings):
-    """What all MoE kernels share."""
+    """All MoE kernels share these settings."""
 
     router: RouterSettings
-    slot_width: int  # columns of one expert's result between the two operators
+    slot_width: int  # One expert's result has this many columns between the two operators.
     tasks: int
     static: bool
 
@@ -36,7 +36,7 @@ class MoeSettings(Settings):
 class DecodeMoeUpSettings(Settings):
     decode_pass: DecodePassSettings
     moe: MoeSettings
-    ahead_bytes: int  # of the `ahead` matrix, that each task prefetches
+    ahead_bytes: int  # Each task prefetches this much of the `ahead` matrix.
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class ExpertLinear(Linear):
     header = "moe/decode_moe"
 
     router: Router
-    logits: Activation  # in a prefill step, the result of a Route
-    static: bool = False  # each expert belongs to the same tasks, whichever are chosen
+    logits: Activation  # In a prefill step, this is the result of a Route.
+    static: bool = False  # Each expert belongs to the same tasks, whichever experts are chosen.
 
     @property
     def expert_rows(self) -> int:
@@ -95,7 +95,7 @@ class ExpertLinear(Linear):
         )
 
     def _batches(self, values: Values) -> Iterator[tuple[range, Array, Array, Array]]:
-        """For each chosen expert: its rows of the constants, the rows that chose it, their slots and their weights."""
+        """Yields each chosen expert's rows of the constants, and its tokens with their slots and weights."""
         experts, weights = np.split(self.route(values), 2, -1)
         for expert in np.unique(experts).astype(int):
             rows, slots = np.nonzero(experts == expert)
@@ -105,13 +105,13 @@ class ExpertLinear(Linear):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertUp(ExpertLinear):
-    """Every worker has one of its tasks, which routes the rows and takes an equal share of the chosen experts."""
+    """Every worker has one of its tasks, which routes the tokens and takes an equal part of the chosen experts."""
 
     kernel = "DecodeMoeUp"
     pooled = True
     routing = "lists"
 
-    ahead: Constant | None = None  # a matrix that is needed soon, and is fetched while the router runs
+    ahead: Constant | None = None  # This matrix is needed soon, so it is prefetched while the router runs.
 
     def named_operands(self) -> NamedOperands:
         return self._with_router(super().named_operands(), {"router_bias": self.router.bias, "ahead": self.ahead})
@@ -150,7 +150,7 @@ class ExpertUp(ExpertLinear):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertDown(ExpertLinear):
-    """The formula of the sum over a row's slots. Its tasks use the list that its ExpertUp left in their worker."""
+    """Sums a token's slots, then applies the epilogue. Its tasks use the list that ExpertUp left in their worker."""
 
     kernel = "DecodeMoeDown"
     routing = "follows"
@@ -225,6 +225,6 @@ class WideExpertDown(WideExpertLinear, ExpertDown):
     kernel = "PrefillMoeDown"
 
     def _workspaces(self) -> tuple[Operand | None, Operand | None]:
-        # All layers share them, and so `tile` orders these operators.
+        # All layers share these workspaces, so `tile` orders these operators.
         terms = Workspace("terms", "activation", self.router.chosen * self.expert_rows * 2, for_each_row=True)
         return terms, replace(terms, kind="counts", size_in_bytes=ceil_div(self.expert_groups, SHORT_PASS_GROUPS) * 4)

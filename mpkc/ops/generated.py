@@ -1,4 +1,4 @@
-"""Operators whose work is generated from expressions. They run whatever no other operator recognises."""
+"""Defines operators whose code is generated from expressions. They run whatever no other operator recognises."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -17,19 +17,19 @@ from mpkc.ops.tokens import TOKENS_PORT
 from mpkc.support.arrays import Array
 
 THREADS = 256  # A task has this many compute threads.
-# What the tasks of a decoder supply for their row.
+# A decoder's tasks supply these values for their row.
 TOKEN, POSITION = (expression.make("given", (), name, "int", (0, 2**30)) for name in ("token", "position"))
 
 
 class Function(NamedTuple):
-    """A member of the task's `Op` struct.
+    """Describes a member of the task's `Op` struct.
 
     With a `place` it stores its value there in the output. With a `lane` among its variables it gives all of that
     variable's values at once, as 16-bit elements.
     """
 
     name: str
-    parameters: tuple[Expr, ...]  # variables, and values that are given
+    parameters: tuple[Expr, ...]  # These are variables and given values.
     value: Expr
     place: Expr | None = None
     lane: Expr | None = None
@@ -44,7 +44,7 @@ class ExpressionOperator(Operator):
     """Its operands are its output, then its sources. An index counts within a row of a step, or a whole tensor."""
 
     sources: tuple[Activation | Constant, ...]
-    wide: bool = field(default=False, kw_only=True)  # its 16-bit activations lie in panels
+    wide: bool = field(default=False, kw_only=True)  # Its 16-bit activations lie in panels.
 
     @abstractmethod
     def functions(self) -> list[Function]: ...
@@ -114,9 +114,9 @@ def item_tiles(items: int, min_items: int, workers: int) -> list[Region]:
 
 @dataclass(frozen=True)
 class GeneratedSettings(Settings):
-    lanes: int  # threads that share an item
+    lanes: int  # This many threads share an item.
     items: int
-    steps: bool  # a task takes some rows of a step, rather than some items of a tensor of fixed size
+    steps: bool  # A task takes some tokens of a step, rather than some items of a fixed-size tensor.
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Generated(ExpressionOperator):
         return work_of([self.value], [self.outer]) + self.outer.extent * self.inner.extent
 
     def only_moves(self) -> bool:
-        """Whether each element of the output is an element of a source, chosen by its place alone."""
+        """Says whether each element of the output is an element of a source, chosen by its index alone."""
         parts = parts_of([self.value])
         compares = any(arg.kind == "float" for part in parts if part.kind != "float" for arg in part.args)
         return not compares and all(part.op in ("load", "where") for part in parts if part.kind == "float")

@@ -1,4 +1,4 @@
-"""Row operators spelled as generic tasks, which read and write any element type and compute in float32 throughout."""
+"""Spells row operators as generic tasks, which read and write any element type and compute in float32."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ def float32_table(constant: Constant, operator_name: str) -> Constant:
 def formula_expression(
     formula: Formula, sources: Sequence[Activation | Constant], at: Expr, *operator_products: Expr
 ) -> Expr:
-    """The formula's value at the flat index `at`."""
+    """Returns the formula's value at the flat index `at`."""
     if isinstance(formula, Call):
         arguments = (formula_expression(argument, sources, at, *operator_products) for argument in formula.arguments)
         return cast(call(formula.function, *arguments), "float")

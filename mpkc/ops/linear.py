@@ -1,4 +1,4 @@
-"""A matmul with constant weights, with a norm before it and an epilogue after it."""
+"""Defines a matmul with constant weights, with a norm before it and an epilogue after it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,11 +21,11 @@ CANDIDATE_BYTES = 8
 
 
 class WeightFormat(Enum):
-    """How a matrix lies in GPU memory. Each member has a policy in device/formats/matrix.cuh."""
+    """Says how a matrix lies in GPU memory. Each member has a policy in device/formats/matrix.cuh."""
 
     PLAIN = auto()
-    PACKED = auto()  # bf16 in 12 bits
-    ROW_MAJOR = auto()  # the caller's own tensor, read in place
+    PACKED = auto()  # This holds bf16 in 12 bits.
+    ROW_MAJOR = auto()  # The caller's own tensor is read in place.
 
     @staticmethod
     def of(matrix: Constant) -> "WeightFormat":
@@ -36,11 +36,11 @@ class WeightFormat(Enum):
 
 @dataclass(frozen=True)
 class GemmSettings(Settings):
-    """What the decode and prefill passes over a weight matrix share."""
+    """The decode and prefill passes over a weight matrix share these settings."""
 
     k: int
-    groups: int  # of GROUP_ROWS weight rows, in a pass
-    products: int  # weight rows for each output: 2 in a gated linear
+    groups: int  # A pass has this many groups of GROUP_ROWS weight rows.
+    products: int  # Each output has this many weight rows: 2 in a gated linear.
     weight_format: WeightFormat
 
 
@@ -48,9 +48,9 @@ class GemmSettings(Settings):
 class DecodePassSettings(Settings):
     epilogue: EpilogueSettings
     gemm: GemmSettings
-    m: int  # a power of two, up to MAX_ROWS
+    m: int  # M is a power of two, up to MAX_ROWS.
     polls: bool
-    norm: bool  # the input passes through an RMSNorm
+    norm: bool  # The input passes through an RMSNorm.
     layer_norm: bool
     epsilon: float
 
@@ -58,10 +58,10 @@ class DecodePassSettings(Settings):
 @dataclass(frozen=True)
 class DecodeLinearSettings(Settings):
     decode_pass: DecodePassSettings
-    fixed: bool  # the rows are the task's own, not the step's
+    fixed: bool  # The rows are the task's own, not the step's tokens.
     float_output: bool
     argmax: bool
-    tiles: int  # the number of tiles with `argmax`, and otherwise 0
+    tiles: int  # This is the number of tiles with `argmax`, and otherwise 0.
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ class Linear(FormulaOperator):
     input: Activation
     matrices: tuple[Constant, ...]
     norm: InputNorm | None = None
-    segments: int = 1  # equal parts of the output that no tile straddles, so that each has its own event
-    argmax: bool = False  # each tile stores only its best column, and the one that it samples
+    segments: int = 1  # No tile straddles these equal parts of the output, so each part has its own event.
+    argmax: bool = False  # Each tile stores only its best column, and the one that it samples.
     polls: bool = False
     most_groups: int = 0  # These two limits come from Choices, and 0 means none.
     most_tiles: int = 0
@@ -102,7 +102,7 @@ class Linear(FormulaOperator):
 
     @cached_property
     def streamed(self) -> Constant:
-        """Its matrices, with their rows interleaved."""
+        """Returns the matrices with their rows interleaved."""
         count, width = len(self.matrices), self.matrices[0].rows
         if count == 1:
             return self.matrices[0]

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm."""
+"""Defines LayerNorm and RMSNorm."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ def normalise(x: Array, epsilon: float, centered: bool) -> Array:
 
 @dataclass(frozen=True)
 class InputNorm:
-    """A norm that another operator applies to its own input. With a bias it is a LayerNorm, and else an RMSNorm."""
+    """Another operator applies this norm to its own input. With a bias it is a LayerNorm, and else an RMSNorm."""
 
     gain: Constant
     epsilon: float
@@ -52,13 +52,13 @@ class InputNorm:
 @dataclass(frozen=True)
 class NormSettings(Settings):
     epilogue: EpilogueSettings
-    centered: bool  # a LayerNorm rather than an RMSNorm
+    centered: bool  # The norm is a LayerNorm rather than an RMSNorm.
     epsilon: float
 
 
 @dataclass(frozen=True)
 class Norm(FormulaOperator):
-    """The formula of the normalised input, which applies any norm weight and bias."""
+    """Normalises the input. Its epilogue applies any norm weight and bias."""
 
     kernel = "Norm"
     header = "rowwise/norm"

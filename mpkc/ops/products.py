@@ -1,4 +1,4 @@
-"""Products of any two tensors: a batched matmul, and attention under any mask. Their operands are expressions."""
+"""Defines a batched matmul of any two tensors, and attention under any mask. Their operands are expressions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,19 +15,19 @@ from mpkc.ops.generated import ExpressionOperator, Function, grids, item_tiles
 from mpkc.support.arrays import Array, ceil_div
 
 PRODUCT = expression.make("given", (), "product", "float")
-LANE = index.loop_variable("lane", 8)  # the elements of a piece, which is one load
+LANE = index.loop_variable("lane", 8)  # This counts the elements of a piece, which is one load.
 WARPS = 8
 MAX_ATTENTION_DEPTH = 256
 
 
 class Axes(NamedTuple):
-    """The variables of a product. Along `depth` and `width`, tensor cores take pieces."""
+    """Holds the loop variables of a matmul. Tensor cores take pieces along `depth` (K) and `width`."""
 
     batch: Expr
     row: Expr
     column: Expr
     depth: Expr
-    width: Expr  # of an attention's values
+    width: Expr  # This runs along an attention's values.
 
     @staticmethod
     def of(*extents: int) -> "Axes":
@@ -35,7 +35,7 @@ class Axes(NamedTuple):
 
 
 def piece_of(axis: Expr) -> Expr:
-    """The variable that counts pieces along an axis. The last may end in zeros."""
+    """Returns the variable that counts pieces along an axis. The last piece may end in zeros."""
     return index.loop_variable("piece", ceil_div(axis.extent, LANE.extent))
 
 
@@ -44,11 +44,11 @@ class TensorProduct(ExpressionOperator):
     axes: Axes
     left: Expr
     right: Expr
-    result: Expr  # of PRODUCT
+    result: Expr  # This is a function of PRODUCT.
     place: Expr
 
     def rounded_inputs(self) -> set[Activation | Constant]:
-        """The sources that only the tensor cores read."""
+        """Returns the sources that only the tensor cores read."""
 
         def loaded(functions: Iterable[Function]) -> set[Activation | Constant]:
             parts = expression.parts_of(root for function in functions for root in function.roots)
@@ -59,7 +59,7 @@ class TensorProduct(ExpressionOperator):
         return operands - loaded(function for function in functions if not function.lane)
 
     def _operand(self, function: Function, values: Values, feeds: Mapping[str, Array]) -> Array:
-        """[rows of the step, batch, row or column, depth or width]."""
+        """The result has the shape [rows of the step, batch, row or column, depth or width]."""
         given = grids(*function.parameters, *filter(None, [function.lane]))
         found = self._compute(function.value, given, values, feeds)
         shape = np.broadcast_shapes(found.shape, *(grid.shape for grid in given.values()))
@@ -78,9 +78,9 @@ class MatmulSettings(Settings):
     k: int
     block_m: int
     block_n: int
-    split_k: int  # warps that divide K
+    split_k: int  # This many warps divide K.
     exact: bool
-    steps: bool  # the rows are the step's
+    steps: bool  # The rows are the step's tokens.
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class MaskedAttentionSettings(Settings):
     keys: int
     head_dim: int
     value_dim: int
-    chunk: int  # columns of the values in a unit
+    chunk: int  # A unit has this many columns of the values.
     zero_if_masked: bool
     zero_if_nan: bool
 
@@ -101,7 +101,7 @@ class Matmul(TensorProduct):
     kernel = "Matmul"
     header = "generic/matmul"
 
-    exact: bool = False  # in float32 throughout, and so not on tensor cores
+    exact: bool = False  # It computes in float32 throughout, and so without tensor cores.
 
     def functions(self) -> list[Function]:
         batch, row, column, depth, _ = self.axes
@@ -157,15 +157,15 @@ class Matmul(TensorProduct):
 
 @dataclass(frozen=True)
 class MaskedAttention(TensorProduct):
-    """softmax(score(left · right)) times values. A unit is 16 queries and some columns of the values."""
+    """Computes softmax(score(left · right)) times values. A unit is 16 queries and some columns of the values."""
 
     kernel = "MaskedAttention"
     header = "generic/masked_attention"
 
-    score: Expr  # of PRODUCT
-    hidden: Expr  # implies that the score is minus infinity, whatever the product
+    score: Expr  # This is a function of PRODUCT.
+    hidden: Expr  # Where this holds, the score is minus infinity, whatever the product.
     value: Expr
-    guard: str  # a row gives zeros if it is "masked" wholly, if it is "nan", or "never"
+    guard: str  # This says when a row gives zeros: if it is wholly "masked", if it is "nan", or "never".
 
     def functions(self) -> list[Function]:
         batch, row, column, depth, width = self.axes

@@ -1,4 +1,4 @@
-"""How a row chooses its experts, and weighs them."""
+"""Defines how a token chooses its experts and weighs them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from mpkc.ir.values import Activation, Constant, Layout
 from mpkc.ops.tiling import row_bands
 from mpkc.support.arrays import Array, ceil_div
 
-TASK_ROWS = 8  # one for each warp
+TASK_ROWS = 8  # Each warp routes one token.
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class RouteSettings(Settings):
 
 @dataclass(frozen=True)
 class Router:
-    """A row takes the experts with the best scores, and those scores are their weights."""
+    """A token takes the experts with the best scores, and those scores are their weights."""
 
     experts: int
     chosen: int
-    sigmoid: bool = False  # or else the scores are a softmax
-    renormalised: bool = False  # a row's weights add up to one
-    bias: Constant | None = None  # on the scores, for the choice alone
+    sigmoid: bool = False  # The scores are a sigmoid rather than a softmax.
+    renormalised: bool = False  # A token's weights add up to one.
+    bias: Constant | None = None  # This is added to the scores for the choice, but not for the weights.
 
     def scores(self, logits: Array) -> Array:
         powers = np.exp(-np.logaddexp(0, -logits) if self.sigmoid else logits - logits.max(-1, keepdims=True))
@@ -49,7 +49,7 @@ class Router:
         return weights / weights.sum(-1, keepdims=True) if self.renormalised else weights
 
     def route(self, logits: Array) -> Array:
-        """Each row's experts in rising order, and then their weights."""
+        """Returns each token's experts in rising order, and then their weights."""
         keys = self.scores(logits) + self.bias.read() if self.bias else logits
         experts = np.sort(np.argsort(-keys, stable=True)[:, : self.chosen])
         return np.concatenate([experts, self.weights(logits, experts)], -1)
@@ -71,7 +71,7 @@ class Router:
 
 @dataclass(frozen=True)
 class Route(Operator):
-    """Routes the rows of a step that has too many for each MoE task to route them all."""
+    """Routes the tokens of a step that has too many for each MoE task to route them all."""
 
     kernel = "Route"
     header = "moe/routing"

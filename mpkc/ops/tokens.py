@@ -1,4 +1,4 @@
-"""The two ends of a decoder's step: from a token to its embedding, and from the logits to the next token."""
+"""Defines the two ends of a decoder's step: from a token to its embedding, and from the logits to the next token."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,9 +37,9 @@ class RearmSettings(Settings):
 
 @dataclass(frozen=True)
 class SampleSettings(Settings):
-    tiles: int  # of the head
+    tiles: int  # The head has this many tiles.
     workers: int
-    tiles_sample: bool  # the head is a linear, whose tiles may each sample a candidate
+    tiles_sample: bool  # The head is a linear, whose tiles may each sample a candidate.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Publish(Operator):
     header = "sampling/publish"
 
     input: Activation
-    wide: bool = False  # 16-bit logits lie in panels
+    wide: bool = False  # Logits of 16 bits lie in panels.
 
     @property
     def layout(self) -> Layout | None:
@@ -97,7 +97,7 @@ class Publish(Operator):
 
 @dataclass(frozen=True)
 class Rearm(Operator):
-    """Makes the polled values unwritten again, once its input is there. It has no result."""
+    """Marks the polled values as unwritten again, once its input is ready. It has no result."""
 
     kernel = "Rearm"
     header = "common/polling"
@@ -125,14 +125,14 @@ class Rearm(Operator):
 
 @dataclass(frozen=True)
 class Sample(Operator):
-    """Checks each row of the head's logits, and picks its token. Its meaning is the logits."""
+    """Checks each row of the head's logits, and picks its token. It evaluates to the logits."""
 
     kernel = "Sample"
     header = "sampling/sample"
     pooled = True
 
     input: Activation
-    is_published: bool = False  # rather than from a linear
+    is_published: bool = False  # The logits come from a Publish rather than a linear.
 
     @property
     def layout(self) -> Layout | None:

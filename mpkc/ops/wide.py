@@ -1,4 +1,4 @@
-"""The forms that operators take in prefill steps, where a request has many tokens and the matmuls are compute-bound."""
+"""Defines the operators of prefill steps, where a request has many tokens and the matmuls are compute-bound."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -21,7 +21,7 @@ from mpkc.support.arrays import Array, ceil_div
 PIECE_COLUMNS = 8  # A thread moves this many columns at once.
 MIN_ROWS = 8  # A task has at least a row for each warp.
 MIN_GROUPS = 4  # A linear's tile has at least this many groups of weight rows.
-SHORT_PASS_GROUPS, PASS_GROUPS = 16, 32  # a pass gives each warp two groups, once or twice
+SHORT_PASS_GROUPS, PASS_GROUPS = 16, 32  # A pass gives each warp two groups, once or twice.
 
 
 def _row_tiles(rows: int, max_tiles: int) -> list[tuple[int, int]]:
@@ -39,7 +39,7 @@ class GatherSettings(Settings):
 class PrefillLinearSettings(Settings):
     epilogue: EpilogueSettings
     gemm: GemmSettings
-    is_head: bool  # it stores logits where their requests say
+    is_head: bool  # The head stores logits where their requests say.
     float_output: bool
 
 
@@ -52,7 +52,7 @@ class AppendSettings(Settings):
 @dataclass(frozen=True)
 class PrefillAttentionSettings(Settings):
     cache: KvCacheSettings
-    head_tasks: int  # tasks that divide the queries of one KV head
+    head_tasks: int  # This many tasks divide the queries of one KV head.
     scale: float
 
 
@@ -94,7 +94,7 @@ class WideElementwise(Wide, Elementwise):
 
 @dataclass(frozen=True)
 class Gather(Wide):
-    """Moves the rows that need logits to the front, so that the head skips the others. Its meaning is its input."""
+    """Moves the tokens that need logits to the front, so that the head skips the others. It evaluates to its input."""
 
     kernel = "Gather"
     header = "rowwise/prefill_rows"
@@ -116,7 +116,7 @@ class Gather(Wide):
 
 @dataclass(frozen=True)
 class WideLinear(Wide, Linear):
-    """A linear without a norm. As the head, it stores logits where requests say, and its output only orders tasks."""
+    """This linear has no norm. As the head, it stores logits where requests say, and its output only orders tasks."""
 
     kernel = "PrefillLinear"
     header = "gemm/prefill_linear"

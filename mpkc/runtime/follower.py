@@ -1,4 +1,4 @@
-"""The entry point of the processes that rank 0 starts: `python -m mpkc.runtime.follower FOLDER OPTIONS_JSON`."""
+"""Rank 0 starts the other ranks here, as `python -m mpkc.runtime.follower FOLDER OPTIONS_JSON`."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Requests to a decoder, and the tokens that come back."""
+"""Submits requests to a decoder, and returns their tokens."""
 
 import secrets
 import sys
@@ -35,11 +35,11 @@ class Request:
     tokens: Tokens
     max_new_tokens: int = 32
     stop_tokens: Tokens = ()
-    ignore_eos: bool = False  # go on past the model's own end-of-text tokens
-    temperature: float = 0  # 0 takes the best token
-    top_k: int = 0  # 0 keeps all
+    ignore_eos: bool = False  # Generation goes on past the model's own end-of-text tokens.
+    temperature: float = 0  # A temperature of 0 is greedy.
+    top_k: int = 0  # A value of 0 keeps all tokens.
     top_p: float = 1
-    seed: int | None = None  # None takes a random one
+    seed: int | None = None  # None takes a random seed.
 
 
 # The values are checked when the request is submitted, so that `serve` can report each request's error on its own.
@@ -47,7 +47,7 @@ Request.__init__ = public(Request.__init__)  # type: ignore[method-assign]
 
 
 class Options(TypedDict, total=False):
-    """The rest of a request, as keyword arguments."""
+    """Holds the other fields of a request, as keyword arguments."""
 
     stop_tokens: Tokens
     ignore_eos: bool
@@ -59,7 +59,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Update:
-    """New tokens of the request at `index`. Its last update has a `finish_reason`."""
+    """Holds new tokens of the request at `index`. The request's last update has a `finish_reason`."""
 
     index: int
     tokens: list[int]
@@ -88,7 +88,7 @@ def checked_request(model: ModelHandle, request: Request) -> Request:
 
 
 class Generation(Uncopyable):
-    """A running request. Iterating gives its tokens as they come. Any thread may cancel it, as dropping it does."""
+    """Tracks a running request, and yields its tokens as they come. Any thread may cancel it, as dropping it does."""
 
     _instead_of_a_copy = "keep its tokens, or submit its request again"
     finish_reason: FinishReason | None = "error"  # It keeps this value if the request is refused.

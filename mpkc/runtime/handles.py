@@ -1,4 +1,4 @@
-"""The base classes of objects that own a resource in a model's library."""
+"""Defines the base classes of objects that own a resource in a model's library."""
 
 from typing import ClassVar, NoReturn, SupportsIndex
 
@@ -18,7 +18,7 @@ class Uncopyable:
 
 
 class ModelHandle(Uncopyable):
-    """The part of a Model that its requests and sequences use."""
+    """Holds the part of a Model that its requests and sequences use."""
 
     _open: _runtime.Model | None = None
     max_batch: int
@@ -33,7 +33,7 @@ class ModelHandle(Uncopyable):
 
 
 class SequenceHandle(Uncopyable):
-    """The part of a Sequence that its requests use."""
+    """Holds the part of a Sequence that its requests use."""
 
     _model: ModelHandle
     _id = 0  # The library's ids start at 1.

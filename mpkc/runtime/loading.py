@@ -31,7 +31,7 @@ log = logging.getLogger("mpkc")
 
 FILLS = (None, "zero", "nan")  # The order is that of mpkc_fill.
 
-_gpu_processes: set[int] = set()  # The ids of this process and its ancestors, if they have loaded a model for a GPU.
+_gpu_processes: set[int] = set()  # This holds the ids of this process and its ancestors, if they loaded a GPU model.
 
 
 @public

@@ -1,4 +1,4 @@
-"""A compiled model on its device."""
+"""Runs a compiled model on its device."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -23,7 +23,7 @@ def _shape_of(tensor: object) -> tuple[int, ...]:
 
 
 class Model(ModelHandle):
-    """Comes from `mpkc.load`, and threads may share it. Closing it, or dropping it, frees its device memory."""
+    """`mpkc.load` returns a Model, which threads may share. Closing it, or dropping it, frees its device memory."""
 
     _instead_of_a_copy = "share it between threads, or load its folder again"
     _followers: Followers | None = None
@@ -47,7 +47,7 @@ class Model(ModelHandle):
         self.step_rows: int = info["step_rows"]
         self.device_name: str = info["device_name"]
         self.device_bytes: int = info["device_bytes"]
-        # The shape of each tensor after its leading dimensions, by name.
+        # These map each tensor's name to its shape after the leading dimensions.
         self.inputs = {name: tuple(shape) for name, is_output, shape in info["ports"] if not is_output}
         self.outputs = {name: tuple(shape) for name, is_output, shape in info["ports"] if is_output}
         # A general program takes only these: for each set of sizes, the whole shape of every tensor.
@@ -135,7 +135,7 @@ class Model(ModelHandle):
 
     @public
     def stream(self, prompt: Tokens, max_new_tokens: int = 32, **options: Unpack[Options]) -> Iterator[int]:
-        """Like `generate` for one prompt, a token at a time."""
+        """Works like `generate` for one prompt, but yields a token at a time."""
         return self._stream(checked_request(self, Request(prompt, max_new_tokens, **options)))
 
     def _stream(self, request: Request) -> Iterator[int]:

@@ -1,4 +1,4 @@
-"""The processes of a tensor-parallel model. Either a launcher such as torchrun starts them, or rank 0 does."""
+"""Manages the processes of a tensor-parallel model. Either a launcher such as torchrun starts them, or rank 0 does."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ def launched_place(ranks: int) -> Place | None:
 
 
 class Followers:
-    """The processes that rank 0 has started. They exit when rank 0's handle is gone, because their sockets close."""
+    """Holds the processes that rank 0 started. They exit when rank 0's handle is gone, because their sockets close."""
 
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []

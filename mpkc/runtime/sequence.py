@@ -1,4 +1,4 @@
-"""Tokens whose KV is kept between calls: for chat, and for callers with a decoding loop of their own."""
+"""Keeps the KV of some tokens between calls, for chat and for callers with their own decoding loop."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +13,7 @@ from mpkc.support.arguments import as_integer, as_stream, as_tensor, as_tokens, 
 
 
 class Sequence(SequenceHandle):
-    """Comes from `Model.sequence`. It takes one call at a time, and one that fails leaves it as it was.
+    """`Model.sequence` returns a Sequence. It takes one call at a time, and a call that fails leaves it as it was.
 
     When the cache runs short it loses its KV, and the next call computes that again.
     """
@@ -43,7 +43,7 @@ class Sequence(SequenceHandle):
 
     @public
     def log_probabilities(self, tokens: Tokens, *, out: Any = None, stream: int = 0) -> Any:
-        """Like `logits`, with a log-softmax over each token's logits."""
+        """Works like `logits`, with a log-softmax over each token's logits."""
         return self._score(as_tokens(tokens), True, out, stream)
 
     def _score(self, tokens: list[int], log_softmax: bool, out: Any, stream: int) -> Any:

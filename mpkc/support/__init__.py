@@ -1,1 +1,1 @@
-"""What every other package shares: argument checks, files, limits and array types."""
+"""Holds what every other package shares: argument checks, files, limits and array types."""

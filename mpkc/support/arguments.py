@@ -22,7 +22,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_CUDA, _LEGACY_DEFAULT_STREAM = 2, 1  # DLPack's numbers
+_CUDA, _LEGACY_DEFAULT_STREAM = 2, 1  # DLPack defines these numbers.
 
 
 def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

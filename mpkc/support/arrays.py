@@ -1,4 +1,4 @@
-"""The array type, and the integer arithmetic that sizes need."""
+"""Defines the array type, and the integer arithmetic that sizes need."""
 
 from typing import Any, TypeAlias
 

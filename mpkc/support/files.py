@@ -1,4 +1,4 @@
-"""The locations of mpkc's own files, and helpers for reading and writing a user's files."""
+"""Locates mpkc's own files, and reads and writes a user's files."""
 
 import json
 import os

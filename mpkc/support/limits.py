@@ -1,4 +1,4 @@
-"""Sizes past which an input is refused at once, rather than worked on for hours. docs/limits.md lists them."""
+"""An input past these sizes is refused at once, rather than worked on for hours. docs/limits.md lists them."""
 
 from mpkc.errors import UnsupportedError
 

@@ -1,1 +1,1 @@
-"""The work behind `mpkc bench`, `tune`, `verify`, `inspect` and `doctor`."""
+"""Implements `mpkc bench`, `tune`, `verify`, `inspect` and `doctor`."""

@@ -84,7 +84,7 @@ def time_prefill(
 
 
 def _traced(model: Model, work: Callable[[], object], step: int, path: Path | None) -> dict[str, Any]:
-    """One more run, which is not timed."""
+    """Traces one more run, which is not timed."""
     if not path:
         return {}
     trace = Trace.of(model, work, step)

@@ -1,4 +1,4 @@
-"""What a machine has for compiling and running models."""
+"""Checks what a machine has for compiling and running models."""
 
 import re
 import subprocess
@@ -21,11 +21,11 @@ class Finding:
     name: str
     found: str
     needed_for: str
-    remedy: str | None  # None if all is well
+    remedy: str | None  # This is None if all is well.
     is_essential: bool
 
 
-# What was found, and what to do about it.
+# A result says what was found, and what to do about it.
 Result = tuple[str, str | None]
 
 

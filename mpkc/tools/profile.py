@@ -1,4 +1,4 @@
-"""Where the time of one step went: for each operator, along the critical path, and as a file for Perfetto."""
+"""Shows where the time of one step went: for each operator, along the critical path, and as a file for Perfetto."""
 
 import json
 import time
@@ -87,7 +87,7 @@ class Trace:
             )
 
     def critical_path(self) -> list[TracedTask]:
-        """Back from the task that ended last, each time to the latest that it had to follow."""
+        """Walks back from the task that ended last, each time to the latest task that it had to follow."""
         by_operator, by_event, previous, last_on = {}, {}, {}, dict[int, TracedTask]()
         for task in sorted(self.tasks, key=lambda timed: timed.ended):
             by_operator[task.operator] = by_event[task.trigger_event] = task
@@ -107,7 +107,7 @@ class Trace:
             path.append(max(found, key=lambda timed: timed.ended))
 
     def summary(self) -> dict[str, Any]:
-        """The mean times of the tasks that share a label, and their part of the critical path."""
+        """Returns the mean times of the tasks that share a label, and their part of the critical path."""
         groups = defaultdict(list)
         for task in self.tasks:
             groups[task.label].append(task)
@@ -150,7 +150,7 @@ class Trace:
 
     @cached_property
     def lead(self) -> float:
-        """How long before the step the first of its loads began."""
+        """Returns how long before the step its first load began."""
         return max(-min(task.load_begun for task in self.tasks), 0)
 
     def save(self, path: Path) -> None:

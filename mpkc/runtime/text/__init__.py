@@ -1,1 +1,1 @@
-"""Text in and out of a model: its tokenizer, detokenizer and chat template. None needs torch or transformers."""
+"""Holds a model's tokenizer, detokenizer and chat template. None needs torch or transformers."""

@@ -1,4 +1,4 @@
-"""A model's chat template. It is the model's own code, so it runs in Jinja's sandbox, and only when asked for."""
+"""Renders a model's chat template. It is the model's own code, so it runs in Jinja's sandbox, and only on request."""
 
 import json
 from datetime import datetime

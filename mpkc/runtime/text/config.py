@@ -1,4 +1,4 @@
-"""What the files beside tokenizer.json say: added tokens, named special tokens and the chat template."""
+"""Reads the files beside tokenizer.json: added tokens, named special tokens and the chat template."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -28,14 +28,14 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class TokenizerConfig:
     tokenizer_class: str | None
     added_tokens: dict[int, AddedToken]
-    special_tokens: list[AddedToken]  # both the named ones and those that are only listed
-    named_tokens: dict[str, str | None]  # None says that the tokenizer has no such token
+    special_tokens: list[AddedToken]  # This has both the named tokens and those that are only listed.
+    named_tokens: dict[str, str | None]  # None says that the tokenizer has no such token.
     class_defaults: dict[str, str | None]
     chat_template: str | None
 
     @property
     def unknown_names(self) -> list[str]:
-        """The standard names, such as bos_token, that only the tokenizer's class in transformers can resolve."""
+        """Returns the standard names, such as bos_token, that only transformers' tokenizer class can resolve."""
         if self.tokenizer_class in CLASSES_WITHOUT_DEFAULTS:
             return []
         return [name for name in STANDARD_NAMES if name not in self.class_defaults | self.named_tokens]

@@ -26,7 +26,7 @@ _BYTE_LEVEL_VALUES = {character: byte for byte, character in enumerate(_BYTE_LEV
 
 
 class Vocabulary:
-    """How a tokenizer spells tokens and bytes. All of its streams share one."""
+    """Knows how a tokenizer spells tokens and bytes. All of a tokenizer's streams share one."""
 
     def __init__(self, backend: Any, decoder_config: Mapping[str, Any] | None) -> None:
         self._backend = backend
@@ -61,7 +61,7 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """The text of one answer. It is the same however the tokens are divided among the calls."""
+    """Builds the text of one answer. The text is the same however the tokens are divided among the calls."""
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
         self._vocabulary = vocabulary

@@ -1,4 +1,4 @@
-"""A model's tokenizer: its tokenizer.json, and the tokens that the files beside it add."""
+"""Loads a model's tokenizer from its tokenizer.json, with the tokens that the files beside it add."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -54,7 +54,7 @@ class Tokenizer:
         return Detokenizer(self._vocabulary, prompt)
 
     def decode(self, tokens: Iterable[int], prompt: Sequence[int] = ()) -> str:
-        """The text that `tokens` add to `prompt`, without special tokens."""
+        """Returns the text that `tokens` add to `prompt`, without special tokens."""
         return self.detokenizer(prompt).decode(tokens, final=True)
 
 

@@ -1,1 +1,1 @@
-"""What `mpkc inspect` shows: as text, as a web page, and for Graphviz."""
+"""Renders what `mpkc inspect` shows: as text, as a web page, and for Graphviz."""

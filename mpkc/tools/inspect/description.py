@@ -20,7 +20,7 @@ log = logging.getLogger("mpkc")
 
 @dataclass(frozen=True)
 class Node:
-    """An operator of one tGraph."""
+    """Describes an operator of one tGraph."""
 
     name: str
     kind: str
@@ -33,7 +33,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Step:
-    """A tGraph."""
+    """Describes one tGraph."""
 
     nodes: tuple[Node, ...]  # The last node may stand for the empty tasks.
     tasks: Array  # Their `operator_index` is an index into `nodes`.

@@ -1,4 +1,4 @@
-"""The operators of one tGraph, for Graphviz."""
+"""Renders the operators of one tGraph for Graphviz."""
 
 from mpkc.tools.inspect.description import Step
 from mpkc.tools.inspect.text import printable

@@ -1,4 +1,4 @@
-"""One HTML file that holds all it needs. Its script is templates/inspect.js."""
+"""Renders one self-contained HTML file. Its script is templates/inspect.js."""
 
 import base64
 import zlib

@@ -1,4 +1,4 @@
-"""The description in words and tables."""
+"""Renders the description as text and tables."""
 
 from typing import Any
 

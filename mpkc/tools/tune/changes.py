@@ -1,4 +1,4 @@
-"""The changes that are worth a trial, each of one choice."""
+"""Lists the changes that are worth a trial. Each changes one choice."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -51,7 +51,7 @@ class Trials:
         self.builds: dict[str, Path] = {}
 
     def run(self, candidates: Sequence[tuple[str, Choices]]) -> list[Trial]:
-        """All are built before any is timed."""
+        """All candidates are built before any is timed."""
         wanted = {self._key(choices): choices for _, choices in candidates if self._key(choices) not in self.builds}
         log.info("building %d candidates", len(wanted))
         self.builds |= {key: self.scratch / str(number) for number, key in enumerate(wanted, len(self.builds))}

@@ -1,4 +1,4 @@
-"""One run of a compiled model, and how far its results are from those that are wanted."""
+"""Records one run of a compiled model, and measures how far its results are from the reference."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class Run:
 
 
 def distance(got: Array, want: Array) -> tuple[float, tuple[int, ...]]:
-    """The worst row's, relative to its length, and that row. One much shorter than the others counts as longer."""
+    """Returns the worst row's relative L2 error, and its index. Unusually small row norms are raised to a floor."""
     if got.size != want.size or not want.size:
         return (0.0 if got.size == want.size else np.inf), ()
     skipped = np.atleast_1d(np.ma.getmaskarray(want))

@@ -1,4 +1,4 @@
-"""Finds where a compiled model parts from its graph: in a pass, or in one operator of the kernel."""
+"""Finds where a compiled model diverges from its graph: in a pass, or in one operator of the kernel."""
 
 import tempfile
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ from mpkc.runtime.model import Model
 from mpkc.support.arrays import Array
 from mpkc.tools.verify.compare import Run, distance
 
-# What one operator may add to the error of its inputs.
+# One operator may add this much to the error of its inputs.
 OWN_ERRORS = {"bf16": 0.03, "fp16": 0.005, "fp32": 2e-4}
 
 
@@ -89,7 +89,7 @@ def _first_fault(
             actual[output] = result.reshape(ideal[output].shape)
         if output not in actual:
             continue
-        # Its meaning on the inputs that it really had.
+        # The reference is evaluated on the operator's actual inputs.
         error = distance(actual[output], operator.evaluate(ideal | actual, feeds))[0]
         if error > operator_error:
             how = "is not finite, so try a --dtype of more range" if np.isinf(error) else f"is off by {error:.2g}"
@@ -112,7 +112,7 @@ def _weights_of(operator: Operator) -> str:
 
 
 class _Probe:
-    """The artifact's own library, tasks and weights, with a buffer for each operator of one graph."""
+    """Runs the artifact's own library, tasks and weights, with a buffer for each operator of one graph."""
 
     def __init__(self, folder: Path, number: int, dtype: str) -> None:
         self.folder, self.dtype, self.sections = folder, dtype, _runtime.read_blob(str(folder / "graph.bin"))
