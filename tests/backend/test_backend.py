@@ -21,8 +21,8 @@ LIMITS = {torch.bfloat16: TOLERANCE["bf16"], torch.float16: TOLERANCE["fp16"], t
 @pytest.fixture(autouse=True)
 def device(arch):
     torch.compiler.reset()
-    with torch.device("cpu" if arch == "host" else "cuda") as own:
-        yield own
+    with torch.device("cpu" if arch == "host" else "cuda") as torch_device:
+        yield torch_device
 
 
 def compiled(function, **settings):
@@ -105,8 +105,8 @@ def test_writes_and_views_are_as_in_pytorch():
     for _ in range(2):
         x = torch.randn(13)[1:].view(2, 2, 3)
         got, want = ours(*states[0], x), function(*states[1], x)
-        for own in (got, want):
-            own[0].add_(1), own[1].zero_()
+        for results in (got, want):
+            results[0].add_(1), results[1].zero_()
         torch.testing.assert_close((got, states[0]), (want, states[1]))
     states[0][1].fill_(8)
     with pytest.raises(InputError, match=r"out of range.*index_copy_"):
@@ -132,7 +132,7 @@ def test_an_unsupported_graph_runs_in_pytorch_with_one_warning():
         for rows in (2, 2, 3):
             x = torch.randn(rows, 5)
             assert torch.equal(ours(x), function(x))
-    (warning,) = (own for own in caught if own.category is FallbackWarning)
+    (warning,) = (record for record in caught if record.category is FallbackWarning)
     assert "aten.cummax" in str(warning.message)
     with pytest.raises(UnsupportedError, match="float64"):
         compiled(lambda x: x.exp())(x.double())
@@ -155,7 +155,9 @@ def test_inference_mode_and_autocast(device):
 def test_gradients_flow_through_the_kernel():
     model, x = nn.Sequential(nn.Linear(12, 9), nn.Softsign(), nn.Tanhshrink(), nn.Softshrink(0.001)), torch.randn(3, 12)
     with torch.enable_grad():
-        got, want = (torch.autograd.grad(own(x).square().sum(), model[0].weight) for own in (compiled(model), model))
+        got, want = (
+            torch.autograd.grad(module(x).square().sum(), model[0].weight) for module in (compiled(model), model)
+        )
     torch.testing.assert_close(got, want)
 
 
@@ -163,7 +165,7 @@ def test_gradients_flow_through_the_kernel():
 def test_torchs_own_encoder_layer(norm_first):
     layer = nn.TransformerEncoderLayer(32, 2, 48, activation="gelu", batch_first=True, norm_first=norm_first)
     x, padding = torch.randn(2, 7, 32), torch.arange(7) >= torch.tensor([[7], [4]])
-    got, want = (own(x, src_key_padding_mask=padding) for own in (compiled(randomise(layer)), layer))
+    got, want = (module(x, src_key_padding_mask=padding) for module in (compiled(randomise(layer)), layer))
     assert error(got, want) < 1e-5
 
 
@@ -175,7 +177,7 @@ def test_a_transformers_decoder_generates_with_the_callers_static_cache(builds):
         cache = transformers.StaticCache(model.config, max_cache_len=150)
         options |= {"output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 4, "max_new_tokens": 4}
         result = model.generate(prompt, attention_mask=mask, past_key_values=cache, pad_token_id=0, **options)
-        entries = [own[1, :, :8] for layer in cache.layers for own in (layer.keys, layer.values)]
+        entries = [tensor[1, :, :8] for layer in cache.layers for tensor in (layer.keys, layer.values)]
         return torch.stack(result.logits), entries
 
     config = transformers.CompileConfig(backend="mpkc")
@@ -202,4 +204,4 @@ def test_it_runs_on_the_current_stream_and_in_a_cuda_graph(device):
         result = ours(x)
     for _ in range(3):
         x.normal_(), graph.replay()
-        assert max(error(own, model(x)) for own in (result, ours(x))) < TOLERANCE["fp16"]
+        assert max(error(output, model(x)) for output in (result, ours(x))) < TOLERANCE["fp16"]

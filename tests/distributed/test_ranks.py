@@ -207,8 +207,8 @@ def test_a_rank_with_another_artifact_stops_all(fault, decoder_file, folder, com
         (other / "weights.safetensors").write_bytes(whole[:-2] + bytes([whole[-2] ^ 1, whole[-1]]))
     job = secrets.token_hex()
     ranks = [
-        start_rank(own, rank, "generate", "--requests", requests_file, job=job)
-        for rank, own in enumerate([folder, other])
+        start_rank(rank_folder, rank, "generate", "--requests", requests_file, job=job)
+        for rank, rank_folder in enumerate([folder, other])
     ]
     for status, output, errors in map(outcome, ranks):
         assert (status, output) == (1, "")

@@ -49,21 +49,22 @@ def exported(tmp_path_factory):
 
 def as_rank_0(value, rank):
     if isinstance(value, Constant):
-        own = (piece for piece in value.pieces if not piece.slice or piece.slice.rank == rank)
-        return replace(value, pieces=tuple(replace(p, slice=p.slice and p.slice._replace(rank=0)) for p in own))
+        kept = (piece for piece in value.pieces if not piece.slice or piece.slice.rank == rank)
+        return replace(value, pieces=tuple(replace(p, slice=p.slice and p.slice._replace(rank=0)) for p in kept))
     if is_dataclass(value) and not isinstance(value, Generated):
-        return replace(value, **{own.name: as_rank_0(getattr(value, own.name), rank) for own in fields(value)})
-    return tuple(as_rank_0(own, rank) for own in value) if type(value) is tuple else value
+        return replace(value, **{field.name: as_rank_0(getattr(value, field.name), rank) for field in fields(value)})
+    return tuple(as_rank_0(item, rank) for item in value) if type(value) is tuple else value
 
 
 def logits_of_all_ranks(graph):
     values = [{} for _ in range(graph.ranks)]
     for operator in graph.operators:
         results = [
-            as_rank_0(operator, i).evaluate(own, {"input_ids": TOKENS[0].numpy()}) for i, own in enumerate(values)
+            as_rank_0(operator, i).evaluate(rank_values, {"input_ids": TOKENS[0].numpy()})
+            for i, rank_values in enumerate(values)
         ]
-        for own, result in zip(values, results, strict=True):
-            own[operator.output] = sum(results) if isinstance(operator, Put) else result
+        for rank_values, result in zip(values, results, strict=True):
+            rank_values[operator.output] = sum(results) if isinstance(operator, Put) else result
     logits, width = np.full((TOKENS.shape[1], graph.vocabulary), np.nan), results[0].shape[1]
     for rank, result in enumerate(results):
         logits[:, min(rank * width, graph.vocabulary - width) :][:, :width] = result
@@ -75,7 +76,7 @@ def split(graph, ranks):
 
 
 def matrix_elements(graph):
-    return sum(own.rows * own.columns for op in graph.operators for own in getattr(op, "matrices", ()))
+    return sum(matrix.rows * matrix.columns for op in graph.operators for matrix in getattr(op, "matrices", ()))
 
 
 @pytest.mark.parametrize(("name", "ranks"), [(name, ranks) for name, (_, counts) in MODELS.items() for ranks in counts])
@@ -86,7 +87,7 @@ def test_the_ranks_together_mean_what_pytorch_does(name, ranks, exported, caplog
     assert worst_error(logits_of_all_ranks(graph), want) < 1e-4
     # OLMo 2 normalises queries across all heads, so its attention stays whole.
     assert ("can't be split" in caplog.text) == (name == "olmo2")
-    assert sum(isinstance(own, RankSum) for own in graph.operators) == {"olmo2": 2, "experts": 5}.get(name, 4)
+    assert sum(isinstance(operator, RankSum) for operator in graph.operators) == {"olmo2": 2, "experts": 5}.get(name, 4)
     if name in ("eight KV heads", "gpt2"):
         assert matrix_elements(graph) * ranks < 1.02 * matrix_elements(split(whole, 1))
 
@@ -123,21 +124,21 @@ def test_a_transfer_waits_for_its_own_tile_alone(events, exported):
     for bucket in plan_of(exported("eight KV heads")[0], events).buckets:
         tgraph, operators = bucket.tgraph, bucket.graph.operators
         waits = {task: event.producers for event in tgraph.events for task in event.consumers}
-        places = {own.output: place for place, own in enumerate(operators)}
+        places = {op.output: place for place, op in enumerate(operators)}
         exchanges = [index for index, task in enumerate(tgraph.tasks) if task.exchange]
         assert len(exchanges) >= 2 * 4 * 2
         for index in exchanges:
             task = tgraph.tasks[index]
             operator = operators[task.operator]
             source = places[(operator.matmul if isinstance(operator, Put) else operator.put).output]
-            tiles = {i for i, own in enumerate(tgraph.tasks) if own.operator == source}
-            (own,) = (i for i in tiles if tgraph.tasks[i].region == task.region)
+            tiles = {i for i, other in enumerate(tgraph.tasks) if other.operator == source}
+            (producer,) = (i for i in tiles if tgraph.tasks[i].region == task.region)
             if events == "operator":
                 assert waits[index] == tiles
             else:
                 # The worker's queue orders the two, with no event between them.
-                assert index not in waits and tgraph.workers[index] == tgraph.workers[own]
-                assert tgraph.order.index(own) < tgraph.order.index(index)
+                assert index not in waits and tgraph.workers[index] == tgraph.workers[producer]
+                assert tgraph.order.index(producer) < tgraph.order.index(index)
 
 
 @pytest.mark.parametrize(("name", "inboxes"), [("eight KV heads", 2), ("experts", 3)])
@@ -145,9 +146,7 @@ def test_inboxes_are_reused_only_when_every_rank_has_read_them(name, inboxes, ex
     for bucket in plan_of(exported(name)[0]).buckets:
         tasks = bucket.tgraph.tasks
         assert len({task.exchange.inbox for task in tasks if task.exchange}) == inboxes
-        fewer = (
-            own._replace(exchange=(ex := own.exchange) and ex._replace(inbox=ex.inbox % (inboxes - 1))) for own in tasks
-        )
+        fewer = (t._replace(exchange=(ex := t.exchange) and ex._replace(inbox=ex.inbox % (inboxes - 1))) for t in tasks)
         with pytest.raises(InternalError, match="may overwrite what another rank has not read"):
             verify_lowered(replace(bucket.tgraph, tasks=tuple(fewer)))
 

@@ -24,7 +24,7 @@ TOKENS = torch.randint(8, 50, (1, 20), generator=torch.Generator().manual_seed(0
 
 def logits_and_kinds(graph):
     graph = rewrite(graph)
-    return graph.evaluate({"input_ids": TOKENS[0].numpy()})["logits"], [own.kind for own in graph.operators]
+    return graph.evaluate({"input_ids": TOKENS[0].numpy()})["logits"], [operator.kind for operator in graph.operators]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def assert_means(model, path):
     graph = rewrite(found.graph)
     assert worst_error(graph.evaluate({"input_ids": TOKENS[0].numpy()})["logits"], want) < 1e-4
     assert worst_error(decoder_logits(found.signature, TOKENS[0].numpy()), want) < 1e-4
-    return [own.kind for own in graph.operators]
+    return [operator.kind for operator in graph.operators]
 
 
 @pytest.mark.parametrize(("family", "generic"), [("mixtral", 0), ("qwen2_moe", 2)])
@@ -68,13 +68,13 @@ def test_transformers_exports_need_no_generic_task(spelling, save, tmp_path):
         ({"spelling": "unrolled"}, save_pt2),
         ({"spelling": "sliced", "bias": True}, save_traced),
     ],
-    ids=lambda own: getattr(own, "__name__", None) or own["spelling"],
+    ids=lambda case: getattr(case, "__name__", None) or case["spelling"],
 )
 def test_a_block_has_one_meaning_in_any_spelling(options, save, tmp_path):
     model, x = block(**options), torch.randn(30, 48)
     found = import_model(str(save(model, tmp_path)), None, {}, {}, False)
     graph, feeds = rewrite(found.graph), {found.program.inputs[0].name: x.numpy()}
-    assert [own.kind for own in graph.operators if own.kind.startswith("expert")] == ["expert_up", "expert_down"]
+    assert [op.kind for op in graph.operators if op.kind.startswith("expert")] == ["expert_up", "expert_down"]
     for results in graph.evaluate(feeds), program_outputs(found.program, feeds):
         assert worst_error(*results.values(), model(x)) < 1e-5
 

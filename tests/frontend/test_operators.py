@@ -86,8 +86,8 @@ def test_writes_reach_every_view_of_their_memory(tmp_path):
     model, x = fixed(function, torch.randn(2, 6)), torch.randn(2, 6)
     for decompose in (False, True):
         got = traced(import_pt2(save_pt2(model, tmp_path, decompose)), x.numpy().copy())
-        for own, want in zip(got, model(x.clone()), strict=True):
-            np.testing.assert_allclose(own, want, 1e-6)
+        for result, want in zip(got, model(x.clone()), strict=True):
+            np.testing.assert_allclose(result, want, 1e-6)
 
 
 def ints(name, *values):

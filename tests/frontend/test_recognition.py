@@ -123,7 +123,9 @@ def test_unusual_pieces_run_in_narrow_and_wide_steps(dtype, compile_model, tmp_p
         ours = mpkc.load(folder, step_rows=step_rows, fill="nan", jitter_seed=1)
         got, want = ours.run({"input_ids": tokens})["logits"], model.logits(tokens)
         np.testing.assert_allclose(got, want, atol=0.02 if dtype == "fp16" else 5e-5)
-        assert all(is_greedy(model, own, new) for own in tokens[:, :9].tolist() for new in ours.generate([own], 3))
+        assert all(
+            is_greedy(model, prompt, new) for prompt in tokens[:, :9].tolist() for new in ours.generate([prompt], 3)
+        )
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)

@@ -92,7 +92,7 @@ def test_experts_and_long_contexts_are_right_with_the_kernel_of(design, launch, 
 def test_each_gpu_gets_workers_that_it_has(monkeypatch):
     monkeypatch.setattr("mpkc.target.find_gpu", lambda _: None)
     chosen = [choose_target(name, None) for name in ("sm_80", "sm_89", "sm_120", "sm_86:sm_90", "sm_86:host")]
-    assert [(own.arch, own.workers, own.compute_capability) for own in chosen] == [
+    assert [(target.arch, target.workers, target.compute_capability) for target in chosen] == [
         ("sm_80", 107, 80),
         ("sm_89", 57, 89),
         ("sm_120a", 83, 120),

@@ -48,7 +48,7 @@ def test_a_ragged_batch_shares_its_contexts_among_the_workers(lengths, decoder, 
     for generation in [sequence.submit(Request([7], 6)) for sequence in sequences]:
         generation.result()
     assert ours.statistics()["wide_steps"] == wide_steps
-    assert all(is_greedy(decoder, own.tokens[:-6], own.tokens[-6:]) for own in sequences)
+    assert all(is_greedy(decoder, kept.tokens[:-6], kept.tokens[-6:]) for kept in sequences)
 
 
 @pytest.mark.parametrize(("window", "length"), [(100, 300), (1, 3), (4, 12)])

@@ -34,9 +34,9 @@ def test_an_index_keeps_its_value_and_bounds_as_it_simplifies(steps):
         pairs.append(
             {"+": total, "/": (index.quotient(a, size), x // size), "%": (index.remainder(a, size), x % size)}[operator]
         )
-        own, want = pairs[-1]
-        assert np.all(expression.evaluate(own, values, None) == want)
-        assert own.bounds[0] <= want.min() <= want.max() <= own.bounds[1]
+        expr, want = pairs[-1]
+        assert np.all(expression.evaluate(expr, values, None) == want)
+        assert expr.bounds[0] <= want.min() <= want.max() <= expr.bounds[1]
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -91,7 +91,7 @@ def test_every_function_and_reduction_in_the_kernel(compile_model, tmp_path):
         reduced = [wide.amax(1), wide.amin(1), wide.mean(1), (unit + 1).prod(1), x.logsumexp(1), x.var(1)]
         counted = [wide.argmax(1), n.argmin(1), n.amax(1), n.sum(1), flags.sum(1)]
         tests = [flags.any(0), flags.all(0), flags[0] ^ flags[1], (n > x).any(0)]
-        return [torch.stack(own) for own in (real, whole, reduced, counted, tests)]
+        return [torch.stack(results) for results in (real, whole, reduced, counted, tests)]
 
     x = torch.randn(3, 70)
     x[1, 5] = torch.nan

@@ -55,7 +55,7 @@ def test_matrices_of_any_shape_and_sparsity_come_back():
 
 def test_the_kernel_reads_every_finite_value_exactly(compile_model, tmp_path):
     rng, finite = np.random.default_rng(2), EVERY[EVERY & 0x7F80 != 0x7F80]
-    orders = [np.resize(own, (512, 128)) for own in (finite, rng.permutation(finite))]
+    orders = [np.resize(order, (512, 128)) for order in (finite, rng.permutation(finite))]
     weight = np.concatenate([*orders, as_escapes(rng, finite[::100])]).view(ml_dtypes.bfloat16).astype(np.float32)
     path = save_pt2(sequential(nn.Linear(128, len(weight), bias=False)), tmp_path)
     folder = compile_model(path, tmp_path / "out", weights="packed")
@@ -96,7 +96,7 @@ def test_narrow_and_wide_steps_give_the_plain_bits_in_less_memory(mixed, compile
     for tokens, plain, packed in zip(batches, *results, strict=True):
         assert worst_error(packed, model.logits(tokens)) < TOLERANCE["bf16"]
         assert np.array_equal(plain, packed)
-    weight_bytes = [summarise(tmp_path / own / "graph.bin")["weight_bytes"] for own in ("plain", "packed")]
+    weight_bytes = [summarise(tmp_path / name / "graph.bin")["weight_bytes"] for name in ("plain", "packed")]
     assert weight_bytes[1] < 0.85 * weight_bytes[0]
     assert sizes[0] - sizes[1] > 0.99 * (weight_bytes[0] - weight_bytes[1]) - 4096
 
@@ -114,8 +114,8 @@ def test_experts_of_less_than_a_page(compile_model, tmp_path):
 
 def plain_matrices(graph, dtype="bf16", **choices):
     plan = make_plan(graph, Target("host", 2), dtype, 1, choices=Choices(**choices))
-    matrices = [own for own in plan.graph.constants() if own.kind == "matrix"]
-    return {own.pieces[0].weight.name for own in matrices if not own.packed}, len(matrices)
+    matrices = [constant for constant in plan.graph.constants() if constant.kind == "matrix"]
+    return {matrix.pieces[0].weight.name for matrix in matrices if not matrix.packed}, len(matrices)
 
 
 def test_what_would_not_gain_stays_plain(mixed, decoder_file, caplog, monkeypatch):

@@ -41,8 +41,8 @@ def test_a_dense_decoder_keeps_only_the_events_around_sampling(workers, graph):
 )
 def test_counters_stay_where_a_task_cannot_poll(model, ranks, pollers, tmp_path):
     bucket = one_row(imported(save_pt2(model(), tmp_path), 8), ranks=ranks)
-    able = [own for own in bucket.graph.operators if own.kind in ("linear", "attention")]
-    assert "".join(own.kind[0] if own.polls else "-" for own in able) == pollers
+    able = [op for op in bucket.graph.operators if op.kind in ("linear", "attention")]
+    assert "".join(op.kind[0] if op.polls else "-" for op in able) == pollers
 
 
 def test_the_verifier_knows_that_a_poll_orders_only_its_data(graph):
@@ -53,12 +53,12 @@ def test_the_verifier_knows_that_a_poll_orders_only_its_data(graph):
         verify_lowered(replace(tgraph, events=(Event.between(head, last.consumers), end)))
     with pytest.raises(InternalError, match="may run before"):
         verify_lowered(
-            replace(tgraph, tasks=tuple(own._replace(polls=frozenset()) if own.operator == 2 else own for own in tasks))
+            replace(tgraph, tasks=tuple(t._replace(polls=frozenset()) if t.operator == 2 else t for t in tasks))
         )
 
     def sharing(task):
         return task._replace(
-            accesses=tuple(own._replace(buffer=0) if own.buffer == 3 else own for own in task.accesses)
+            accesses=tuple(access._replace(buffer=0) if access.buffer == 3 else access for access in task.accesses)
         )
 
     with pytest.raises(InternalError, match="not written once"):
@@ -77,7 +77,10 @@ def test_a_plan_that_is_not_proved_keeps_its_counters(graph, monkeypatch):
 
 def test_polls_and_counters_give_the_same_bits(decoder_file, decoder_folder, compile_model, tmp_path):
     counted = compile_model(decoder_file, tmp_path, max_context=80, max_batch=1, dtype="fp16", hand_over="operator")
-    assert [bool(summarise(own / "graph.bin")["polled_buffers"]) for own in (decoder_folder, counted)] == [True, False]
+    assert [bool(summarise(path / "graph.bin")["polled_buffers"]) for path in (decoder_folder, counted)] == [
+        True,
+        False,
+    ]
     inputs = {"input_ids": random_tokens(1, 30)}
     want = mpkc.load(counted, step_rows=1, run_ahead=False).run(inputs)["logits"]
     for seed in range(3):
@@ -88,9 +91,9 @@ def test_polls_and_counters_give_the_same_bits(decoder_file, decoder_folder, com
 def test_steps_of_one_row_alternate_with_others_in_one_launch(decoder, decoder_folder):
     ours, prompts = mpkc.load(decoder_folder, jitter_seed=1), [random_tokens(n) for n in (1, 9, 1)]
     first, *others = (
-        ours.submit(Request(own, count, ignore_eos=True)) for own, count in zip(prompts, (20, 2, 6), strict=True)
+        ours.submit(Request(prompt, count, ignore_eos=True)) for prompt, count in zip(prompts, (20, 2, 6), strict=True)
     )
-    assert all(map(is_greedy, [decoder] * 3, prompts, [own.result() for own in (first, *others)]))
+    assert all(map(is_greedy, [decoder] * 3, prompts, [generation.result() for generation in (first, *others)]))
 
 
 @pytest.mark.parametrize("name", ["embedding.weight", "layers.0.k.weight", "layers.0.v.weight", "layers.1.down.weight"])

@@ -27,11 +27,11 @@ def test_every_row_of_a_batch_is_right(batch, step_rows, decoder, server_folder)
 
 @STEPS
 def test_logits_do_not_depend_on_the_slot_or_the_neighbours(step_rows, server_folder):
-    ours, own = mpkc.load(server_folder, step_rows=step_rows), random_tokens(9)
-    alone = ours.run({"input_ids": [own]})["logits"][0]
+    ours, prompt = mpkc.load(server_folder, step_rows=step_rows), random_tokens(9)
+    alone = ours.run({"input_ids": [prompt]})["logits"][0]
     for batch, slot in ((2, 1), (7, 3), (16, 15)):
         tokens = random_tokens(batch, 9)
-        tokens[slot] = own
+        tokens[slot] = prompt
         assert worst_error(ours.run({"input_ids": tokens})["logits"][slot], alone) < TOLERANCE["fp16"] / 4
 
 
@@ -40,9 +40,9 @@ def test_fifty_requests_pass_through_four_slots_in_one_launch(decoder, decoder_f
     assert_all_greedy(decoder, requests, serve_all(ours, requests)[0])
     counts = ours.statistics()
     assert counts["launches"] == 1
-    assert counts["rows"] == sum(len(own.tokens) + own.max_new_tokens - 1 for own in requests)
+    assert counts["rows"] == sum(len(request.tokens) + request.max_new_tokens - 1 for request in requests)
     # A slot is filled in the step after it is freed.
-    assert counts["steps"] <= sum(own.max_new_tokens for own in requests) / 4 + 9
+    assert counts["steps"] <= sum(request.max_new_tokens for request in requests) / 4 + 9
 
 
 def test_the_schedule_depends_on_the_requests_alone(decoder_folder):

@@ -52,7 +52,7 @@ def test_random_requests_and_cancels_leak_no_page(arch, decoder, server_folder):
             elif generation.finish_reason:
                 assert (generation.finish_reason, len(generation.tokens)) == ("length", request.max_new_tokens)
                 finished += [] if request.temperature else [(request.tokens, generation.tokens)]
-        running = [own for own in running if not own[1].finish_reason]
+        running = [entry for entry in running if not entry[1].finish_reason]
         for _, generation, _ in running[:1]:
             next(iter(generation), None)
 

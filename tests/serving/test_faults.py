@@ -38,9 +38,9 @@ for line in sys.stdin:
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """Two with one kernel."""
-    own = [sequential(nn.Linear(300, 200)) for _ in range(2)]
-    own[1].layers[0].weight.data.neg_()
-    return {save_pt2(model, tmp_path_factory.mktemp("model")): model for model in own}
+    models = [sequential(nn.Linear(300, 200)) for _ in range(2)]
+    models[1].layers[0].weight.data.neg_()
+    return {save_pt2(model, tmp_path_factory.mktemp("model")): model for model in models}
 
 
 def which(models, folder):

@@ -38,10 +38,10 @@ class RandomGraph:
 
     def node(self, operator, *inputs, shape=None, **attributes):
         """With a shape, later steps may use it."""
-        names = [own if isinstance(own, str) else self.constant(own) for own in inputs]
+        names = [operand if isinstance(operand, str) else self.constant(operand) for operand in inputs]
         self.nodes.append(helper.make_node(operator, names, [name := f"v{len(self.nodes)}"], **attributes))
-        for own in names:
-            self.unused.pop(own, None)
+        for input_name in names:
+            self.unused.pop(input_name, None)
         if shape is not None:
             self.shapes[name] = self.unused[name] = tuple(shape)
         return name
@@ -50,8 +50,8 @@ class RandomGraph:
         """A value that broadcasts to the shape."""
         fits = [
             name
-            for name, own in self.shapes.items()
-            if len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False))
+            for name, sizes in self.shapes.items()
+            if len(sizes) <= len(shape) and all(n in (1, m) for n, m in zip(sizes[::-1], shape[::-1], strict=False))
         ]
         if fits and self.rng.random() < 0.75:
             return self.pick(fits)

@@ -121,7 +121,7 @@ def test_a_terminal_shows_the_steps_and_then_clears_them(decoder_file, tmp_path)
 
 
 def test_doctor_says_what_is_missing_and_how_to_get_it(tmp_path, monkeypatch):
-    findings = {own["name"]: own for own in json.loads(succeed("doctor", "--json"))}
+    findings = {finding["name"]: finding for finding in json.loads(succeed("doctor", "--json"))}
     assert findings["C++ compiler"]["remedy"] is findings["Hugging Face"]["remedy"] is None
     (tmp_path / "file").touch()
     monkeypatch.setenv("CXX", "absent++")

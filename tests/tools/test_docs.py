@@ -49,7 +49,7 @@ def test_every_export_recipe_gives_the_same_function_and_operators(arch, tmp_pat
         assert (
             worst_error(graph.evaluate({"input_ids": tokens.numpy()})["logits"], model(tokens[None]).logits[0]) < 1e-4
         )
-        assert [own.kind for own in graph.operators] == [
+        assert [operator.kind for operator in graph.operators] == [
             "embed",
             *["linear", "attention", *["linear"] * 3] * 2,
             "linear",

@@ -95,7 +95,7 @@ def test_any_script_in_any_ordinary_file_gives_the_same_tokens(encoding, newline
     lines = ["", json.dumps({"prompt": f"{names[1]}\u2028{names[2]}\x85{names[3]}"}, ensure_ascii=False), " ", ""]
     (tmp_path / "r.jsonl").write_bytes(newline.join(lines).encode(encoding))
     printed = succeed("generate", folder, "--requests", tmp_path / "r.jsonl", "--max-new-tokens", 3, "--json")
-    assert [own["tokens"] for own in objects(printed)] == mpkc.load(folder).generate([[1, 2, 3]], 3)
+    assert [answer["tokens"] for answer in objects(printed)] == mpkc.load(folder).generate([[1, 2, 3]], 3)
 
 
 def test_a_line_in_another_encoding_and_too_many_lines_are_named(decoder_folder, tmp_path):

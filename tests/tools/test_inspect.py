@@ -47,9 +47,9 @@ def browser():
     options = webdriver.ChromeOptions()
     for argument in ("--headless", "--no-sandbox", "--window-size=1400,1000"):
         options.add_argument(argument)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as own:
-        own.implicitly_wait(20)
-        yield own
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        chrome.implicitly_wait(20)
+        yield chrome
 
 
 def open_page(browser, folder, tmp_path):
@@ -107,7 +107,7 @@ def test_it_says_why_work_was_not_fused(tmp_path):
     model = Plain(function, 8, norm=nn.LayerNorm(8), first=nn.Linear(8, 8), second=nn.Linear(8, 8))
     model.bfloat16().example = lambda: (torch.randn(3, 8).bfloat16(),)
     folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", arch="host", build=False)
-    reasons = {own["kind"]: own["not_fused"] for own in summary_of(folder)["recognised"] if own["not_fused"]}
+    reasons = {entry["kind"]: entry["not_fused"] for entry in summary_of(folder)["recognised"] if entry["not_fused"]}
     assert reasons == {
         "norm": "a linear needs its values for more than its product",
         "elementwise": "other operators read its inputs too",
@@ -129,7 +129,7 @@ def test_a_blob_alone_or_beside_a_damaged_report_is_described(decoder_folder, tm
 
 def test_the_dot_file_has_the_flow_of_the_data(decoder_folder, tmp_path):
     succeed("inspect", decoder_folder, "--dot", tmp_path / "graph.dot")
-    edges = {tuple(map(int, own)) for own in re.findall(r"(\d+) -> (\d+)", (tmp_path / "graph.dot").read_text())}
+    edges = {tuple(map(int, ends)) for ends in re.findall(r"(\d+) -> (\d+)", (tmp_path / "graph.dot").read_text())}
     residuals = {(0, 3), (3, 5), (5, 8), (8, 10)}
     assert {edge for edge in edges if edge[1] < 12} == {(i, i + 1) for i in range(11)} | residuals
 
@@ -181,12 +181,12 @@ def test_the_page_leads_from_an_operator_to_its_tasks_events_and_queues(decoder_
     click(f"task {number}")
     click(f"event {task['wait_event']}")
     producers, consumers = (
-        [i for i, own in enumerate(tasks) if own[role] == task["wait_event"]]
+        [i for i, other in enumerate(tasks) if other[role] == task["wait_event"]]
         for role in ("trigger_event", "wait_event")
     )
     assert listed() == producers + consumers
     click(f"worker {task['worker']}")
-    assert listed() == [i for i, own in enumerate(tasks) if own["worker"] == task["worker"]]
+    assert listed() == [i for i, other in enumerate(tasks) if other["worker"] == task["worker"]]
     browser.find_element("id", "workers").click()
     assert re.fullmatch(r"(Task|Worker) \d+", browser.find_element("css selector", "#details h2").text)
     assert browser.get_log("browser") == []

@@ -21,16 +21,16 @@ def test_bench_writes_every_task_on_its_workers_tracks(options, graph, decoder_f
     report = json.loads(succeed(*command, *options, "--json"))["trace"]
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     tracks = defaultdict(list)
-    for event in (own for own in events if own["ph"] == "X"):
+    for event in (entry for entry in events if entry["ph"] == "X"):
         tracks[event["pid"], event["tid"]].append(event)
-    names = {(own["pid"], own["tid"]): own["args"]["name"] for own in events if own["name"] == "thread_name"}
+    names = {(entry["pid"], entry["tid"]): entry["args"]["name"] for entry in events if entry["name"] == "thread_name"}
     assert {names[track] for track in tracks} == {"load", "wait", "compute"}
     for spans in tracks.values():
-        spans.sort(key=lambda own: (own["ts"], own["dur"]))
+        spans.sort(key=lambda entry: (entry["ts"], entry["dur"]))
         assert all(0 <= a["ts"] <= a["ts"] + a["dur"] <= b["ts"] + 0.002 for a, b in pairwise(spans))
 
     tasks = summarise(decoder_folder / "graph.bin", full=True)["graphs"][graph]["tasks"]
-    computed = sorted((own["args"]["task"], own["pid"] - 1) for own in events if own.get("cat") == "compute")
+    computed = sorted((entry["args"]["task"], entry["pid"] - 1) for entry in events if entry.get("cat") == "compute")
     assert [worker for _, worker in computed] == [task["worker"] for task in tasks]
     parts = [row[key] for row in report["operators"] for key in ("path_hand_over_us", "path_compute_us")]
     assert min(parts) >= 0

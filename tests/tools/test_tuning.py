@@ -36,13 +36,13 @@ def test_changes_that_gain_are_combined_saved_and_reused(tunable, compile_model,
     times = iter([10, 9, 11, 8, 8.5, 7])
     monkeypatch.setattr(Trials, "_time", lambda self, model: next(times))
     result = json.loads(succeed("tune", folder, "--vary", "hand_over", "--vary", "loads_in_flight", "--json"))
-    assert [own["error"] for own in result["trials"]] == [0] * 6
+    assert [trial["error"] for trial in result["trials"]] == [0] * 6
     assert result["best"]["change"] == "all that gained"
 
     def compiled(**options):
-        own = compile_model(path, tmp_path, build=False, max_context=9, max_batch=1, **options)
-        choices = read_manifest(own)["choices"]
-        return choices["workers"], choices["loads_in_flight"], bool(summarise(own / "graph.bin")["polled_buffers"])
+        output = compile_model(path, tmp_path, build=False, max_context=9, max_batch=1, **options)
+        choices = read_manifest(output)["choices"]
+        return choices["workers"], choices["loads_in_flight"], bool(summarise(output / "graph.bin")["polled_buffers"])
 
     assert compiled() == compiled(tuning=result["path"]) == (3, 3, False)
     assert compiled(workers=2, hand_over="data") == (2, 3, True)
@@ -116,7 +116,7 @@ def test_a_folder_holds_its_graph(model, tmp_path):
 def test_a_stored_graph_opens(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "data/format4.json", tmp_path / "operators.json")
     (tmp_path / "weights.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
-    assert [own.kind for own in read_graph(tmp_path).operators] == [
+    assert [operator.kind for operator in read_graph(tmp_path).operators] == [
         "embed",
         "linear",
         "attention",

@@ -20,8 +20,8 @@ from mpkc.ops.attention import Attention
 def test_a_decoder_agrees_in_both_kinds_of_step(decoder_folder, decoder_file, tmp_path):
     np.savez(tmp_path / "in.npz", input_ids=[[1, 2, 3], [4, 5, 6]])
     report = json.loads(succeed("verify", decoder_folder, decoder_file, "--json", "--inputs", tmp_path / "in.npz"))
-    assert [own["run"] for own in report["comparisons"]] == ["a prompt", "a token at a time"] * 2
-    assert all(0 < own["error"] < 0.02 for own in report["comparisons"])
+    assert [comparison["run"] for comparison in report["comparisons"]] == ["a prompt", "a token at a time"] * 2
+    assert all(0 < comparison["error"] < 0.02 for comparison in report["comparisons"])
     result = invoke("verify", decoder_folder, decoder_file, "--tolerance", 1e-4)
     assert (result.exit_code, result.stdout[:4]) == (1, "FAIL")
     assert "each operator is right, but their rounding adds up" in result.stderr
@@ -40,7 +40,7 @@ def test_another_weight_is_found(name, decoder, decoder_folder, tmp_path):
 
 def test_a_wrong_pass_is_named(decoder_file, compile_model, monkeypatch, tmp_path):
     def halve_scales(graph):
-        halved = (replace(own, scale=own.scale / 2) if isinstance(own, Attention) else own for own in graph.operators)
+        halved = (replace(op, scale=op.scale / 2) if isinstance(op, Attention) else op for op in graph.operators)
         return graph.with_operators(halved)
 
     monkeypatch.setattr(pipeline, "GRAPH_PASSES", (*pipeline.GRAPH_PASSES, pipeline.Pass(halve_scales)))
