@@ -23,7 +23,7 @@ function make(tag, attributes, ...children) {
   return element;
 }
 
-const row = (tag, cells) => make("tr", {}, ...cells.map(own => make(tag, {}, own)));
+const row = (tag, cells) => make("tr", {}, ...cells.map(cell => make(tag, {}, cell)));
 const link = (text, onclick) => make("button", {onclick}, text);
 const nodeLink = node => link(step.nodes[node].name, () => showNode(node));
 const eventLink = event => event === NONE ? "–" : link(`event ${event}`, () => showEvent(event));
@@ -45,21 +45,21 @@ function grouped(column, count) {
 }
 
 async function showStep(number) {
-  const own = data.steps[number], [tasks, events] = await Promise.all([own.tasks, own.events].map(inflate));
+  const raw = data.steps[number], [tasks, events] = await Promise.all([raw.tasks, raw.events].map(inflate));
   if (number !== byId("step").selectedIndex) return;  // another was chosen meanwhile
-  const kinds = [...new Set(own.nodes.map(node => node.kind))];
+  const kinds = [...new Set(raw.nodes.map(node => node.kind))];
   const colourOf = kind => COLOURS[kinds.indexOf(kind) % COLOURS.length];
   step = {
-    nodes: own.nodes.map(node => ({...node, colour: colourOf(node.kind)})),
+    nodes: raw.nodes.map(node => ({...node, colour: colourOf(node.kind)})),
     tasks,
     events,
-    ofNode: grouped(tasks.operator_index, own.nodes.length),
+    ofNode: grouped(tasks.operator_index, raw.nodes.length),
     queues: grouped(tasks.worker, data.workers),
     producers: grouped(tasks.trigger_event, events.trigger_count.length),
     consumers: grouped(tasks.wait_event, events.trigger_count.length),
   };
   const whole = {name: "all passes", tasks: tasks.worker.length, events: events.trigger_count.length};
-  const passes = (own.passes.length ? own.passes : [whole]).map(at => [at.name, figure(at.tasks), figure(at.events)]);
+  const passes = (raw.passes.length ? raw.passes : [whole]).map(at => [at.name, figure(at.tasks), figure(at.events)]);
   byId("passes").replaceChildren(row("th", ["after", "tasks", "events"]), ...passes.map(cells => row("td", cells)));
   byId("legend").replaceChildren(...kinds.map(kind => make("span", {style: `background: ${colourOf(kind)}`}, kind)));
   drawGraph();
@@ -75,7 +75,7 @@ function drawGraph() {
     node.x = BOX.margin + (widths[node.depth] ??= 0) * BOX.across;
     node.y = 4 + node.depth * BOX.down;
     widths[node.depth]++;
-    for (const from of node.inputs.map(own => step.nodes[own])) {
+    for (const from of node.inputs.map(input => step.nodes[input])) {
       const middle = BOX.width / 2, side = BOX.height / 2, bend = Math.min(14 * (node.depth - from.depth), 54);
       const d = node.depth === from.depth + 1
           ? `M${from.x + middle} ${from.y + BOX.height} L${node.x + middle} ${node.y}`
@@ -135,12 +135,12 @@ const counted = (count, thing) => `${figure(count)} ${thing}${count === 1 ? "" :
 
 function taskTable(tasks) {
   const table = make("table", {}, row("th", ["", "on", "waits for", "triggers", "of"]));
-  const own = step.tasks, more = link("more", addRows);
+  const allTasks = step.tasks, more = link("more", addRows);
   function addRows() {
     for (const task of tasks.slice(table.rows.length - 1, table.rows.length - 1 + PAGE_ROWS)) {
-      table.append(row("td", [link(`task ${task}`, () => showTask(task)), workerLink(own.worker[task]),
-          eventLink(own.wait_event[task]), eventLink(own.trigger_event[task]),
-          link(step.nodes[own.operator_index[task]].kind, () => showNode(own.operator_index[task]))]));
+      table.append(row("td", [link(`task ${task}`, () => showTask(task)), workerLink(allTasks.worker[task]),
+          eventLink(allTasks.wait_event[task]), eventLink(allTasks.trigger_event[task]),
+          link(step.nodes[allTasks.operator_index[task]].kind, () => showNode(allTasks.operator_index[task]))]));
     }
     more.hidden = table.rows.length > tasks.length;
   }
@@ -166,20 +166,20 @@ function showNode(number) {
   show(node.name, tasks,
       make("p", {}, [node.kind, node.traits].filter(Boolean).join(": ")),
       node.not_fused && make("p", {}, `Not fused: ${node.not_fused}.`),
-      ...node.inputs.map(own => make("p", {}, "Reads ", nodeLink(own))),
+      ...node.inputs.map(input => make("p", {}, "Reads ", nodeLink(input))),
       node.ir && make("pre", {}, node.ir),
       make("h3", {}, counted(tasks.length, "task")), taskTable(tasks));
 }
 
 function showTask(task) {
-  const own = step.tasks, range = (first, count) => count ? `${first} to ${first + count - 1}` : "–";
+  const tasks = step.tasks, range = (first, count) => count ? `${first} to ${first + count - 1}` : "–";
   const facts = {
-    operator: nodeLink(own.operator_index[task]),
-    rows: range(own.row[task], own.rows[task]),
-    columns: range(own.column[task], own.columns[task]),
-    on: workerLink(own.worker[task]),
-    "waits for": own.wait_event[task] === NONE ? "no event" : eventLink(own.wait_event[task]),
-    triggers: own.trigger_event[task] === NONE ? "no event" : eventLink(own.trigger_event[task]),
+    operator: nodeLink(tasks.operator_index[task]),
+    rows: range(tasks.row[task], tasks.rows[task]),
+    columns: range(tasks.column[task], tasks.columns[task]),
+    on: workerLink(tasks.worker[task]),
+    "waits for": tasks.wait_event[task] === NONE ? "no event" : eventLink(tasks.wait_event[task]),
+    triggers: tasks.trigger_event[task] === NONE ? "no event" : eventLink(tasks.trigger_event[task]),
   };
   const rows = Object.entries(facts).map(([name, fact]) => make("tr", {}, make("th", {}, name), make("td", {}, fact)));
   show(`Task ${task}`, [task], make("table", {}, ...rows));
@@ -208,7 +208,7 @@ byId("find").oninput = ({target}) => {
   const found = step.nodes.findIndex(node => `${node.name} ${node.kind}`.toLowerCase().includes(wanted));
   if (found >= 0) showNode(found);
 };
-byId("step").append(...data.steps.map(own => make("option", {}, own.title)));
+byId("step").append(...data.steps.map(entry => make("option", {}, entry.title)));
 byId("step").onchange = ({target}) => showStep(target.selectedIndex);
 window.onresize = () => step && drawQueues(step.marked);
 showStep(0);

@@ -1,4 +1,4 @@
-// The records of graph.bin, described in docs/format.md. Python gets these same structs as NumPy dtypes.
+// These are the records of graph.bin, which docs/format.md describes. Python gets the same structs as NumPy dtypes.
 #pragma once
 
 #include <cstddef>
@@ -49,7 +49,7 @@ constexpr uint32_t kAnyFloat = 6, kAnyInt = 7;
 struct Header {
   char magic[8];
   uint32_t version, section_count;
-  uint64_t checksum;  // of everything after it
+  uint64_t checksum;  // The checksum covers everything after this field.
   uint64_t bytes;
   char build_id[32];
   uint64_t offsets[kSections], counts[kSections];
@@ -58,10 +58,10 @@ struct Header {
 struct Model {
   uint32_t is_decoder;
   uint32_t element;
-  uint32_t compute_capability;  // 90 for sm_90a, 0 for the emulator
+  uint32_t compute_capability;  // This is 90 for sm_90a, and 0 for the emulator.
   uint32_t workers, loads_in_flight;
   uint32_t max_context, vocabulary;
-  int32_t stop_tokens[kMaxStopTokens];  // padded with -1
+  int32_t stop_tokens[kMaxStopTokens];  // Unused entries are -1.
 };
 
 // A `name` or `kind` below is an offset into the text section, where a zero byte ends it.
@@ -70,7 +70,7 @@ struct Port {
   uint32_t row_shape[kMaxRowRank];
 };
 
-// A general program has one for each port of each graph.
+// A general program has one Shape for each port of each graph.
 struct Shape {
   uint32_t element, is_changed, rank;
   uint32_t sizes[kMaxRank];
@@ -78,16 +78,17 @@ struct Shape {
 
 struct Weight {
   uint32_t name, element;
-  uint32_t rows, columns;  // the last axis gives the columns
-  uint64_t file_offset;    // in weights.safetensors; 0 if it is filled at random
+  uint32_t rows, columns;  // The last axis gives the columns.
+  uint64_t file_offset;    // This points into weights.safetensors, or is 0 if the weight is filled at random.
   uint64_t checksum;
-  float mean, deviation;  // of the random fill
+  float mean, deviation;  // These parameterise the random fill.
 };
 
 struct Buffer {
   uint32_t kind;
-  uint32_t columns;  // of a constant, and 1 for a vector; or the number of a port, or of a borrowed weight
-  uint64_t bytes;    // for a cache, of one page
+  // A constant has its column count here, which is 1 for a vector. A port or a borrowed weight has its index.
+  uint32_t columns;
+  uint64_t bytes;  // For a KV cache, this is the size of one page.
 };
 
 inline bool is_matrix(const Buffer& buffer) { return buffer.kind == kMatrix || buffer.kind == kPacked; }
@@ -102,46 +103,48 @@ struct Piece {
   uint32_t weight, buffer, transposed, start, count, destination, step;
 };
 
-// A model that runs on several ranks has one of these. All ranks have the same graphs, and differ in their pieces.
+// A tensor-parallel model has one Split. All ranks have the same graphs, and differ in their pieces.
 struct Split {
   uint32_t ranks;
-  uint32_t head_rows;  // the tokens that each has logits of
+  uint32_t head_rows;  // Each rank computes the logits of this many vocabulary entries.
 };
 
-// It then has one of these for each piece. The piece's rows have `columns`, and the buffer gets those from `column` on.
+// A tensor-parallel model has one Slice for each Piece. The piece's rows have `columns` columns, and the buffer gets
+// those from `column` on.
 struct Slice {
-  uint32_t rank;  // that takes the piece; kNone for all
+  uint32_t rank;  // This rank takes the piece; kNone means all ranks.
   uint32_t column, columns;
 };
 
 struct Operator {
   uint32_t name, kind, variant;
-  uint32_t operands[kMaxOperands];  // buffers, or kNone
+  uint32_t operands[kMaxOperands];  // Each is a buffer's index, or kNone.
 };
 
 struct Graph {
   uint32_t rows;
-  uint32_t task_count, event_count;  // the graphs' records follow one another; the last event ends the step
+  uint32_t task_count, event_count;  // The graphs' records follow one another. The last event ends the step.
   uint32_t empty_task_count;
-  uint64_t pairs, direct_pairs;  // of tasks that must be ordered, and those that no other path implies
+  // These count the pairs of tasks that must be ordered, and those that no other path implies.
+  uint64_t pairs, direct_pairs;
 };
 
 struct Task {
   uint32_t operator_index, tile;
   uint32_t row, rows, column, columns;
-  uint32_t wait_event, trigger_event;  // within the graph; either may be kNone
-  uint32_t worker;                     // kNone if it is handed out just in time
+  uint32_t wait_event, trigger_event;  // Each is an index within the graph, or kNone.
+  uint32_t worker;                     // This is kNone for a just-in-time task.
 };
 
 struct Event {
   uint32_t trigger_count;
-  uint32_t first_task, last_task;  // that wait for it, inclusive; kNone if none does
+  uint32_t first_task, last_task;  // The tasks in this inclusive range wait for the event; kNone means that none does.
 };
 
 constexpr size_t kChecksumStart = offsetof(Header, bytes);
 
-// The sum of each 32-bit word times an odd number, so no change to one word goes unnoticed. `offset`, a multiple
-// of 4, is the place of these bytes in the whole; the sums of the parts add up.
+// The checksum adds each 32-bit word times an odd number, so no change to one word goes unnoticed. `offset`, a multiple
+// of 4, is the position of these bytes in the whole, so the checksums of the parts add up.
 inline uint64_t checksum(const void* data, size_t bytes, uint64_t offset = 0) {
   const char* const from = static_cast<const char*>(data);
   uint64_t sum = 0, factor = offset / 2 + 1;

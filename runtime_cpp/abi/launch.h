@@ -1,4 +1,4 @@
-// What the host and the workers both read: resolved tasks, the step's plan and the launch arguments.
+// The host and the workers both read these records: resolved tasks, the step's plan and the launch arguments.
 #pragma once
 
 #include <cstdint>
@@ -7,59 +7,61 @@
 
 namespace mpkc {
 
-constexpr int kThreads = 384;  // two compute warpgroups, and one of helper warps
-constexpr int kMaxRingPages = 11;
-constexpr int kMaxRows = 16;  // of a decode step, and requests in any step
-constexpr int kMaxWideRows = 4096;
+constexpr int kThreads = 384;  // A block has two compute warpgroups, and one of helper warps.
+constexpr int kMaxRingStages = 11;
+constexpr int kMaxRows = 16;  // This limits the tokens of a decode step, and the requests of any step.
+constexpr int kMaxPrefillTokens = 4096;
 constexpr int kMaxGraphs = 32;
 constexpr int kMaxWorkers = 256;
 constexpr int kMaxOperands = 11;
 constexpr int kMaxPorts = 256;
 constexpr int kMaxStopTokens = 16;
-constexpr int kMaxExperts = 512, kMaxChosen = 16;  // of a layer, and of a row
+constexpr int kMaxExperts = 512, kMaxChosen = 16;  // These limit the experts of a layer, and those of a token.
 constexpr int kMaxRanks = 8;
 constexpr int kKvPagePositions = 64;
-constexpr int kCounterStride = 32;  // one 128-byte line per event counter
+constexpr int kCounterStride = 32;  // Each event counter has its own 128-byte line.
 constexpr uint32_t kNone = 0xFFFFFFFF;
 
 enum class Element : uint32_t { kBf16, kFp16, kFp32, kInt32, kInt64, kBool };
 
-// One tile of an operator. It has 32 words, so that a warp fetches it with one load a lane.
+// A task is one tile of an operator. It has 32 words, so that a warp fetches it with one load per lane.
 struct alignas(16) Task {
-  uint32_t variant;  // which instantiation in the generated source runs it
+  uint32_t variant;  // This selects the instantiation in the generated source that runs the task.
   uint32_t row, column, columns, rows;
-  uint32_t index;                                  // among the blob's tasks
-  uint32_t tile;                                   // among its operator's tasks
-  uint32_t wait_event, wait_count, trigger_event;  // either event may be kNone
+  uint32_t index;                                  // This is the task's index in the blob.
+  uint32_t tile;                                   // This is its index within its operator.
+  uint32_t wait_event, wait_count, trigger_event;  // Either event may be kNone.
   void* operands[kMaxOperands];
 };
 static_assert(sizeof(Task) == 128);
 
-// The rows of one request in a step, which are consecutive positions. In a decode step it is one row.
+// A segment is one request's tokens in a step, at consecutive positions. In a decode step it is one token.
 struct alignas(16) Segment {
   int32_t slot, position, row, rows;
-  int32_t output, outputs;  // its last `outputs` rows need logits, and are the head's rows from `output` on
-  int32_t last_token;       // that of its last row, or -1 if it is in `tokens`
-  const int32_t* tokens;    // by position, in host memory
-  float* logits;            // where they go; null if the best token is enough
+  int32_t output, outputs;  // The last `outputs` tokens need logits, and are the LM head's rows from `output` on.
+  int32_t last_token;       // This is the id of the last token, or -1 if that is in `tokens`.
+  const int32_t* tokens;    // These lie in host memory, indexed by position.
+  float* logits;            // The logits go here. It is null if the argmax is enough.
 };
 
 struct alignas(16) StepPlan {
-  int32_t rows;  // 0 ends the launch
+  int32_t rows;  // This is the step's token count; 0 ends the launch.
   int32_t outputs, segment_count;
   uint32_t graph;
-  uint32_t epoch;  // the steps that this graph has run, with this one; its counters are never reset
+  uint32_t epoch;  // This counts the graph's steps, including this one, because event counters are never reset.
   Segment segments[kMaxRows];
 };
 
-// Just-in-time tasks reach a worker through a scheduler's queue and then its own. Both are circular.
+// Just-in-time tasks pass through a scheduler's queue and then the worker's queue. Both are circular.
 constexpr int kMaxSchedulers = 8;
-constexpr int kWorkerQueueDepth = 2;  // the running task and the next; the rest wait for whoever is free first
+// A worker's queue holds the running task and the next. The rest wait for whichever worker is free first.
+constexpr int kWorkerQueueDepth = 2;
 constexpr uint32_t kMaxTasks = 1 << 24;
 
 struct JitEvent {
   uint32_t trigger_count;
-  uint32_t first, tasks;  // what it releases, in Launch::tasks. A graph's last event lists the tasks that start a step
+  // The event releases this range of Launch::tasks. A graph's last event lists the tasks that start a step.
+  uint32_t first, tasks;
 };
 
 struct alignas(128) WorkerQueue {
@@ -67,17 +69,18 @@ struct alignas(128) WorkerQueue {
   alignas(64) uint32_t done;
 };
 
-// What blocks tell one another besides events. It is zero when a launch starts.
+// Blocks communicate through this, besides events. It is zero when a launch starts.
 struct Signals {
-  uint64_t fault;      // the complement of the lowest (step << 32 | task index) at which a worker timed out
-  uint64_t bad_value;  // the complement of the lowest task index that met an index out of range, or a divisor of zero
+  uint64_t fault;  // This is the complement of the lowest (step << 32 | task index) at which a worker timed out.
+  // This is the complement of the lowest task index that met an index out of range, or a divisor of zero.
+  uint64_t bad_value;
   alignas(128) uint32_t expert_reads;
   alignas(128) uint32_t plans_written;
-  alignas(128) uint32_t plans_read;  // summed over the workers
+  alignas(128) uint32_t plans_read;  // Every worker adds to this count.
   alignas(128) StepPlan plan;
 };
 
-// The same for a plan with just-in-time tasks. Each scheduler's entries follow it.
+// A plan with just-in-time tasks also has these signals. Each scheduler's entries follow them in memory.
 struct JitSignals {
   WorkerQueue workers[kMaxWorkers];
   uint32_t scheduler_tails[kMaxSchedulers][kCounterStride];
@@ -86,10 +89,10 @@ struct JitSignals {
 struct GraphView {
   uint32_t rows;
   uint32_t end_event, end_count;
-  uint32_t jit_pages;  // stages of the ring; 0 if it has no just-in-time task
+  uint32_t jit_stages;  // Just-in-time tasks get this many stages of the ring; 0 if the graph has none.
 };
 
-// A caller's contiguous tensor. It is one word, so that many fit the launch arguments.
+// A port is a caller's contiguous tensor. It is one word, so that many fit the launch arguments.
 struct Port {
   uint64_t bits;
 
@@ -98,67 +101,67 @@ struct Port {
   MPKC_ANYWHERE Element element() const { return Element(bits >> 60); }
 };
 
-// In nanoseconds of the GPU's clock; as mpkc_task_times.
+// This mirrors mpkc_task_times. Times are in nanoseconds of the GPU's clock.
 struct TaskTimes {
   uint64_t begun, ready, ended, load_begun, load_ended, worker;
 };
 
-struct Serving;  // see serving.h
+struct Serving;  // See serving.h.
 struct Mailbox;
 struct Record;
 struct Exchange;
 
-// Of a split model; see ranks.cuh.
+// These are the launch arguments for tensor parallelism; see ranks.cuh.
 struct Ranks {
-  uint32_t count, own;
-  uint32_t alone;     // for timing: no signal is waited for
-  int32_t head_rows;  // the tokens that each has logits of
+  uint32_t count, rank;
+  uint32_t alone;     // If this is set, for timing, the rank waits for no signal.
+  int32_t head_rows;  // Each rank computes the logits of this many vocabulary entries.
   uint64_t launch_stamp;
   Exchange* exchange;
-  int64_t offsets[kMaxRanks];  // from this rank's symmetric memory to each one's
+  int64_t offsets[kMaxRanks];  // These lead from this rank's symmetric memory to each rank's.
 };
 
 // Blocks below `workers` run tasks. One more, the manager, plans a decoder's steps and holds the schedulers.
 struct Launch {
-  const Task* tasks;            // the queues, then the just-in-time tasks
-  const uint32_t* queue_start;  // [graph][worker] offsets into `tasks`, and one for the end
-  uint32_t* counters;           // of all graphs' events
+  const Task* tasks;            // The workers' queues come first, then the just-in-time tasks.
+  const uint32_t* queue_start;  // These are [graph][worker] offsets into `tasks`, and one for the end.
+  uint32_t* counters;           // Each event of each graph has a counter.
   Signals* signals;
   uint32_t workers, graph_count;
   GraphView graphs[kMaxGraphs];
   uint32_t max_steps;
   uint32_t loads_in_flight;
   uint32_t jitter_seed;
-  uint32_t no_run_ahead;  // for comparison: a task's loads wait for its event
+  uint32_t no_run_ahead;  // If this is set, for comparison, a task's loads wait for its event.
   uint64_t deadline_ns;
   Spills spills;
-  Words4* polled;  // all buffers of that kind
+  Words4* polled;  // All polled buffers lie here.
   uint32_t polled_pieces;
-  uint32_t trace_step;  // counted from 1; 0 for none
-  TaskTimes* trace;     // for each of the blob's tasks
+  uint32_t trace_step;  // Steps count from 1 here, and 0 traces none.
+  TaskTimes* trace;     // Each of the blob's tasks has an entry.
 
   JitSignals* jit;
   const JitEvent* jit_events;
   uint32_t schedulers, scheduler_capacity;
 
-  // Decoders.
+  // Only decoders use these fields.
   Serving* serving;
   Mailbox* mailbox;
   Record* const* inbox;
   int32_t* page_table;  // [slot][pages_per_slot]
   int32_t* free_pages;
-  float* sampled_logits;  // [segment][vocabulary]; in a split model, [row of the head][vocabulary]
+  float* sampled_logits;  // The shape is [segment][vocabulary], or [LM head row][vocabulary] with tensor parallelism.
   int32_t kv_pages, pages_per_slot, max_context, vocabulary, max_batch, step_rows;
   Ranks ranks;
 
-  // Plain graphs, which run one graph and take its rows of `total_rows` a step. Decoders leave `total_rows` at 0.
+  // Other models run one graph, and each step takes that graph's row count from `total_rows`. Decoders leave it at 0.
   uint32_t total_rows, graph, epoch;
-  uint32_t* failed;  // in host memory; set with either report in `signals`
+  uint32_t* failed;  // This flag in host memory is set along with either report in `signals`.
   Port ports[kMaxPorts];
 };
 static_assert(sizeof(Launch) <= 4096);
 
-// What the generated source hands to the runtime.
+// The generated source describes its kernel to the runtime with this.
 struct Kernel {
   void (*entry)(Launch);
   uint32_t shared_bytes;
@@ -168,9 +171,9 @@ struct Kernel {
 
 Kernel generated_kernel();
 extern const char kBuildId[33];
-extern const uint64_t kLayoutChecksum;  // see Blob
-// For a graph of rows: how many leading dimensions the model's own inputs have, and the first condition of its export
-// that these sizes of them break, or null.
+extern const uint64_t kLayoutChecksum;  // See Blob.
+// For a graph of rows, kLeadingRank is the number of leading dimensions of the model's inputs. `broken_condition`
+// returns the first export guard that the given sizes of those dimensions break, or null.
 extern const int kLeadingRank;
 const char* broken_condition(const double* leading);
 

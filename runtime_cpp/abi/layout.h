@@ -1,4 +1,4 @@
-// The one order in which weight matrices lie in GPU memory, and the two for activations.
+// This file defines the layout of weight matrices in GPU memory, and the two layouts of activations.
 //
 // A matrix [N, K] is padded to [8n, 32k] and cut into blocks of 8 rows by 32 columns, in row-major order.
 // A block is 32 lanes of 16 bytes: the lane's B fragments for two mma.m16n8k16 steps. Any run of columns of

@@ -1,4 +1,4 @@
-// Access to a tensor whose element type is known only at run time.
+// These functions access a tensor whose element type is known only at run time.
 #pragma once
 
 #include "abi/launch.h"

@@ -1,4 +1,4 @@
-// The functions that generated code calls, with the meanings that graphs give them.
+// Generated code calls these functions, which have the semantics of the source graph's operators.
 #pragma once
 
 #include <type_traits>
@@ -17,7 +17,7 @@ MPKC_DEVICE T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
-// Gives a float the digits of a 16-bit type.
+// Rounds a float to the precision of a 16-bit type.
 template <class T>
 MPKC_DEVICE float round_to(float x) {
   return ptx::to_float(T{}, ptx::from_float(T{}, x));
@@ -36,7 +36,7 @@ MPKC_DEVICE int64_t power(int64_t base, int64_t exponent) {
   return result;
 }
 
-// The lowest integer divided by -1 would stop a CPU.
+// The lowest integer divided by -1 would trap on a CPU.
 MPKC_DEVICE int64_t trunc_div(int64_t a, int64_t b) { return b == -1 ? -uint64_t(a) : a / b; }
 MPKC_DEVICE int64_t trunc_mod(int64_t a, int64_t b) { return b == -1 ? 0 : a % b; }
 MPKC_DEVICE float trunc_div(float a, float b) { return truncf(a / b); }
@@ -49,13 +49,13 @@ MPKC_DEVICE T floor_mod(T a, T b) {
 }
 MPKC_DEVICE int64_t floor_div(int64_t a, int64_t b) { return trunc_div(a, b) - (floor_mod(a, b) != trunc_mod(a, b)); }
 MPKC_DEVICE float floor_div(float a, float b) {
-  const float rest = trunc_mod(a, b);  // with floor_mod, the difference could overflow
+  const float rest = trunc_mod(a, b);  // With floor_mod, the difference could overflow.
   return b == 0 ? a / b : rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
 }
 
 MPKC_DEVICE int clamp_index(int index, int size) { return index < 0 ? 0 : min(index, size - 1); }
 
-// Reductions. Each starts empty, and `merge` gives the same bits in either order.
+// Each reduction starts empty, and `merge` gives the same bits in either order.
 template <class T>
 struct Sum {
   T value = 0;
@@ -84,7 +84,7 @@ struct Min {
   MPKC_DEVICE void merge(Min other) { add(other.value, 0); }
   MPKC_DEVICE T result() const { return value; }
 };
-// The first of the greatest, and NaN is the greatest of all.
+// The first maximum wins, and NaN counts as greater than any number.
 template <class T>
 struct Argmax {
   T value = Max<T>().value;

@@ -1,4 +1,4 @@
-// Small arithmetic helpers and warp reductions.
+// This file has small arithmetic helpers and warp reductions.
 #pragma once
 
 #include <cmath>
@@ -90,7 +90,7 @@ MPKC_DEVICE void multiply_pieces(float (&sums)[4], Words4 upper_row, Words4 lowe
   ptx::mma(T{}, sums, {upper_row.z, lower_row.z, upper_row.w, lower_row.w}, column.z, column.w);
 }
 
-// A logit and its token, ordered as an integer: the greater logit wins, then the lower token.
+// This packs a logit and its token so that they compare as an integer: the greater logit wins, then the lower token.
 struct Candidate {
   uint64_t key = 0;
 

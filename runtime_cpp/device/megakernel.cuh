@@ -1,4 +1,4 @@
-// The persistent kernel. Each block but the manager is a worker, which runs its queue of tasks once a step.
+// This is the persistent kernel. Each block but the manager is a worker, which runs its queue of tasks once a step.
 #pragma once
 
 #include "device/jit/policy.cuh"
@@ -50,7 +50,7 @@ void megakernel(const MPKC_GRID_CONSTANT Launch launch) {
 
 template <class Program>
 Kernel kernel_of() {
-  static_assert(!Program::kHasJit || (ArchTraits::kHasTma && kNumStages == kMaxRingPages),
+  static_assert(!Program::kHasJit || (ArchTraits::kHasTma && kNumStages == kMaxRingStages),
                 "just-in-time tasks need the copier's warp, and a ring with room for both kinds of task");
   return {megakernel<Program>, sizeof(Shared), Program::kVariants, Program::kHasJit};
 }

@@ -1,7 +1,8 @@
-// How the ranks of a split model reach one another: by stores into a peer's symmetric memory, and then a signal.
+// Tensor-parallel ranks communicate by stores into a peer's symmetric memory, followed by a signal.
 //
-// Sender: stores, barrier, release store at system scope. Receiver: acquire load, barrier, loads. A signal holds the
-// number of its launch and step, so none is ever reset. Stores, unlike atomics, work over PCIe too.
+// The sender does its stores, a barrier, and a release store at system scope. The receiver does an acquire load, a
+// barrier, and its loads. A signal holds the number of its launch and step, so none is ever reset. Stores, unlike
+// atomics, work over PCIe too.
 #pragma once
 
 #include "abi/serving.h"
@@ -17,16 +18,16 @@ MPKC_DEVICE T* at_rank(const Launch& launch, T* local, int rank) {
 
 MPKC_DEVICE uint64_t stamp_of(const Launch& launch, uint32_t step) { return launch.ranks.launch_stamp + step; }
 
-// `signals` has one for each sender.
+// `signals` has one entry for each sender.
 MPKC_DEVICE void signal_rank(const Launch& launch, uint64_t* signals, int rank, uint32_t step) {
-  ptx::peer_release(at_rank(launch, signals + launch.ranks.own, rank), stamp_of(launch, step));
+  ptx::peer_release(at_rank(launch, signals + launch.ranks.rank, rank), stamp_of(launch, step));
 }
 
 MPKC_DEVICE bool has_signalled(const Launch& launch, const uint64_t* signals, uint32_t rank, uint32_t step) {
-  return rank == launch.ranks.own || ptx::peer_acquire(signals + rank) >= stamp_of(launch, step) || launch.ranks.alone;
+  return rank == launch.ranks.rank || ptx::peer_acquire(signals + rank) >= stamp_of(launch, step) || launch.ranks.alone;
 }
 
-// Returns the first token of a rank's part of the head. The last parts overlap, so that all have one size.
+// Returns the first token of a rank's shard of the LM head. The last shards overlap, so that all have one size.
 MPKC_DEVICE int first_token_of(const Launch& launch, int rank) {
   return min(rank * launch.ranks.head_rows, launch.vocabulary - launch.ranks.head_rows);
 }

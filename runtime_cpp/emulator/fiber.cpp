@@ -33,8 +33,8 @@ mpkc_switch_stacks:
 )");
 
 void Fiber::prepare(char* stack, size_t bytes, void (*entry)()) {
-  ASAN_UNPOISON_MEMORY_REGION(stack, bytes);  // the frames of an earlier launch never returned
-  // Six registers, the address to return to, and a slot that aligns the stack as a call would.
+  ASAN_UNPOISON_MEMORY_REGION(stack, bytes);  // The frames of an earlier launch never returned.
+  // The frame has six registers, the return address, and a slot that aligns the stack as a call would.
   uintptr_t* frame = reinterpret_cast<uintptr_t*>(stack + bytes) - 8;
   for (int i = 0; i < 8; ++i) frame[i] = i == 6 ? reinterpret_cast<uintptr_t>(entry) : 0;
   stack_pointer_ = frame;
@@ -42,7 +42,7 @@ void Fiber::prepare(char* stack, size_t bytes, void (*entry)()) {
 
 void Fiber::switch_to(Fiber& other) { mpkc_switch_stacks(&stack_pointer_, other.stack_pointer_); }
 
-#else  // Slower, because swapcontext saves the signal mask.
+#else  // This fallback is slower, because swapcontext saves the signal mask.
 
 void Fiber::prepare(char* stack, size_t bytes, void (*entry)()) {
   ASAN_UNPOISON_MEMORY_REGION(stack, bytes);

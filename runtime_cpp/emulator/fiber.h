@@ -1,4 +1,4 @@
-// Stacks that can be switched without a system call.
+// A fiber is a stack that can be switched to without a system call.
 #pragma once
 
 #include <cstddef>

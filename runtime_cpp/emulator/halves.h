@@ -1,4 +1,4 @@
-// The 16-bit floating-point formats in portable integer arithmetic, rounding to nearest even.
+// These functions convert the 16-bit floating-point formats in portable integer arithmetic, rounding to nearest even.
 #pragma once
 
 #include <cstdint>

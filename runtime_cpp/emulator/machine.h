@@ -1,4 +1,4 @@
-// An emulated GPU: a fiber per thread, run one warp at a time in a seeded random order.
+// The emulated GPU has a fiber per thread, and runs one warp at a time in a seeded random order.
 #pragma once
 
 #include <atomic>
@@ -14,7 +14,7 @@ namespace mpkc::emulator {
 constexpr int kWarps = kThreads / 32;
 struct Block;
 
-// The source has been read, and lands later; until then the destination holds NaN.
+// A transfer has read its source, and lands later. Until then the destination holds NaN.
 struct Transfer {
   void* to;
   std::vector<char> bytes;
@@ -23,17 +23,17 @@ struct Transfer {
 struct Warp {
   Block* block;
   int index;
-  uint32_t runnable = ~0u, sleeping = 0;  // masks of lanes
-  uint32_t gathered = 0;                  // lanes waiting in a warp-wide instruction
+  uint32_t runnable = ~0u, sleeping = 0;  // These are lane masks.
+  uint32_t gathered = 0;                  // These lanes wait in a warp-wide instruction.
   bool queued = false;
-  void* operands[32];  // of that instruction, on each lane's stack
+  void* operands[32];  // That instruction's operands lie on each lane's stack.
   Fiber fibers[32];
-  std::vector<Transfer> transfers[32];  // that no barrier waits for yet
+  std::vector<Transfer> transfers[32];  // No barrier waits for these yet.
 };
 
 struct NamedBarrier {
   int arrived = 0;
-  int site = -1;  // of those who wait, if any do
+  int site = -1;  // The waiting threads, if any, came from this call site.
   uint32_t waiting[kWarps] = {};
 };
 
@@ -44,7 +44,7 @@ struct Block {
   NamedBarrier barriers[16];
 };
 
-// What an mbarrier's 8 bytes hold here.
+// The emulator keeps this in an mbarrier's 8 bytes.
 struct Mbarrier {
   uint16_t count, pending;
   uint32_t phase;
@@ -54,13 +54,13 @@ class Machine {
  public:
   Machine(const Kernel& kernel, int blocks, const Launch& launch);
   ~Machine();
-  // Once `abandoned` is set, it returns at once, with the kernel wherever it was.
+  // Once `abandoned` is set, this returns at once, with the kernel wherever it was.
   void run(const std::atomic<bool>& abandoned);
 
   static Machine& current() { return *current_; }
   Warp& warp() { return *warp_; }
   int lane() const { return lane_; }
-  uint64_t now() { return ++now_; }  // so that a trace has its order
+  uint64_t now() { return ++now_; }  // Each read advances the clock, which orders a trace.
 
   // Stops the calling thread until `wake` names it.
   void suspend();

@@ -9,7 +9,7 @@
 namespace mpkc::emulator {
 namespace {
 
-// A warp-wide instruction: each lane leaves its operands, and the last to come executes it for all.
+// In a warp-wide instruction, each lane leaves its operands, and the last to arrive executes it for all.
 template <class Operands, class Execute>
 void converge(Operands& operands, Execute execute) {
   Machine& machine = Machine::current();

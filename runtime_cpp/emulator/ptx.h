@@ -1,4 +1,4 @@
-// device/arch/ptx.cuh for the CPU. Threads are fibers that switch only inside these functions.
+// This is device/arch/ptx.cuh for the CPU. Threads are fibers that switch only inside these functions.
 #pragma once
 
 #include <algorithm>
@@ -11,12 +11,12 @@
 #define MPKC_GRID_CONSTANT
 
 namespace mpkc::emulator {
-// `site` is the line at which all must wait, or 0.
+// `site` is the source line at which all threads must wait, or 0.
 void barrier(int id, int threads, bool wait, int site = 0);
 // Wakes whoever polls global memory.
 void signal();
 
-// The GPU would fault, and a CPU wouldn't notice.
+// A misaligned access would fault on the GPU, but go unnoticed on a CPU.
 [[noreturn]] void report_misalignment(int bytes, const char* instruction);
 inline void require_alignment(uintptr_t value, int bytes, const char* instruction) {
   if (value % bytes) report_misalignment(bytes, instruction);
@@ -109,7 +109,7 @@ inline void increment_release(uint32_t* p) { increment_relaxed(p); }
 inline uint32_t take_number(uint32_t* p) { return (*p)++; }
 inline void atomic_max(uint64_t* p, uint64_t value) { *p = value > *p ? value : *p; }
 
-// Whoever polls data wakes when nothing else can run.
+// A thread that polls data wakes when nothing else can run.
 template <class T>
 T load_polled(const T* p) {
   return load(p);
@@ -122,7 +122,7 @@ inline uint32_t max_of_halves(uint32_t a, uint32_t b) {
   return (std::max(a, b) & ~0xFFFFu) | std::max(a & 0xFFFF, b & 0xFFFF);
 }
 
-// The host's threads really do run meanwhile.
+// These are real atomics, because the host's threads run concurrently.
 inline uint32_t host_load(const void* p) { return __atomic_load_n(static_cast<const uint32_t*>(p), __ATOMIC_RELAXED); }
 inline uint32_t host_acquire(const void* p) {
   return __atomic_load_n(static_cast<const uint32_t*>(p), __ATOMIC_ACQUIRE);
@@ -135,7 +135,7 @@ inline void host_release(void* p, uint32_t value) {
 }
 inline void host_store_64(uint64_t* p, uint64_t value) { __atomic_store_n(p, value, __ATOMIC_RELAXED); }
 
-// So do the other ranks.
+// These are real atomics, because the other ranks run concurrently.
 inline uint64_t peer_acquire(const uint64_t* p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); }
 inline void peer_release(uint64_t* p, uint64_t value) { __atomic_store_n(p, value, __ATOMIC_RELEASE); }
 

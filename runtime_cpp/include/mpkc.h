@@ -1,4 +1,4 @@
-/* The C API of a compiled model. Every libmodel.so exports these functions and keeps no global state.
+/* This is the C API of a compiled model. Every libmodel.so exports these functions and keeps no global state.
  * The one exception is NVSHMEM, which a split model on GPUs starts for the whole process.
  *
  * Any thread may make any call at any time, but for mpkc_destroy, which must be a handle's last. A struct that starts
@@ -21,7 +21,7 @@ extern "C" {
 #ifdef DLPACK_DLPACK_H_
 typedef DLTensor mpkc_tensor;
 #else
-/* DLPack's DLTensor. Include dlpack.h before this header to use that type itself. */
+/* This is DLPack's DLTensor. Include dlpack.h before this header to use that type itself. */
 typedef struct mpkc_tensor {
   void* data;
   struct {
@@ -57,7 +57,7 @@ typedef enum mpkc_status {
   MPKC_RANK_FAILED = 11  /* a rank of a split model has failed, gone or never come; the handle is of no more use */
 } mpkc_status;
 
-/* Filled when a call fails. Every function accepts null instead. */
+/* A call that fails fills this. Every function accepts null instead. */
 typedef struct mpkc_error {
   char message[1024];
 } mpkc_error;
@@ -67,7 +67,7 @@ typedef struct mpkc_named_tensor {
   mpkc_tensor tensor;
 } mpkc_named_tensor;
 
-/* What activations and KV pages hold at first. No result depends on it. */
+/* This selects what activations and KV pages hold at first. No result depends on it. */
 typedef enum mpkc_fill { MPKC_FILL_NOTHING = 0, MPKC_FILL_ZERO = 1, MPKC_FILL_NAN = 2 } mpkc_fill;
 
 /* Zero selects the default of each field. */
@@ -76,12 +76,12 @@ typedef struct mpkc_options {
   int32_t device;                   /* the CUDA device's index */
   uint32_t deadline_ms;             /* for each wait in the kernel; default 10,000 */
   uint32_t jitter_seed;             /* injects random delays, to test ordering */
-  uint32_t loads_in_flight;         /* bulk copies that a worker keeps under way; one more within long tasks */
+  uint32_t loads_in_flight;         /* TMA bulk copies that a worker keeps under way; one more within long tasks */
   const mpkc_named_tensor* weights; /* used in place of stored weights of these names; copied */
   size_t weight_count;
-  uint64_t kv_positions;   /* that all requests share; default max_batch contexts, or as many as fit */
+  uint64_t kv_positions;   /* KV positions that all requests share; default max_batch contexts, or as many as fit */
   uint32_t step_rows;      /* the most tokens in a step, but each request gets one; default --prefill-rows */
-  uint32_t steps_a_launch; /* after which a busy kernel lets others have the GPU; default 64 */
+  uint32_t steps_a_launch; /* after this many steps a busy kernel lets others have the GPU; default 64 */
   uint32_t fill;           /* an mpkc_fill */
   /* A decoder's mpkc_run and mpkc_sequence_append call it every 20 ms, and give up if it returns nonzero. So do
    * mpkc_follow, and mpkc_create while it waits for other ranks. */
@@ -106,7 +106,7 @@ typedef struct mpkc_info {
   const char* device_name; /* lives as long as the handle */
   uint64_t kv_positions;
   int32_t step_rows;
-  int64_t size_sets;   /* that a general program was compiled for; 0 for other models */
+  int64_t size_sets;   /* the sets of sizes that a general program was compiled for; 0 for other models */
   int32_t rank, ranks; /* 0 and 1 unless it is split */
 } mpkc_info;
 
@@ -114,20 +114,20 @@ typedef struct mpkc_group_id {
   char text[64];
 } mpkc_group_id;
 
-/* Totals since the model was loaded. While a request is open they may lag by a step. */
+/* These are totals since the model was loaded. While a request is open they may lag by a step. */
 typedef struct mpkc_statistics {
   size_t size;
   int32_t is_running; /* whether the kernel is on the GPU now */
   uint64_t launches, steps;
-  uint64_t wide_steps;        /* those in which a request had several tokens */
+  uint64_t wide_steps;        /* prefill steps, in which a request had several tokens */
   uint64_t rows;              /* tokens fed, those fed again included */
   uint64_t preemptions;       /* running requests that lost their KV */
-  uint64_t evictions;         /* kept sequences that did */
+  uint64_t evictions;         /* kept sequences that lost their KV */
   uint64_t kv_positions_held; /* after the last step, in whole pages */
   uint64_t expert_reads;      /* times that an expert's weights were read, over all layers */
 } mpkc_statistics;
 
-/* An input or output. Its tensor has any leading dimensions, the same for all ports, then `row_shape`. */
+/* A port is an input or output. Its tensor has any leading dimensions, the same for all ports, then `row_shape`. */
 typedef struct mpkc_port {
   const char* name; /* lives as long as the handle */
   int32_t is_output;
@@ -137,7 +137,7 @@ typedef struct mpkc_port {
 
 typedef enum mpkc_kind { MPKC_FLOAT = 0, MPKC_INT = 1, MPKC_BOOL = 2 } mpkc_kind;
 
-/* A port of a general program, in one of its sets of sizes. */
+/* This describes a port of a general program, in one of its sets of sizes. */
 typedef struct mpkc_shape {
   mpkc_kind kind;     /* float32, float16 or bfloat16; int32 or int64; or bool */
   int32_t is_changed; /* an input that a run writes in place */
@@ -154,13 +154,13 @@ typedef struct mpkc_request {
   const int32_t* stop_tokens; /* at most 16, with those of the model */
   size_t stop_token_count;
   uint64_t sequence; /* if not 0, the request continues this sequence, which keeps its tokens */
-  uint64_t seed;     /* with a token's position, it decides the draw */
+  uint64_t seed;     /* with a token's position, it decides the sample */
   float temperature; /* 0 takes the best token */
   int32_t top_k;     /* then only the k most likely tokens stay; 0 for all */
   float top_p;       /* then only the most likely that hold this share of what is left; 0 or 1 for all */
 } mpkc_request;
 
-/* In nanoseconds of the GPU's clock. All are 0 for a task that didn't run in the traced step. */
+/* Times are in nanoseconds of the GPU's clock. All are 0 for a task that didn't run in the traced step. */
 typedef struct mpkc_task_times {
   uint64_t begun, ready, ended;    /* it waits for its inputs until `ready` */
   uint64_t load_begun, load_ended; /* while the loader issues its copies */

@@ -1,4 +1,4 @@
-// The C API with ownership and exceptions.
+// This header wraps the C API with ownership and exceptions.
 #pragma once
 
 #include <dlfcn.h>
@@ -32,7 +32,8 @@ void checked(Function function, Arguments... arguments) {
   X(get_statistics) X(sequence_open) X(sequence_append) X(sequence_tokens) X(sequence_truncate) X(sequence_close)
 // clang-format on
 
-// One library's functions. All libraries export the same names, so a program links to one at most, and opens the rest.
+// An Api holds one library's functions. All libraries export the same names, so a program links to one at most, and
+// opens the rest.
 struct Api {
 #define MPKC_MEMBER(name) decltype(&mpkc_##name) name;
   MPKC_EACH_FUNCTION(MPKC_MEMBER)
@@ -61,7 +62,7 @@ struct Api {
 
 class Model {
  public:
-  // With the library that the program is linked to.
+  // This constructor uses the library that the program is linked to.
   explicit Model(const std::string& folder, const mpkc_options* options = nullptr)
       : Model(Api::linked(), folder, options) {}
   Model(const Api& api, const std::string& folder, const mpkc_options* options = nullptr)

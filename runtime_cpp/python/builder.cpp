@@ -52,7 +52,7 @@ std::string run_command(Command command, const std::string& folder, const Comman
   fail(MPKC_BUILD_FAILED, command[0], how, ":\n", output.substr(0, 4000));
 }
 
-// FNV-1a with 128 bits.
+// The digest is 128-bit FNV-1a.
 class Digest {
  public:
   void add(const std::string& text) {

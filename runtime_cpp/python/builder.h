@@ -1,4 +1,4 @@
-// Runs nvcc, or the host compiler for the emulator, with a cache of object files.
+// The builder runs nvcc, or the host compiler for the emulator, with a cache of object files.
 #pragma once
 
 #include <string>
@@ -7,13 +7,13 @@
 namespace mpkc {
 
 struct BuildJob {
-  std::string folder;                      // where the commands run; the paths below may be relative to it
-  std::vector<std::string> compile, link;  // commands without their inputs and outputs
+  std::string folder;                      // The commands run here, and the paths below may be relative to it.
+  std::vector<std::string> compile, link;  // These commands lack their inputs and outputs.
   std::vector<std::string> sources, include_folders;
   std::string output;
   std::string cache;
-  std::vector<std::string> compilers;    // every program whose version affects the objects
-  std::vector<std::string> environment;  // NAME=value of each variable that affects them
+  std::vector<std::string> compilers;    // These programs' versions affect the objects.
+  std::vector<std::string> environment;  // These NAME=value pairs affect the objects too.
 };
 
 // An object's cache key covers the compilers' versions, the command, the environment, and the code, without comments,

@@ -1,4 +1,4 @@
-// Releases the GIL in a way that lets Python exit while daemon threads are inside a call.
+// This file releases the GIL in a way that lets Python exit while daemon threads are inside a call.
 //
 // Before 3.14, a finalizing interpreter ends each thread that asks for the GIL with pthread_exit. That unwinds the
 // thread's stack, which aborts the process at the first noexcept frame. Here such a thread sleeps until the process
@@ -38,7 +38,7 @@ class WithoutGil {
   PyThreadState* const state_ = PyEval_SaveThread();
 };
 
-// The scope of a call into a model's library, which runs without the GIL.
+// This guards a call into a model's library, which runs without the GIL.
 class LibraryCall {
  public:
   LibraryCall() { leave_python(); }

@@ -1,4 +1,4 @@
-// A model's shared library, loaded at run time.
+// This file loads a model's shared library at run time.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace mpkc {
 
-// It is never unloaded: the CUDA runtime inside it registers handlers that run at exit.
+// A library is never unloaded, because the CUDA runtime inside it registers handlers that run at exit.
 struct Library {
   explicit Library(const std::string& path);
 

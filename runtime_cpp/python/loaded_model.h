@@ -1,4 +1,4 @@
-// A model's C API for Python. No call holds the GIL.
+// This file wraps a model's C API for Python. No call holds the GIL.
 #pragma once
 
 #include <pybind11/stl.h>
@@ -165,7 +165,7 @@ class LoadedModel {
     return sequence;
   }
 
-  // `output` is empty, or has the logits.
+  // `output` is empty, or has the tensor that receives the logits.
   void append(uint64_t sequence, const Tokens& tokens, const py::dict& output, bool log_softmax, uintptr_t stream) {
     const Tensors logits(output);
     call(library_.sequence_append, handle_, sequence, tokens.data(), tokens.size(),
@@ -197,12 +197,12 @@ class LoadedModel {
       const LibraryCall without_gil;
       checked(function, arguments...);
     } catch (const Error&) {
-      if (PyErr_Occurred()) throw py::error_already_set();  // what a signal's handler raised
+      if (PyErr_Occurred()) throw py::error_already_set();  // A signal handler raised this.
       throw;
     }
   }
 
-  // A library checks this too, but not one that an earlier release has built.
+  // Libraries check the process too, except those that an earlier release has built.
   const OwningProcess owner_;
   const Library library_;
   mpkc_model* handle_ = nullptr;

@@ -1,4 +1,4 @@
-// mpkc._runtime: the blob's records and reader, the builder, and a loaded model.
+// The module mpkc._runtime exports the blob's records and reader, the builder, and a loaded model.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -46,7 +46,7 @@ void define_format(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(format::Split, ranks, head_rows);
   PYBIND11_NUMPY_DTYPE(format::Slice, rank, column, columns);
   module.attr("HEADER") = py::dtype::of<format::Header>();
-  // In the order of format::Section.
+  // The entries are in the order of format::Section.
   module.attr("SECTIONS") =
       py::dict("model"_a = py::dtype::of<format::Model>(), "text"_a = py::dtype::of<uint8_t>(),
                "ports"_a = py::dtype::of<format::Port>(), "weights"_a = py::dtype::of<format::Weight>(),
@@ -69,7 +69,7 @@ void define_format(py::module_& module) {
   module.attr("CHECKSUM_START") = format::kChecksumStart;
   module.attr("NONE") = kNone;
   module.attr("MAX_ROWS") = kMaxRows;
-  module.attr("MAX_WIDE_ROWS") = kMaxWideRows;
+  module.attr("MAX_WIDE_ROWS") = kMaxPrefillTokens;
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_CHOSEN") = kMaxChosen;
   module.attr("MAX_RANKS") = kMaxRanks;
@@ -83,10 +83,10 @@ void define_format(py::module_& module) {
   module.attr("MAX_PORTS") = kMaxPorts;
   module.attr("MAX_STOP_TOKENS") = kMaxStopTokens;
   module.attr("KV_PAGE_POSITIONS") = kKvPagePositions;
-  module.attr("MAX_RING_PAGES") = kMaxRingPages;
+  module.attr("MAX_RING_PAGES") = kMaxRingStages;
   module.attr("UNIT_COLUMNS") = kUnitColumns;
   module.attr("PACKED_UNIT_BYTES") = sizeof(PackedUnit);
-  module.attr("MAX_ESCAPES") = PackedUnit::kMostEscapes;
+  module.attr("MAX_ESCAPES") = PackedUnit::kMaxEscapes;
   module.def("read_blob", read_blob);
   module.def("layout_checksum", [](const std::string& path) { return Blob(path).layout_checksum(); });
   module.def("checksum", [](const py::array_t<uint8_t, py::array::c_style>& bytes, uint64_t offset) {

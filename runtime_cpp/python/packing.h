@@ -1,4 +1,4 @@
-// The kernel's own packing and decoding, which tell the compiler what a matrix would gain.
+// This file runs the kernel's packing and decoding on the host, to tell the compiler what a matrix would gain.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -14,7 +14,7 @@ namespace mpkc {
 inline pybind11::tuple pack_and_widen(const pybind11::array_t<uint16_t, pybind11::array::c_style>& matrix) {
   const auto given = matrix.unchecked<2>();
   const int rows = given.shape(0), depth = given.shape(1), units = ceil_div(depth, kUnitColumns);
-  pybind11::array_t<uint16_t> widened({rows, depth});
+  pybind11::array_t<uint16_t> decoded({rows, depth});
   pybind11::array_t<int32_t> escapes({ceil_div(rows, kGroupRows), units});
   for (int first = 0; first < rows; first += kGroupRows) {
     std::vector<uint16_t> group(units * kUnitColumns * kGroupRows);
@@ -33,14 +33,14 @@ inline pybind11::tuple pack_and_widen(const pybind11::array_t<uint16_t, pybind11
       escapes.mutable_at(first / kGroupRows, number) = packer.escapes;
       for (int lane = 0; lane < 32; ++lane) {
         Words4 blocks[kUnitBlocks];
-        widen_unit(unit, lane, {&spill, 0}, blocks);
+        unpack_unit(unit, lane, {&spill, 0}, blocks);
         for (int b = 0; b < kUnitBlocks; ++b)
           std::memcpy(&group[((number * kUnitBlocks + b) * 32 + lane) * 8], &blocks[b], 16);
       }
     }
-    for_each_weight([&](uint16_t weight, int row, int column) { *widened.mutable_data(row, column) = weight; });
+    for_each_weight([&](uint16_t weight, int row, int column) { *decoded.mutable_data(row, column) = weight; });
   }
-  return pybind11::make_tuple(widened, escapes);
+  return pybind11::make_tuple(decoded, escapes);
 }
 
 }  // namespace mpkc

@@ -1,4 +1,4 @@
-// Python's tensors as the C API takes them.
+// This file converts Python's tensors to those of the C API.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -23,7 +23,7 @@ class Tensors {
     }
   }
 
-  // Each is a name, DLPack's code and bits, and a shape. They have no addresses yet.
+  // A description is a name, DLPack's code and bits, and a shape. Such tensors have no addresses yet.
   using Description = std::tuple<std::string, uint8_t, uint8_t, std::vector<int64_t>>;
   Tensors(const std::vector<Description>& described, int32_t device_type, int32_t device) {
     for (const auto& [name, code, bits, sizes] : described) {

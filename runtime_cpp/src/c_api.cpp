@@ -1,4 +1,4 @@
-// The boundary: selects the handle's device, and turns exceptions into a status.
+// Each function of the C API selects the handle's device, and turns exceptions into a status.
 #include <algorithm>
 #include <cstdio>
 #include <cstring>

@@ -19,7 +19,7 @@ template <class... Parts>
   throw Error(status, join(parts...));
 }
 
-// The caller's way to end a wait.
+// The caller can end a wait through this.
 class Interruption {
  public:
   explicit Interruption(const mpkc_options& options)

@@ -1,4 +1,4 @@
-// The same as c_client.c, through the C++ wrapper, while another thread starts requests and gives them up.
+// This does what c_client.c does, through the C++ wrapper, while another thread starts requests and gives them up.
 #include <iostream>
 #include <thread>
 
@@ -6,7 +6,8 @@
 
 int main(int, char** argv) {
   mpkc_options options = {};
-  options.size = sizeof options, options.deadline_ms = 100000;  // for sanitizers
+  options.size = sizeof options;
+  options.deadline_ms = 100000;  // Sanitizers slow the emulator down.
   mpkc::Model model(argv[1], &options);
   if (!model.describe().is_decoder) return 1;
   int given_up = 0;

@@ -47,7 +47,7 @@ int tick = 0;
 Serving serving;
 Mailbox mailbox;
 Signals signals;
-Desk manager_smem;
+ManagerSmem manager_smem;
 std::vector<Record*> inbox;
 
 template <class Values>

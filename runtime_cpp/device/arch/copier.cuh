@@ -1,5 +1,5 @@
-// How the loader's copies are made. From Hopper on, TMA takes a whole stage as one order. Before it, a warp
-// stands in for TMA, with cp.async.
+// This file makes the loader's copies. From Hopper on, TMA fills a whole stage by itself. Before Hopper, a warp stands
+// in for TMA, with cp.async.
 #pragma once
 
 #include <type_traits>
@@ -8,9 +8,9 @@
 
 namespace mpkc {
 
-// The loader's side. The arguments are those of ptx::bulk_copy and ptx::bulk_gather.
+// The loader calls these. The arguments are those of ptx::bulk_copy and ptx::bulk_gather.
 struct BulkCopies {
-  static constexpr uint32_t kArrivals = 1;  // that fill a stage
+  static constexpr uint32_t kArrivals = 1;  // This many arrivals fill a stage.
 
   static MPKC_DEVICE void copy(Shared& shared, uint32_t stage, const void* from, uint32_t bytes) {
     ptx::bulk_copy(shared.ring[stage], from, bytes, &shared.full[stage]);
@@ -37,7 +37,7 @@ struct WarpCopies {
   static MPKC_DEVICE void prefetch(const void*, uint32_t) {}
   static MPKC_DEVICE void close(Shared& shared) { give(shared, {nullptr, kNone}); }
 
-  // The copier warp. It ends with the loader, which doesn't wait for it longer than the deadline.
+  // The copier warp runs this. It ends with the loader, which waits for it only until the deadline.
   static MPKC_DEVICE void run(Shared& shared) {
     const uint32_t lane = ptx::thread_index() % 32;
     for (uint32_t taken = 0;; ++taken) {

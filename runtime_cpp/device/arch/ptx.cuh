@@ -1,5 +1,5 @@
-// Every instruction, atomic and fence that plain C++ can't express. The emulator implements the same
-// functions in emulator/ptx.h; no other device code differs between the two, but for `join_bytes` in packed.h.
+// This file has every instruction, atomic and fence that plain C++ can't express. The emulator implements the same
+// functions in emulator/ptx.h. No other device code differs between the two, except `join_bytes` in packed.h.
 #pragma once
 
 #include "abi/layout.h"
@@ -27,14 +27,14 @@ constexpr bool kSinceHopper = true;
 #else
 constexpr bool kSinceHopper = false;
 #endif
-// The copies stay within their block, and for sm_120 they say so.
+// TMA bulk copies stay within their block, and on sm_120 the instruction says so.
 #if __CUDA_ARCH__ >= 1200
 #define MPKC_BULK_COPY "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
 #else
 #define MPKC_BULK_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 #endif
 
-// Each call reads it anew. Otherwise the compiler keeps every task's addresses live across all tasks, and spills.
+// Each call reads the index anew. Otherwise the compiler keeps all tasks' addresses live at once, and spills.
 MPKC_DEVICE int thread_index() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -43,7 +43,7 @@ MPKC_DEVICE int thread_index() {
 }
 MPKC_DEVICE int block_index() { return blockIdx.x; }
 MPKC_DEVICE void* shared_memory() {
-  extern __shared__ __align__(1024) uint8_t dynamic_shared[];  // as wgmma needs its panels
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];  // wgmma needs this alignment.
   return dynamic_shared;
 }
 MPKC_DEVICE uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
@@ -92,7 +92,7 @@ MPKC_DEVICE uint32_t reduce_min(uint32_t value) { return __reduce_min_sync(~0u, 
 MPKC_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 MPKC_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 
-// All who wait here together must have come through the same call.
+// All threads that wait here together must have come through the same call site.
 template <int kId, int kCount>
 MPKC_DEVICE void barrier_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kCount) : "memory");
@@ -118,7 +118,7 @@ MPKC_DEVICE void mbarrier_invalidate(uint64_t* barrier) {
 MPKC_DEVICE void mbarrier_arrive(uint64_t* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
-// Returns true once the phase of this parity has completed. May block for a short while first.
+// Returns true once the phase of this parity has completed. It may block for a short while first.
 MPKC_DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) {
   uint32_t done;
   if constexpr (kSinceHopper) {
@@ -139,7 +139,7 @@ MPKC_DEVICE bool mbarrier_try_wait(uint64_t* barrier, uint32_t parity) {
   }
   return done;
 }
-// What is streamed is read once a step, so it leaves L2 first and activations stay.
+// Streamed data is read once a step, so it is evicted from L2 first and activations stay.
 MPKC_DEVICE void stream(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -154,8 +154,8 @@ MPKC_DEVICE void bulk_copy(void* to, const void* from, uint32_t bytes, uint64_t*
   stream(shared_address(to), from, bytes, shared_address(barrier));
 }
 // Copies several pieces of `bytes` each. Unless they are kStreamed, other workers read them too, and they stay in L2.
-// It takes kMax of them, or all of fewer. Don't clamp `pieces` first: ptxas 13.0 folds the clamp into the test, which
-// then misfires.
+// It copies min(pieces, kMax) pieces. Don't clamp `pieces` first: ptxas 13.0 folds the clamp into the test, which then
+// misfires.
 template <int kMax, int kFromStride, int kToStride, bool kStreamed = false>
 MPKC_DEVICE void bulk_gather(void* to, const void* from, uint32_t bytes, int pieces, uint64_t* barrier) {
   const uint32_t signal = shared_address(barrier), target = shared_address(to);
@@ -254,7 +254,7 @@ MPKC_DEVICE T* in_global(T* p) {
   __builtin_assume(__isGlobal(p));
   return p;
 }
-// Loads from L2, and stays where it is written: a load placed before a wait is a prefetch.
+// Loads from L2. The compiler doesn't move the load, so one placed before a wait is a prefetch.
 MPKC_DEVICE uint16_t load(const uint16_t* p) {
   uint16_t value;
   asm volatile("ld.global.cg.u16 %0, [%1];" : "=h"(value) : "l"(p) : "memory");
@@ -334,7 +334,7 @@ MPKC_DEVICE void peer_release(uint64_t* p, uint64_t value) {
 
 // ---- Flags in shared memory ----
 
-// Returns the value before.
+// Returns the value before the addition.
 MPKC_DEVICE uint32_t shared_add(uint32_t* p, uint32_t value) { return atomicAdd(p, value); }
 
 MPKC_DEVICE uint32_t flag_peek(const uint32_t* flag) {
@@ -356,7 +356,7 @@ MPKC_DEVICE void flag_release(uint32_t* flag, uint32_t value) {
 
 // ---- Tensor cores ----
 
-// Four 8x8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
+// Loads four 8x8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
 MPKC_DEVICE Words4 load_matrices(const void* row) {
   Words4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -410,7 +410,7 @@ constexpr bool kHasWgmma = false;
 MPKC_WGMMA(Bf16, "bf16")
 MPKC_WGMMA(Fp16, "f16")
 
-// Multiplies whole panels of layout.h, whose order is wgmma's 128-byte swizzle. It returns when the sums are there.
+// Multiplies whole panels of layout.h, whose order is wgmma's 128-byte swizzle. It returns when the sums are complete.
 template <int kPanels, class T>
 MPKC_DEVICE void multiply_panels(T, float (&c)[16][4], Words4 (*a)[4], const uint8_t* const (&panels)[kPanels]) {
   // In units of 16 bytes, a descriptor has the address, an unused stride, and the stride of 8 rows; then the swizzle.
@@ -419,7 +419,8 @@ MPKC_DEVICE void multiply_panels(T, float (&c)[16][4], Words4 (*a)[4], const uin
   for (int i = 0; i < 4 * kPanels; ++i) {
     Words4& fragment = a[i / 4][i % 4];
     asm volatile(""
-                 : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w));  // written before the fence
+                 // The fragment must be written before the fence.
+                 : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w));
   }
   asm volatile("wgmma.fence.sync.aligned;" : MPKC_SUMS::"memory");
   MPKC_UNROLL
@@ -465,7 +466,7 @@ MPKC_DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
-// Never fused with an addition, so that an expression gives the same bits wherever it is repeated.
+// This is never fused with an addition, so that an expression gives the same bits wherever it is repeated.
 MPKC_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 MPKC_DEVICE float rsqrt(float x) { return rsqrtf(x); }
 

@@ -1,4 +1,4 @@
-// Everything in which the kernel differs between GPU architectures. The generated source defines the macros.
+// These traits hold all that differs between GPU architectures. The generated source defines the macros.
 #pragma once
 
 namespace mpkc {
@@ -11,7 +11,7 @@ class ArchTraits {
   static constexpr int kSharedBytes = MPKC_SHARED_KB * 1024;
   // Without TMA, one warp makes the loader's copies; see copier.cuh.
   static constexpr bool kHasTma = !kBeforeHopper;
-  // Compute threads read their place and step anew rather than keep them in registers; see Compute::spare_registers.
+  // Compute threads reread their index and step rather than keep them in registers; see Compute::spare_registers.
   static constexpr bool kSparesRegisters = MPKC_SPARES_REGISTERS;
   // Before Hopper, ptxas keeps the registers of a load that may not happen through all other tasks. Tasks there load
   // unconditionally, and discard what they don't need.
@@ -20,7 +20,7 @@ class ArchTraits {
   // The other limits say how much a compute thread's registers hold at once.
   // A decode pass takes this many stages of weights in a round.
   static constexpr int kDecodeRoundStages = kBeforeHopper ? 4 : 8;
-  // A decode pass loads this many (row, chunk) slots of its input together.
+  // A decode pass loads this many (token, chunk) slots of its input together.
   static constexpr int kDecodeInputSlots = kBeforeHopper ? 8 : 16;
   // A decode pass holds a round of weights while it loads its input, if M is at most this.
   static constexpr int kMaxMWithWeightsHeld = kBeforeHopper ? 2 : 16;

@@ -1,4 +1,4 @@
-// The weight formats. A task reaches a matrix [N, K] only through `WeightMatrix<format, K>`.
+// This file defines the weight formats. A task reaches a matrix [N, K] only through `WeightMatrix<format, K>`.
 //
 // A group is 8 rows of the matrix, and a unit is 128 columns of a group. In a decode step, a stage of the ring holds a
 // chunk, which is one unit for each compute warp. Every format provides what a decode linear needs:
@@ -124,7 +124,7 @@ struct WeightMatrix<WeightFormat::kPacked, kK>
   static constexpr int kMinBlocks = kUnitBlocks;
 
   static MPKC_DEVICE void decode(const uint8_t* unit, int lane, const Launch& launch, Words4 (&blocks)[kUnitBlocks]) {
-    widen_unit(*reinterpret_cast<const PackedUnit*>(unit), lane, launch.spills, blocks);
+    unpack_unit(*reinterpret_cast<const PackedUnit*>(unit), lane, launch.spills, blocks);
   }
 
   static MPKC_DEVICE void decode_chunk(Compute& self, RingStage stage, int chunk, Words4 (&blocks)[kUnitBlocks]) {

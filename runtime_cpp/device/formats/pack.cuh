@@ -1,4 +1,4 @@
-// Brings weights into the form in which tasks read them. These jobs run once, at load.
+// These jobs bring weights into the form in which tasks read them. They run once, at load.
 #pragma once
 
 #include "device/element.cuh"
@@ -8,10 +8,10 @@ namespace mpkc {
 
 // Moves one piece of a weight.
 struct PlaceJob {
-  // A rectangle of the weight, as the weight is stored.
+  // The job covers this rectangle of the weight, as the weight is stored.
   uint32_t row, rows, column, columns;
   uint32_t weight_columns;
-  const void* source;  // the rectangle's first row, whole; null to fill at random
+  const void* source;  // This points to the start of the rectangle's first row, or is null to fill at random.
   Element source_element;
   uint64_t seed;
   float mean, deviation;
@@ -19,7 +19,7 @@ struct PlaceJob {
   void* target;
   Element target_element;
   bool transposed, fragments;
-  uint32_t first_row;  // of the weight, that is the target's first column if it is transposed
+  uint32_t first_row;  // If the weight is transposed, this row of it is the target's first column.
   uint32_t start, destination, step, target_columns;
 
   MPKC_ANYWHERE uint64_t size() const { return uint64_t(rows) * columns; }
@@ -27,7 +27,7 @@ struct PlaceJob {
   MPKC_DEVICE void run(uint64_t item) const {
     const uint32_t r = row + item / columns, c = column + item % columns;
     const float value = source ? read_element(source, source_element, uint64_t(r - row) * weight_columns + c)
-                               : mean + deviation * bell(uint64_t(r) * weight_columns + c);
+                               : mean + deviation * unit_normal(uint64_t(r) * weight_columns + c);
     const uint32_t to_row = destination + ((transposed ? c : r) - start) * step,
                    to_column = transposed ? r - first_row : c - column;
     const uint64_t to =
@@ -36,9 +36,9 @@ struct PlaceJob {
   }
 
  private:
-  // The sum of four uniform numbers from a hash, scaled to unit variance. One in 4,096 is zero, so that packing meets
-  // as many escapes as in trained weights.
-  MPKC_DEVICE float bell(uint64_t index) const {
+  // Returns the sum of four uniform numbers from a hash, scaled to unit variance. One result in 4,096 is zero, so that
+  // packing meets as many escapes as in trained weights.
+  MPKC_DEVICE float unit_normal(uint64_t index) const {
     uint64_t hash = ((seed << 40) + index + 1) * 0x9E3779B97F4A7C15ull;
     hash = (hash ^ hash >> 30) * 0xBF58476D1CE4E5B9ull;
     hash = (hash ^ hash >> 27) * 0x94D049BB133111EBull;

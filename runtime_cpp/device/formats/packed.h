@@ -1,4 +1,4 @@
-// bf16 matrices in 12 bits a weight, with nothing lost.
+// The packed format stores bf16 matrices losslessly in 12 bits a weight.
 //
 // A unit is 8 rows by 128 columns, which are four blocks of layout.h. A weight keeps its low byte and its sign. Its
 // other seven bits are nearly always one of eight neighbouring values, the unit's window, so three bits tell which. Any
@@ -14,23 +14,23 @@ constexpr int kUnitBlocks = 4, kUnitColumns = kUnitBlocks * kBlockColumns;
 
 // Two nibbles share a byte. Those of a block's last four weights are rotated by four bits.
 struct alignas(16) Spill {
-  Words4 lanes[32];  // bits 3 to 6 of the high bytes; a word for each block
+  Words4 lanes[32];  // These are bits 3 to 6 of the high bytes, with a word for each block.
 };
 struct alignas(16) PackedUnit {
-  static constexpr int kMostEscapes = 7, kSpilled = 8;
+  static constexpr int kMaxEscapes = 7, kSpilled = 8;
 
   Words4 lows[2][32];
-  Words4 nibbles[32];  // a word for each block
-  uint16_t head;       // the window's first value; from bit 8, the number of escapes or kSpilled
-  // From bit 0: the weight's place among its lane's 32, the lane, and its four bits. Or the two halves of a spill's
-  // index.
-  uint16_t escapes[kMostEscapes];
+  Words4 nibbles[32];  // Each block has one word.
+  uint16_t head;       // The low byte is the window's first value. The high byte is the number of escapes, or kSpilled.
+  // From bit 0, an entry holds the weight's index among its lane's 32, the lane, and the weight's four bits. A unit
+  // that spills has the two halves of its spill's index here instead.
+  uint16_t escapes[kMaxEscapes];
 };
 static_assert(sizeof(PackedUnit) == 1552);
 
 struct Spills {
   Spill* pool;
-  uint32_t last;  // that may be read
+  uint32_t last;  // This is the last index that may be read.
 };
 
 MPKC_ANYWHERE constexpr uint64_t group_bytes(int depth, bool packed) {
@@ -38,7 +38,7 @@ MPKC_ANYWHERE constexpr uint64_t group_bytes(int depth, bool packed) {
                 : uint64_t(ceil_div(depth, kBlockColumns)) * kBlockBytes;
 }
 
-// Bytes 2 kPair and 2 kPair + 1 of both, as two weights.
+// Joins bytes 2 kPair and 2 kPair + 1 of `lows` and `highs` into two weights.
 template <int kPair>
 MPKC_ANYWHERE uint32_t join_bytes(uint32_t lows, uint32_t highs) {
 #ifdef __CUDA_ARCH__
@@ -50,7 +50,7 @@ MPKC_ANYWHERE uint32_t join_bytes(uint32_t lows, uint32_t highs) {
 }
 
 // Decodes a lane's fragments of a unit. It is safe on any bytes, which a worker that has halted may find.
-MPKC_ANYWHERE void widen_unit(const PackedUnit& unit, int lane, const Spills& spills, Words4 (&blocks)[kUnitBlocks]) {
+MPKC_ANYWHERE void unpack_unit(const PackedUnit& unit, int lane, const Spills& spills, Words4 (&blocks)[kUnitBlocks]) {
   const uint32_t head = unit.head, first = head & 0xFF;
   const Words4 front = unit.lows[0][lane], back = unit.lows[1][lane];
   const uint32_t lows[] = {front.x, front.y, front.z, front.w, back.x, back.y, back.z, back.w};
@@ -70,7 +70,7 @@ MPKC_ANYWHERE void widen_unit(const PackedUnit& unit, int lane, const Spills& sp
       add(spills.pool[index < spills.last ? index : spills.last].lanes[lane], 0x78787878u);
     }
     MPKC_NO_UNROLL
-    for (uint32_t left = head >> 8 & PackedUnit::kMostEscapes; left; --left) {
+    for (uint32_t left = head >> 8 & PackedUnit::kMaxEscapes; left; --left) {
       const uint32_t escape = unit.escapes[left - 1], word = (escape >> 2 & 0xFF) - lane * 8;
       const uint32_t change = ((escape >> 10 << 3) - first) << escape % 4 * 8;
       MPKC_UNROLL
@@ -112,11 +112,11 @@ class UnitPacker {
     if (spills()) first_ = 0;
   }
 
-  MPKC_ANYWHERE bool spills() const { return escapes > PackedUnit::kMostEscapes; }
+  MPKC_ANYWHERE bool spills() const { return escapes > PackedUnit::kMaxEscapes; }
 
-  // If it spills, `spill` is number `index` of the pool.
+  // If the unit spills, `spill` is entry `index` of the pool.
   MPKC_ANYWHERE void write(PackedUnit& unit, Spill* spill, uint32_t index) const {
-    uint16_t list[PackedUnit::kMostEscapes] = {};
+    uint16_t list[PackedUnit::kMaxEscapes] = {};
     int listed = 0;
     for (int lane = 0; lane < 32; ++lane) {
       uint32_t lows[8] = {}, nibbles[4] = {}, uppers[4] = {};
@@ -143,7 +143,7 @@ class UnitPacker {
       list[2] = index >> 16;
     }
     unit.head = first_ | (spills() ? PackedUnit::kSpilled : escapes) << 8;
-    for (int i = 0; i < PackedUnit::kMostEscapes; ++i) unit.escapes[i] = list[i];
+    for (int i = 0; i < PackedUnit::kMaxEscapes; ++i) unit.escapes[i] = list[i];
   }
 
   int escapes = 0;

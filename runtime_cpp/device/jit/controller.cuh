@@ -1,4 +1,4 @@
-// The controller of a worker that takes just-in-time tasks from a scheduler, besides the tasks of its own queue.
+// This controller takes just-in-time tasks from a scheduler, besides the tasks of its worker's queue.
 #pragma once
 
 #include "device/jit/queues.cuh"
@@ -82,7 +82,7 @@ class JitController : Controller {
     if (ptx::ballot(halted())) return kNone;
     if ((handed = ptx::shuffle(handed, 0)) == kNone) return ptx::ballot(ready) ? slot_ : kNone;
     const uint32_t word = fetch_word(handed);
-    // A task of this step would keep it from ending, so after its end this is one of the next.
+    // A pending task would keep its step from ending. So if this step has ended, the task belongs to the next.
     if (ptx::ballot(lane_ == 0 && !left && has_ended(step_))) return kNone;
     publish(kJitSlot, word);
     ptx::sync_warp();

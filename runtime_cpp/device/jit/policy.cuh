@@ -1,4 +1,4 @@
-// The launch policies, which say how tasks reach the roles of a worker. The roles' main loops are the same for both.
+// A launch policy says how tasks reach the roles of a worker. The roles' main loops are the same for both policies.
 //
 // A policy has a Control class for the controller warp, a ComputeSide that gives the compute warps each task of a step,
 // and a LoaderSide that gives a loader each task to load.
@@ -123,7 +123,7 @@ struct JitQueue {
     }
 
     uint32_t slot_ = 0, left_ = 0, running_ = 0, jit_stages_ = 0;
-    RingCursor idle_cursor_;  // in the part of the ring that the running task doesn't use
+    RingCursor idle_cursor_;  // This is in the part of the ring that the running task doesn't use.
   };
 };
 

@@ -1,4 +1,4 @@
-// The circular queues of just-in-time tasks. An entry holds its own turn, so one load tells whether it is there.
+// Just-in-time tasks pass through circular queues. An entry holds its turn, so one load tells whether it has arrived.
 #pragma once
 
 #include "abi/launch.h"

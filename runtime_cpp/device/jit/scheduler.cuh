@@ -1,18 +1,18 @@
-// A scheduler: one warp that hands the just-in-time tasks of fired events to its own workers, one for each lane.
+// A scheduler is one warp that hands the just-in-time tasks of fired events to its workers, one per lane.
 #pragma once
 
 #include "device/jit/queues.cuh"
-#include "device/manager/desk.cuh"
+#include "device/manager/smem.cuh"
 
 namespace mpkc {
 
-MPKC_DEVICE void run_scheduler(const Launch& launch, const Desk& desk, uint32_t scheduler, int lane) {
+MPKC_DEVICE void run_scheduler(const Launch& launch, const ManagerSmem& smem, uint32_t scheduler, int lane) {
   const uint32_t worker = lane * launch.schedulers + scheduler;
   const bool has_worker = worker < launch.workers;
   WorkerQueue& queue = launch.jit->workers[has_worker ? worker : 0];
   uint32_t turn = 0, handed = 0;
   Released pending = {0, 0};
-  while (!ptx::ballot(ptx::flag_peek(&desk.over))) {
+  while (!ptx::ballot(ptx::flag_peek(&smem.over))) {
     const uint32_t backlog = has_worker ? handed - ptx::load_relaxed(&queue.done) : kWorkerQueueDepth;
     if (pending.count == 0) {
       if (lane == 0) pending = event_in(launch, scheduler, turn);
@@ -20,7 +20,7 @@ MPKC_DEVICE void run_scheduler(const Launch& launch, const Desk& desk, uint32_t 
       pending = {ptx::shuffle(pending.first, 0), ptx::shuffle(pending.count, 0)};
       turn += pending.count > 0;
     }
-    // Each of the least busy workers gets one.
+    // Each of the least busy workers gets one task.
     const uint32_t lightest = ptx::reduce_min(backlog);
     const bool takes = backlog == lightest && backlog < kWorkerQueueDepth;
     const uint32_t takers = ptx::ballot(takes), rank = ptx::count_bits(takers & ((1u << lane) - 1));

@@ -1,23 +1,23 @@
-// The kernel's side of the mailbox: it carries out the host's orders, and admits requests in the order of their
-// arrival.
+// Admission is the kernel's side of the mailbox. It carries out the host's orders, and admits requests in the order of
+// their arrival.
 #pragma once
 
 #include <cstddef>
 
-#include "device/manager/desk.cuh"
 #include "device/manager/slots.cuh"
+#include "device/manager/smem.cuh"
 
 namespace mpkc {
 
 class Admission {
  public:
-  MPKC_DEVICE Admission(const Launch& launch, Desk& desk, Slots& slots, int lane)
-      : launch_(launch), desk_(desk), slots_(slots), lane_(lane) {}
+  MPKC_DEVICE Admission(const Launch& launch, ManagerSmem& smem, Slots& slots, int lane)
+      : launch_(launch), smem_(smem), slots_(slots), lane_(lane) {}
 
   // Returns false if the host wants the launch to end. Unless `force` is set, it reads only after the doorbell has
   // rung.
   MPKC_DEVICE bool read_orders(bool force) {
-    const uint32_t doorbell = ptx::shuffle(ptx::flag_acquire(&desk_.doorbell), 0);
+    const uint32_t doorbell = ptx::shuffle(ptx::flag_acquire(&smem_.doorbell), 0);
     if (doorbell == doorbell_ && !force) return true;
     ptx::sync_warp();
     doorbell_ = doorbell;
@@ -38,7 +38,7 @@ class Admission {
     for (; taken_ < arrivals_; ++taken_, has_next_ = false) {
       if (ptx::count_bits(ptx::ballot(slots_.running())) == launch_.max_batch) return;
       if (!has_next_) read_next();
-      const Record& next = desk_.next;
+      const Record& next = smem_.next;
       if (next.order != Order::kRun) continue;
       const int reserved =
           ptx::reduce_add(slots_.running() ? pages_to_reserve(slots_.lane_slot.length, slots_.lane_slot.limit) : 0);
@@ -61,7 +61,7 @@ class Admission {
     static_assert(offsetof(Record, order) < 4 * 32, "a warp reads what the host wrote with one load a lane");
     const uint32_t word = ptx::host_load(reinterpret_cast<const uint32_t*>(record_) + lane_);
     ptx::sync_warp();
-    reinterpret_cast<uint32_t*>(&desk_.next)[lane_] = word;
+    reinterpret_cast<uint32_t*>(&smem_.next)[lane_] = word;
     ptx::sync_warp();
     has_next_ = true;
   }
@@ -95,11 +95,11 @@ class Admission {
   }
 
   const Launch& launch_;
-  Desk& desk_;
+  ManagerSmem& smem_;
   Slots& slots_;
   const int lane_;
   uint32_t doorbell_ = 0, arrivals_ = 0, taken_ = 0;
-  Record* record_ = nullptr;  // `desk_.next` is a copy of this record.
+  Record* record_ = nullptr;  // `smem_.next` is a copy of this record.
   bool has_next_ = false;
 };
 

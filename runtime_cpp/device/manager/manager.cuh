@@ -1,4 +1,4 @@
-// The block that runs no tasks: the planner's warp, the listener, and the schedulers' warps.
+// The manager is the block that runs no tasks. It holds the planner's warp, the listener, and the schedulers' warps.
 #pragma once
 
 #include "device/jit/scheduler.cuh"
@@ -8,46 +8,46 @@
 namespace mpkc {
 
 // A read of host memory takes microseconds, so this thread polls the doorbell in place of the planner.
-MPKC_DEVICE void run_listener(const Launch& launch, Desk& desk) {
-  while (!ptx::flag_peek(&desk.over)) {
+MPKC_DEVICE void run_listener(const Launch& launch, ManagerSmem& smem) {
+  while (!ptx::flag_peek(&smem.over)) {
     if (launch.mailbox) {
       const uint32_t doorbell = ptx::host_acquire(&launch.mailbox->doorbell);
-      if (doorbell != ptx::flag_peek(&desk.doorbell)) ptx::flag_release(&desk.doorbell, doorbell);
+      if (doorbell != ptx::flag_peek(&smem.doorbell)) ptx::flag_release(&smem.doorbell, doorbell);
       if (launch.ranks.count > 1 && ptx::host_load(&launch.mailbox->abort)) ptx::atomic_max(&launch.signals->fault, 1);
     }
-    if (ptx::load_acquire(&launch.signals->fault)) ptx::flag_set(&desk.over, 1);
+    if (ptx::load_acquire(&launch.signals->fault)) ptx::flag_set(&smem.over, 1);
     ptx::sleep_ns(2000);
   }
 }
 
 template <class Program>
 MPKC_DEVICE void run_manager(const Launch& launch) {
-  Desk& desk = *static_cast<Desk*>(ptx::shared_memory());
+  ManagerSmem& smem = *static_cast<ManagerSmem*>(ptx::shared_memory());
   const int thread = ptx::thread_index(), warp = thread / 32, lane = thread % 32;
   if (thread == 0) {
-    desk.over = 0;
-    desk.doorbell = 0;
+    smem.over = 0;
+    smem.doorbell = 0;
   }
   ptx::sync_warp();
   ptx::barrier_sync<kStartBarrier, kThreads>();
 
   if (warp == 0) {
     if constexpr (Program::kIsDecoder) {
-      if (Program::kIsSplit && launch.ranks.own) {
-        follow_plans(launch, desk, lane);
+      if (Program::kIsSplit && launch.ranks.rank) {
+        follow_plans(launch, smem, lane);
       } else {
-        Planner<Program::kIsSplit>(launch, desk, lane).run();
+        Planner<Program::kIsSplit>(launch, smem, lane).run();
       }
     } else {
       const GraphView& graph = launch.graphs[launch.graph];
       const uint32_t last = launch.epoch + launch.max_steps;
-      warp_wait(desk, lane, [&] { return has_fired(launch, graph.end_event, graph.end_count, last); });
+      warp_wait(smem, lane, [&] { return has_fired(launch, graph.end_event, graph.end_count, last); });
     }
-    if (lane == 0) ptx::flag_set(&desk.over, 1);
+    if (lane == 0) ptx::flag_set(&smem.over, 1);
   } else if (warp == 1) {
-    if (lane == 0) run_listener(launch, desk);
+    if (lane == 0) run_listener(launch, smem);
   } else if constexpr (Program::kHasJit) {
-    if (uint32_t(warp - 2) < launch.schedulers) run_scheduler(launch, desk, warp - 2, lane);
+    if (uint32_t(warp - 2) < launch.schedulers) run_scheduler(launch, smem, warp - 2, lane);
   }
 }
 

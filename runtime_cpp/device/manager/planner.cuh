@@ -1,4 +1,4 @@
-// The planner: one warp that runs between a decoder's steps. It takes each request's new token, retires and admits
+// The planner is one warp that runs between a decoder's steps. It takes each request's new token, retires and admits
 // requests, hands out KV pages, and publishes the next step's tokens and graph.
 //
 // The planner decides from the requests and their order alone, never from a clock or from where a launch ends.
@@ -12,11 +12,11 @@ namespace mpkc {
 template <bool kIsSplit>
 class Planner {
  public:
-  MPKC_DEVICE Planner(const Launch& launch, Desk& desk, int lane)
-      : launch_(launch), desk_(desk), lane_(lane), slots_(launch, lane) {}
+  MPKC_DEVICE Planner(const Launch& launch, ManagerSmem& smem, int lane)
+      : launch_(launch), smem_(smem), lane_(lane), slots_(launch, lane) {}
 
   MPKC_DEVICE void run() {
-    Admission admission(launch_, desk_, slots_, lane_);
+    Admission admission(launch_, smem_, slots_, lane_);
     uint32_t epochs = launch_.serving->epochs[min(lane_, kMaxGraphs - 1)];  // Lane i holds graph i's epoch.
     uint32_t step = 0;
     for (; step < launch_.max_steps && admission.read_orders(step == 0); ++step) {
@@ -37,8 +37,8 @@ class Planner {
       statistics.wide_steps += is_prefill;
       statistics.rows += total;
       report_statistics();
-      if (!await_end(launch_, desk_, lane_, step, graph, epoch)) return;
-      if (kIsSplit && !await_followers(launch_, desk_, lane_, step)) return;
+      if (!await_end(launch_, smem_, lane_, step, graph, epoch)) return;
+      if (kIsSplit && !await_followers(launch_, smem_, lane_, step)) return;
       slots_.retire(rows ? advance(rows) : Finish::kRunning);
     }
     publish(0, 0, false, 0, 0);
@@ -151,7 +151,7 @@ class Planner {
   }
 
   const Launch& launch_;
-  Desk& desk_;
+  ManagerSmem& smem_;
   const int lane_;
   uint32_t expert_reads_ = 0;  // This many of the launch's expert reads are in the statistics.
   Slots slots_;

@@ -3,7 +3,7 @@
 // Rank 0 sends a plan only when all ranks have finished the previous step, so two steps never overlap.
 #pragma once
 
-#include "device/manager/desk.cuh"
+#include "device/manager/smem.cuh"
 #include "device/ranks.cuh"
 
 namespace mpkc {
@@ -47,34 +47,34 @@ MPKC_DEVICE void send_plan(const Launch& launch, int lane, uint32_t step) {
   ptx::sync_warp();
 }
 
-MPKC_DEVICE bool await_followers(const Launch& launch, const Desk& desk, int lane, uint32_t step) {
+MPKC_DEVICE bool await_followers(const Launch& launch, const ManagerSmem& smem, int lane, uint32_t step) {
   uint32_t rank = 1;
-  return warp_wait(desk, lane, [&] {
+  return warp_wait(smem, lane, [&] {
     while (rank < launch.ranks.count && has_signalled(launch, launch.ranks.exchange->finished, rank, step)) ++rank;
     return rank == launch.ranks.count;
   });
 }
 
 // On the other ranks, one warp runs this in place of the planner.
-MPKC_DEVICE void follow_plans(const Launch& launch, const Desk& desk, int lane) {
+MPKC_DEVICE void follow_plans(const Launch& launch, const ManagerSmem& smem, int lane) {
   Exchange& exchange = *launch.ranks.exchange;
   StepPlan& plan = launch.signals->plan;
   for (uint32_t step = 0;; ++step) {
-    if (!warp_wait(desk, lane, [&] { return has_signalled(launch, exchange.planned, 0, step); })) return;
+    if (!warp_wait(smem, lane, [&] { return has_signalled(launch, exchange.planned, 0, step); })) return;
     for (uint32_t i = lane; i < sizeof(StepPlan) / sizeof(Words4); i += 32)
       store_piece(reinterpret_cast<Words4*>(&plan) + i,
                   load_piece(reinterpret_cast<const Words4*>(&exchange.plan) + i));
     ptx::sync_warp();
     if (lane < plan.segment_count) {
       Segment& segment = plan.segments[lane];
-      const int64_t first = int64_t(segment.output) * launch.vocabulary + first_token_of(launch, launch.ranks.own);
+      const int64_t first = int64_t(segment.output) * launch.vocabulary + first_token_of(launch, launch.ranks.rank);
       segment.tokens = exchange.tokens + segment.row - segment.position;
       if (segment.logits) segment.logits = at_rank(launch, launch.sampled_logits + first, 0);
     }
     ptx::sync_warp();
     if (lane == 0) ptx::increment_release(&launch.signals->plans_written);
     if (plan.rows == 0) break;
-    if (!await_end(launch, desk, lane, step, plan.graph, plan.epoch)) return;
+    if (!await_end(launch, smem, lane, step, plan.graph, plan.epoch)) return;
     if (lane == 0) signal_rank(launch, exchange.finished, 0, step);
   }
   if (lane == 0) ptx::host_store(&launch.mailbox->ended_well, 1);

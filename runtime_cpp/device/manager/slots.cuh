@@ -1,4 +1,4 @@
-// The requests that the kernel holds, one for each lane of the planner, and their KV pages.
+// Slots hold the kernel's requests, one for each lane of the planner, and their KV pages.
 //
 // The whole warp makes each call with the same arguments, except for predicates, which describe the calling lane's
 // slot. A parked slot runs no request, and holds the KV of a kept sequence.

@@ -1,4 +1,4 @@
-// What a task's `run` gets: one of the 256 compute threads, with its view of the ring and the step.
+// A task's `run` gets a Compute, which is one of the 256 compute threads with its view of the ring and the step.
 #pragma once
 
 #include "device/functions.cuh"
@@ -15,10 +15,10 @@ class Compute {
  public:
   MPKC_DEVICE Compute(const Launch& launch, Shared& shared) : launch(launch), shared(shared) {}
 
-  // Reads the thread's place anew, so that the compiler keeps nothing that follows from it in registers until here.
+  // Reads the thread's index anew, so that the compiler keeps nothing derived from it in registers until here.
   MPKC_DEVICE void locate() { thread = ptx::thread_index() % kComputeThreads, warp = thread / 32, lane = thread % 32; }
 
-  // On architectures that spare registers, this reads both the place and the step anew.
+  // On architectures that spare registers, this reads both the thread's index and the step anew.
   MPKC_DEVICE void spare_registers() {
     if constexpr (ArchTraits::kSparesRegisters) {
       locate();

@@ -1,7 +1,8 @@
-// The controller: one warp that reads each step's plan, prefetches descriptors, polls events and signals
-// them. The compute warps meanwhile fetch what the next task needs besides its inputs.
+// The controller is one warp that reads each step's plan, prefetches task descriptors, and polls and signals events.
+// The compute warps meanwhile fetch what the next task needs besides its inputs.
 //
-// Ordering. Producer: stores, done barrier, release add. Consumer: acquire load, gate barrier, loads.
+// A producer does its stores, the done barrier, and a release add. A consumer does an acquire load, the gate barrier,
+// and its loads.
 #pragma once
 
 #include "device/arch/copier.cuh"
@@ -26,7 +27,7 @@ class Controller {
   MPKC_DEVICE void publish(uint32_t slot, uint32_t word) {
     reinterpret_cast<uint32_t*>(&shared_.tasks[slot])[lane_] = word;
   }
-  // Shares the descriptor in hand and fetches the next. The queue wraps around, as the next step is most likely alike.
+  // Publishes the fetched descriptor and fetches the next. The queue wraps around, as steps are usually alike.
   MPKC_DEVICE void prefetch(uint32_t slot) {
     publish(slot, word_);
     word_ = fetch_word(first_ + ahead_);
@@ -76,7 +77,7 @@ class Controller {
     return step == kNone || has_fired(launch_, graph.end_event, graph.end_count, launch_.epoch + step + 1);
   }
 
-  // Waits for the previous step to end everywhere, and shares the new plan. It returns false if it has no rows.
+  // Waits for the previous step to end everywhere, and shares the new plan. It returns false if the plan has no tokens.
   template <int kLoaders>
   MPKC_DEVICE bool begin_step() {
     if (lane_ == 0) {
@@ -148,7 +149,7 @@ class Controller {
       shared_.generation_step = step_;
       shared_.queue_first = first_;
       shared_.queue_length = length_;
-      shared_.jit_stages = launch_.graphs[graph_].jit_pages;
+      shared_.jit_stages = launch_.graphs[graph_].jit_stages;
       if (idle) ptx::flag_release(&shared_.generation, generation + 2);
     }
     ptx::sync_warp();

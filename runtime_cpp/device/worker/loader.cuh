@@ -1,5 +1,5 @@
-// The loader: one thread that streams weights and cached KV into the ring. In a decode step it waits for no task but a
-// router, so the memory bus stays busy while the compute warps wait. A second loader serves just-in-time tasks.
+// The loader is one thread that streams weights and cached KV into the ring. In a decode step it waits for no task but
+// an MoE router, so the memory bus stays busy while the compute warps wait. A second loader serves just-in-time tasks.
 //
 // A lone thread waits out the latency of every instruction, and the bus with it, so the path of a stage is kept short.
 #pragma once
@@ -44,7 +44,7 @@ class Loader {
   MPKC_DEVICE const StepPlan* await_plan() {
     if (planned_ <= step_) {
       if (!wait([&] { return is_planned(); })) return nullptr;
-      ptx::fence_proxy_async();  // ordinary stores wrote that KV, and TMA bulk copies will read it
+      ptx::fence_proxy_async();  // Ordinary stores wrote that KV, and TMA bulk copies will read it.
       planned_ = step_ + 1;
     }
     return &shared_.plan;
@@ -154,7 +154,7 @@ class Loader {
   MPKC_DEVICE bool await_empty() const {
     return wait([&] { return ptx::mbarrier_try_wait(&shared_.empty[next_.stage], next_.parity ^ 1); });
   }
-  // This is true also of a stage that has never been filled.
+  // A stage that has never been filled also counts as landed.
   MPKC_DEVICE bool has_landed(RingCursor at) const {
     return ptx::mbarrier_try_wait(&shared_.full[at.stage], at.parity);
   }

@@ -1,4 +1,4 @@
-// A worker's shared memory, and the waits on it.
+// This file has a worker's shared memory, and the waits on it.
 #pragma once
 
 #include "abi/launch.h"
@@ -11,29 +11,31 @@ namespace mpkc {
 constexpr int kComputeWarps = 8;
 constexpr int kComputeThreads = 32 * kComputeWarps;
 constexpr int kStageBytes = 16384;
-constexpr int kWarpScratchBytes = 4352;  // 16 rows of 128 activations, padded against bank conflicts
+constexpr int kWarpScratchBytes = 4352;  // This holds 16 rows of 128 activations, padded against bank conflicts.
 constexpr int kBlockScratchBytes = 4096;
 
 // The ring takes what the scratch areas and the rest of Shared leave.
 constexpr int kNumStages = (ArchTraits::kSharedBytes - 51 * 1024) / kStageBytes;
-constexpr int kUsedStages = MPKC_RING_PAGES < kNumStages ? MPKC_RING_PAGES : kNumStages;  // just-in-time tasks use all
-static_assert(kNumStages >= 3 && kNumStages <= kMaxRingPages);
+// A graph with just-in-time tasks uses all kNumStages instead.
+constexpr int kUsedStages = MPKC_RING_PAGES < kNumStages ? MPKC_RING_PAGES : kNumStages;
+static_assert(kNumStages >= 3 && kNumStages <= kMaxRingStages);
 
-// Named barriers. The controller warp joins the compute warps on the last two.
+// These are the named barriers. The controller warp joins the compute warps on the last two.
 constexpr int kStartBarrier = 0, kComputeBarrier = 1, kGateBarrier = 2, kDoneBarrier = 3;
 constexpr int kControlledThreads = kComputeThreads + 32;
 
 constexpr uint32_t kJitSlot = 2;
 
-// Which experts a layer's rows have chosen; see tasks/moe/batches.cuh.
+// Routing lists the experts that a layer's tokens have chosen; see tasks/moe/batches.cuh.
 struct Routing {
   struct alignas(4) Batch {
     uint16_t expert;
-    uint16_t rows;  // in a decode step a bit for each; in a prefill step, how many the expert's earlier batches have
+    // A decode step has a bit for each token here. A prefill step counts the tokens of the expert's earlier batches.
+    uint16_t rows;
   };
-  uint32_t wanted;  // the loader sets it, and the task that then writes the rest clears it
+  uint32_t wanted;  // The loader sets this, and the task that then writes the other fields clears it.
   uint32_t count;
-  Batch batches[kMaxExperts + kMaxWideRows * kMaxChosen / kPanelRows];  // by rising expert
+  Batch batches[kMaxExperts + kMaxPrefillTokens * kMaxChosen / kPanelRows];  // These are sorted by expert.
   // Only a decode step uses these two.
   uint32_t chosen[kMaxRows][kMaxExperts / 32];
   float weights[kMaxRows][kMaxChosen];
@@ -42,7 +44,7 @@ struct Routing {
 // The loader gives these orders to the copier; see copier.cuh.
 struct CopyOrder {
   const uint8_t* from;
-  uint32_t stage;  // kNone ends the copier
+  uint32_t stage;  // kNone ends the copier.
   uint32_t bytes;
   int32_t pieces;
   uint32_t from_stride, to_stride;
@@ -54,7 +56,7 @@ struct Shared {
   alignas(128) uint8_t ring[kNumStages][kStageBytes];
   alignas(128) uint8_t warp_scratch[kComputeWarps][kWarpScratchBytes];
   alignas(128) uint8_t block_scratch[kBlockScratchBytes];
-  Task tasks[3];  // the queue's running task and its next, alternating; then kJitSlot
+  Task tasks[3];  // The queue's running task and its next alternate in the first two. The third is kJitSlot.
   StepPlan plan;
   uint64_t full[kNumStages], empty[kNumStages];
   uint32_t steps_planned, steps_loaded;
@@ -62,12 +64,12 @@ struct Shared {
   // A generation is a run of steps with one graph. Its number is even, and is raised by one to stop the loaders.
   uint32_t generation, generation_step;
   uint32_t queue_first, queue_length, jit_stages;
-  uint32_t loaders_stopped[2];  // the last generation that each has left
+  uint32_t loaders_stopped[2];  // Each loader notes the last generation that it has left.
 
   uint32_t jit_issued, jit_loaded;
-  uint32_t next_slot;   // in a graph with just-in-time tasks, which of `tasks` runs; kNone ends the step
-  uint32_t task_index;  // what the controller waits for or on
-  uint32_t halted;      // the launch is over, or its deadline has passed
+  uint32_t next_slot;   // In a graph with just-in-time tasks, this says which of `tasks` runs; kNone ends the step.
+  uint32_t task_index;  // The controller is waiting for this task's event, or for its end.
+  uint32_t halted;      // This is set once the launch is over, or its deadline has passed.
   Routing routing;
 
   uint32_t orders_given;
@@ -92,8 +94,8 @@ MPKC_DEVICE bool has_fired(const Launch& launch, uint32_t event, uint32_t count,
   return int32_t(ptx::load_acquire(launch.counters + event * kCounterStride) - epoch * count) >= 0;
 }
 
-// A place in the ring. Stages are filled and consumed in queue order, so a stage is never held for a task behind one
-// that needs it. Just-in-time tasks jump the queue, so they have the ring's last stages to themselves.
+// A cursor is a position in the ring. Stages are filled and consumed in queue order, so a stage is never held for a
+// task behind one that needs it. Just-in-time tasks jump the queue, so they have the ring's last stages to themselves.
 struct RingCursor {
   uint32_t first = 0, end = kNumStages, stage = 0, parity = 0;
 

@@ -1,4 +1,4 @@
-// The watchdog: one thread that gives every wait in its worker a deadline, so that no hot loop reads a clock.
+// The watchdog is one thread that gives every wait in its worker a deadline, so that no hot loop reads a clock.
 #pragma once
 
 #include "device/worker/smem.cuh"
@@ -14,7 +14,7 @@ MPKC_DEVICE void run_watchdog(const Launch& launch, Shared& shared) {
     const uint64_t now = ptx::now_ns();
     const uint64_t current = uint64_t(ptx::flag_peek(&shared.steps_planned)) << 32 | ptx::flag_peek(&shared.task_index);
     if (launch.ranks.count > 1 && ptx::load_acquire(&launch.signals->fault)) {
-      ptx::flag_set(&shared.halted, 1);  // the host may have seen another rank fail
+      ptx::flag_set(&shared.halted, 1);  // The host may have seen another rank fail.
     }
     if (current != place) {
       place = current;

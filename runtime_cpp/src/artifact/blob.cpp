@@ -154,8 +154,8 @@ class BlobReader {
     uint32_t rows = 0;
     for (const format::Graph& graph : blob_.graphs) {
       const bool is_prefill = blob_.model.is_decoder && rows && graph.rows == std::max<uint32_t>(kPanelRows, 2 * rows);
-      require(blob_.is_general() ? graph.rows - 1 < kMaxWideRows
-                                 : graph.rows > rows && graph.rows <= (is_prefill ? kMaxWideRows : kMaxRows),
+      require(blob_.is_general() ? graph.rows - 1 < kMaxPrefillTokens
+                                 : graph.rows > rows && graph.rows <= (is_prefill ? kMaxPrefillTokens : kMaxRows),
               "a graph's row count is out of range");
       require(graph.event_count && tasks + graph.task_count <= blob_.tasks.size() &&
                   events + graph.event_count <= blob_.events.size(),

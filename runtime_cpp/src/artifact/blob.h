@@ -1,4 +1,4 @@
-// graph.bin, read and validated.
+// A Blob is graph.bin, read and validated.
 #pragma once
 
 #include <string>
@@ -28,7 +28,7 @@ struct Blob {
   std::vector<format::Buffer> buffers;
   std::vector<format::Piece> pieces;
   std::vector<format::Operator> operators;
-  std::vector<format::Graph> graphs;  // by rising row count, unless it is a general program
+  std::vector<format::Graph> graphs;  // These are sorted by row count, except in a general program.
   std::vector<format::Task> tasks;
   std::vector<format::Event> events;
   std::vector<format::Shape> shapes;  // [graph][port]

@@ -1,4 +1,4 @@
-// A file of an artifact, read at given offsets.
+// This class reads a file of an artifact at given offsets.
 #pragma once
 
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-// Packs matrices at load, and owns the pool of their spills.
+// The packer packs matrices at load, and owns the pool of their spills.
 #pragma once
 
 #include <vector>

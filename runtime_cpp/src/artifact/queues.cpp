@@ -7,7 +7,7 @@ namespace {
 
 // JIT tasks get this many stages in a graph that also has AOT tasks. Either kind may include a prefill linear, which
 // holds four stages while a fifth loads.
-constexpr uint32_t kSharedJitPages = 5;
+constexpr uint32_t kSharedJitStages = 5;
 
 template <class T>
 platform::Memory uploaded(std::vector<T>& values) {
@@ -29,7 +29,7 @@ Queues::Queues(const Blob& blob, const std::vector<void*>& buffers) : blob_(blob
   starts_.push_back(queued_.size());
   for (JitEvent& event : events_) event.first += queued_.size();
   queued_.insert(queued_.end(), handed_.begin(), handed_.end());
-  queued_.emplace_back();  // a loader fetches the first task even of an empty queue
+  queued_.emplace_back();  // A loader fetches the first task even of an empty queue.
   handed_ = {};
   device_tasks_ = uploaded(queued_);
   device_starts_ = uploaded(starts_);
@@ -57,8 +57,8 @@ void Queues::add_graph(const format::Graph& graph, uint32_t first_task, uint32_t
     starts_.push_back(queued_.size());
     queued_.insert(queued_.end(), queue.begin(), queue.end());
   }
-  const uint32_t jit_pages = jit_tasks == 0 ? 0 : jit_tasks == graph.task_count ? kMaxRingPages : kSharedJitPages;
-  graphs_.push_back({graph.rows, end_event, blob_.events[end_event].trigger_count, jit_pages});
+  const uint32_t jit_stages = jit_tasks == 0 ? 0 : jit_tasks == graph.task_count ? kMaxRingStages : kSharedJitStages;
+  graphs_.push_back({graph.rows, end_event, blob_.events[end_event].trigger_count, jit_stages});
   while (jit_tasks && scheduler_capacity_ < graph.event_count) scheduler_capacity_ *= 2;
 }
 

@@ -1,4 +1,4 @@
-// The blob's graphs as the kernel reads them: each worker's queues, with buffers and counts resolved.
+// Queues hold the blob's graphs as the kernel reads them: each worker's tasks, with buffers and counts resolved.
 #pragma once
 
 #include "src/artifact/blob.h"
@@ -20,7 +20,7 @@ class Queues {
   const Blob& blob_;
   const std::vector<void*>& buffers_;
   std::vector<GraphView> graphs_;
-  std::vector<Task> queued_, handed_;  // ahead of time, and just in time
+  std::vector<Task> queued_, handed_;  // These are the ahead-of-time tasks and the just-in-time tasks.
   std::vector<uint32_t> starts_;
   std::vector<JitEvent> events_;
   uint32_t scheduler_capacity_ = 1;

@@ -37,8 +37,8 @@ void Session::load(const std::string& folder, const mpkc_options& options) {
   common_.no_run_ahead = options.no_run_ahead;
   common_.jitter_seed = options.jitter_seed;
   common_.deadline_ns = deadline_ms_ * uint64_t(1000000);
-  if (common_.loads_in_flight >= kMaxRingPages)
-    fail(MPKC_INVALID_ARGUMENT, "loads_in_flight must be below ", kMaxRingPages);
+  if (common_.loads_in_flight >= kMaxRingStages)
+    fail(MPKC_INVALID_ARGUMENT, "loads_in_flight must be below ", kMaxRingStages);
   if (options.fill > MPKC_FILL_NAN) fail(MPKC_INVALID_ARGUMENT, "fill must be an mpkc_fill, not ", options.fill);
   if (options.weight_count && !options.weights) fail(MPKC_INVALID_ARGUMENT, "the list of weights is null");
   const platform::Properties device = check_device(folder);
@@ -74,8 +74,9 @@ void Session::allocate_buffers(const std::string& folder, const mpkc_options& op
   std::vector<uint64_t> polled_starts;
   uint64_t polled_bytes = 0;
   for (const format::Buffer& buffer : blob.buffers) {
-    const bool is_own = !is_callers(buffer) && buffer.kind != format::kSymmetric && buffer.kind != format::kPolled;
-    buffers_.push_back(is_own ? allocate(size_of(buffer)) : nullptr);
+    const bool needs_allocation =
+        !is_callers(buffer) && buffer.kind != format::kSymmetric && buffer.kind != format::kPolled;
+    buffers_.push_back(needs_allocation ? allocate(size_of(buffer)) : nullptr);
     polled_starts.push_back(polled_bytes);
     if (buffer.kind == format::kPolled) polled_bytes += (buffer.bytes + kLineBytes - 1) / kLineBytes * kLineBytes;
   }
@@ -148,7 +149,7 @@ const char* Session::memory_remedy(bool has_positions, bool without_cache) const
   return has_positions ? "fewer --kv-positions shrink the KV cache" : "a lower --max-context shrinks the KV cache";
 }
 
-// By default it holds a context for each request of a step, or as much as fits beside a tenth of the free memory.
+// By default the KV cache holds a context for each request of a step, or as much as leaves a tenth of the free memory.
 void Session::size_cache(uint64_t positions, const platform::Properties& device) {
   if (positions && (positions < blob.model.max_context || positions >> 32)) {
     fail(MPKC_INVALID_ARGUMENT, "kv_positions must be from the context of ", blob.model.max_context, " to 2^32, not ",
@@ -187,7 +188,7 @@ Launch Session::prepare_launch(bool afresh, platform::Stream stream) {
       if (blob.buffers[i].kind == format::kCounts) platform::fill(buffers_[i].get(), 0, blob.buffers[i].bytes, stream);
     }
   }
-  // Without a manager, only a failure leaves anything there.
+  // Without a manager, only a failed launch leaves anything in the signals.
   if (afresh || blocks() > blob.model.workers) platform::fill(signals_.get(), 0, signal_bytes_, stream);
   if (polled_) platform::fill(polled_.get(), 0xFF, common_.polled_pieces * sizeof(Words4), stream);
   if (group) group->describe(common_);

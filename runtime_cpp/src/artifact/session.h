@@ -1,4 +1,4 @@
-// An artifact on a device: its memory, and what every launch of its kernel needs.
+// A session is an artifact on a device: its memory, and what every launch of its kernel needs.
 #pragma once
 
 #include <optional>
@@ -33,7 +33,7 @@ class Session {
   uint64_t device_bytes() const;
 
   const Blob blob;
-  const uint32_t steps_before;  // the epoch that counters start from
+  const uint32_t steps_before;  // Event counters start from this epoch.
   const Kernel kernel = generated_kernel();
   std::string device_name;
   Tracer tracer{blob.tasks.size()};

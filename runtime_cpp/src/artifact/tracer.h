@@ -1,4 +1,4 @@
-// The host's side of device/worker/trace.cuh.
+// The tracer is the host's side of device/worker/trace.cuh.
 #pragma once
 
 #include <mutex>

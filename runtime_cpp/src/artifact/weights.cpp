@@ -29,7 +29,7 @@ std::vector<const Tensor*> match_names(const Blob& blob, const std::vector<Tenso
     }
     const format::Weight& weight = blob.weights[found->second];
     const Shape shape{weight.rows, weight.columns};
-    // A stack of matrices counts as one.
+    // A stack of matrices counts as one matrix.
     const bool rows_fit = weight.rows == 1 || (tensor.shape.size() > 1 && tensor.shape.back() == weight.columns);
     if (!rows_fit || uint64_t(tensor.size) != uint64_t(weight.rows) * weight.columns) {
       fail(MPKC_INVALID_ARGUMENT, "the weight '", tensor.name, "' has the shape ", to_string(tensor.shape),
@@ -86,7 +86,7 @@ class WeightLoader {
       job.rows = std::min(chunk_rows, weight.rows - row);
       const uint64_t offset = row * row_bytes, bytes = job.rows * row_bytes;
       // Rows of other ranks are read for the checksum alone.
-      const auto overlaps = [&](size_t piece) { return narrowed(job, piece).rows > 0; };
+      const auto overlaps = [&](size_t piece) { return cropped(job, piece).rows > 0; };
       const bool wanted = std::any_of(pieces_[index].begin(), pieces_[index].end(), overlaps);
       progress();
       if (stored) {
@@ -99,7 +99,7 @@ class WeightLoader {
         job.source = bound->local ? bound->data + offset : stage(bound->data + offset, bytes);
       }
       for (size_t piece : pieces_[index]) {
-        if (const PlaceJob piece_job = narrowed(job, piece); piece_job.rows) platform::run(piece_job);
+        if (const PlaceJob piece_job = cropped(job, piece); piece_job.rows) platform::run(piece_job);
       }
     }
     if (stored && checksum != weight.checksum) {
@@ -141,8 +141,8 @@ class WeightLoader {
     return staged_.get();
   }
 
-  // `job` covers a chunk of whole rows; this narrows it to the piece.
-  PlaceJob narrowed(PlaceJob job, size_t index) const {
+  // `job` covers a chunk of whole rows; this crops it to the piece.
+  PlaceJob cropped(PlaceJob job, size_t index) const {
     const format::Piece& piece = blob_.pieces[index];
     const format::Slice slice = blob_.slice_of(index);
     const format::Buffer& buffer = blob_.buffers[piece.buffer];

@@ -1,4 +1,4 @@
-// Fills the constant buffers from weights.safetensors, from the caller's tensors, or at random.
+// This file fills the constant buffers from weights.safetensors, from the caller's tensors, or at random.
 #pragma once
 
 #include <functional>

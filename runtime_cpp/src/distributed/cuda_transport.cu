@@ -23,12 +23,12 @@ Transport::~Transport() = default;
 
 Transport::Transport(int device, uint32_t rank, uint32_t ranks, uint64_t bytes)
     : state_(new State{device, rank, ranks, bytes}) {
-  // Even once it is finalized, it remembers the processes that it started with.
+  // Even once it is finalized, NVSHMEM remembers the processes that it started with.
   if (nvshmemx_init_status() != NVSHMEM_STATUS_NOT_INITIALIZED) {
     fail(MPKC_DEVICE_ERROR,
          "NVSHMEM has been started in this process before, and can't be again; load the model in a new one");
   }
-  // The ranks are on one machine, and use none of its collectives. What the user has set stays.
+  // The ranks are on one machine, and use none of NVSHMEM's collectives. Variables that the user has set stay.
   setenv("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo", 0);
   setenv("NVSHMEM_REMOTE_TRANSPORT", "none", 0);
   setenv("NVSHMEM_DISABLE_NCCL", "1", 0);

@@ -12,7 +12,7 @@ void Follower::follow() {
   Group& group = *session_.group;
   Links& links = group.links();
   try {
-    // Rank 0 may have no request for any time, so this wait has no deadline. Its end is noticed at once.
+    // Rank 0 may be idle indefinitely, so this wait has no deadline. If rank 0 exits, that is noticed at once.
     for (links.listen(0); !links.is_closed();) {
       if (const auto order = links.take()) {
         run_launch(order->front().number);

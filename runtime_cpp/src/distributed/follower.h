@@ -1,4 +1,4 @@
-// A rank other than 0. It launches the kernel whenever rank 0 does, and the kernel takes its plans from there.
+// A follower is a rank other than 0. It launches the kernel whenever rank 0 does, and takes its plans from rank 0.
 #pragma once
 
 #include <mutex>

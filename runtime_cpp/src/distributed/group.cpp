@@ -10,7 +10,7 @@ namespace mpkc {
 namespace {
 
 // NVSHMEM takes seconds to start, and shows no progress meanwhile.
-constexpr std::chrono::milliseconds kLeastTransportDeadline(60000);
+constexpr std::chrono::milliseconds kMinTransportDeadline(60000);
 
 }  // namespace
 
@@ -58,7 +58,7 @@ auto Group::bounded(const char* purpose, Work work) {
   std::packaged_task<decltype(work(*transport_))()> task([work, transport = transport_] { return work(*transport); });
   auto result = task.get_future();
   std::thread(std::move(task)).detach();
-  const auto deadline = std::max(deadline_, kLeastTransportDeadline);
+  const auto deadline = std::max(deadline_, kMinTransportDeadline);
   for (const auto start = Clock::now(); result.wait_for(std::chrono::milliseconds(5)) != std::future_status::ready;) {
     if (!links_->is_closed()) {
       links_->keep_alive();

@@ -1,4 +1,4 @@
-// This rank's place among those of a split model: their symmetric memory, and the launches that they make together.
+// A Group joins this rank to the other tensor-parallel ranks, with their symmetric memory and their joint launches.
 #pragma once
 
 #include "src/artifact/blob.h"
@@ -8,12 +8,12 @@
 
 namespace mpkc {
 
-// Where things lie in a rank's symmetric memory, after the Exchange.
+// These are offsets into a rank's symmetric memory, after the Exchange.
 struct SymmetricLayout {
   explicit SymmetricLayout(const Blob& blob);
 
   uint64_t page_table, logits, bytes = 0;
-  std::vector<uint64_t> buffers;  // for those of the blob that are symmetric
+  std::vector<uint64_t> buffers;  // Only the blob's symmetric buffers use their entries.
 };
 
 class Group {

@@ -12,12 +12,12 @@ namespace mpkc {
 namespace {
 
 constexpr int kListenMs = 20;
-constexpr size_t kMostGroupBytes = 64;
+constexpr size_t kMaxGroupBytes = 64;
 
 struct Address {
   explicit Address(const std::string& group) {
-    if (group.empty() || group.size() > kMostGroupBytes)
-      fail(MPKC_INVALID_ARGUMENT, "a group's name must have 1 to ", kMostGroupBytes, " bytes");
+    if (group.empty() || group.size() > kMaxGroupBytes)
+      fail(MPKC_INVALID_ARGUMENT, "a group's name must have 1 to ", kMaxGroupBytes, " bytes");
     join("mpkc-", getuid(), "-", group).copy(native.sun_path + 1, sizeof native.sun_path - 1);
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&native); }
@@ -26,7 +26,7 @@ struct Address {
 
 int open_socket() { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); }
 
-// An abstract socket has no permissions.
+// An abstract socket has no permissions, so the peer's user is checked instead.
 bool is_own_user(int descriptor) {
   ucred peer;
   socklen_t size = sizeof peer;
@@ -110,7 +110,7 @@ void Links::receive(Link& link) {
     Message message;
     const ssize_t bytes = recv(link.socket.descriptor, &message, sizeof message, 0);
     if (bytes < 0 && errno == EAGAIN) return;
-    // A reset comes before the last words of the rank that caused it.
+    // A connection reset arrives before the last message of the rank that caused it.
     if (bytes < 0 && (errno == EINTR || errno == ECONNRESET)) continue;
     if (bytes != sizeof message)
       stop(link.rank == kNoRank ? "a rank has ended while it started" : join("rank ", link.rank, " has ended"));

@@ -1,4 +1,4 @@
-// Sockets from rank 0 to each other rank, for all that their hosts tell one another.
+// Links are sockets from rank 0 to each other rank, and carry all messages between their hosts.
 //
 // NVSHMEM waits for a missing rank forever, and says nothing when one dies; a socket closes. These are local ones in
 // Linux's abstract namespace, so they open no port and leave no file.
@@ -27,7 +27,7 @@ class Links {
 
   // A message goes from rank 0 to all the others, or from one of those to rank 0.
   void send(Message::Kind kind, uint32_t number = 0, const std::string& text = "");
-  // Takes in what has come, after waiting up to that long for something.
+  // Receives the messages that have come, after waiting up to `timeout_ms` for one.
   void listen(int timeout_ms);
   // Listens while this rank is busy, and sends a heartbeat so that the others' deadlines start anew.
   void keep_alive(int timeout_ms = 0);
@@ -38,9 +38,9 @@ class Links {
   // Returns the first rank that has no message waiting.
   uint32_t late_rank() const;
 
-  // Tells the others, unless a failure is known. Returns the first one.
+  // Tells the other ranks, unless a failure is already known. Returns the first failure.
   Error report(const Error& error);
-  bool is_closed() const { return is_closed_; }  // by rank 0, in good order
+  bool is_closed() const { return is_closed_; }  // Rank 0 has closed the links in good order.
   void check_interruption() const { interruption_.check(); }
 
  private:

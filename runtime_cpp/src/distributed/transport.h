@@ -1,4 +1,4 @@
-// Symmetric memory: each rank has a block of one size, and maps those of the others.
+// A transport provides symmetric memory: each rank has a block of one size, and maps those of the others.
 // src/distributed/cuda_transport.cu implements it with NVSHMEM, and emulator/transport.cpp with a file in memory.
 #pragma once
 
@@ -12,10 +12,10 @@ namespace mpkc {
 class Transport {
  public:
   Transport(int device, uint32_t rank, uint32_t ranks, uint64_t bytes);
-  // Without `finish`, it waits for nobody, and may leave its memory to the end of the process.
+  // Without `finish`, the destructor waits for no rank, and may leave its memory to the end of the process.
   ~Transport();
 
-  // Rank 0 makes it for all. It is text.
+  // Rank 0 makes the id, which is text, for all ranks.
   std::string make_id();
   // These two wait for all ranks, with no deadline. The first returns each rank's block.
   std::vector<char*> start(const std::string& id);

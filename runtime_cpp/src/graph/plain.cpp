@@ -12,7 +12,7 @@ Plain::Plain(Session& session) : session_(session), failed_(platform::allocate_m
 Plain::~Plain() {
   try {
     if (busy_) platform::synchronize_device();
-  } catch (const Error&) {  // then the kernel has ended too
+  } catch (const Error&) {  // After an error the kernel has ended too.
   }
 }
 
@@ -48,7 +48,7 @@ void Plain::launch(const Binding& binding, platform::Stream stream, bool wait) {
     if (busy_ && *busy_ != stream) platform::synchronize_device();
     report_failure();
   }
-  // A replay repeats its arguments, so it must start from counters at zero, and leaves them where no one can tell.
+  // A CUDA graph replay repeats its arguments, so it must start from zeroed counters, and leaves their epochs unknown.
   recorded_ |= recording;
   std::vector<uint32_t> epochs = std::exchange(epochs_, {});
   Launch arguments = session_.prepare_launch(epochs.empty() || recording, stream);

@@ -1,4 +1,4 @@
-// Runs a model that is not a decoder. One launch takes all rows, a step at a time, or a general program's one step.
+// This runs a model that is not a decoder. One launch takes all rows, a step at a time. A general program has one step.
 #pragma once
 
 #include <mutex>
@@ -26,7 +26,7 @@ class Plain {
   std::mutex mutex_;
   std::vector<uint32_t> epochs_;          // Each graph has one, from the first launch until a launch fails.
   std::optional<platform::Stream> busy_;  // A launch may still be running on this stream.
-  bool recorded_ = false;                 // a CUDA graph may now run the kernel at any time
+  bool recorded_ = false;                 // Once this is set, a CUDA graph may run the kernel at any time.
 };
 
 }  // namespace mpkc

@@ -25,7 +25,7 @@ void require_exported_for(const Tensor& tensor, const Shape& leading) {
   }
 }
 
-// The number of rows, once all tensors agree on their leading dimensions.
+// Returns the number of rows, if all tensors agree on their leading dimensions.
 uint32_t count_rows(const Blob& blob, const std::vector<Tensor>& tensors) {
   const Shape& first = tensors[0].shape;
   const Shape leading(first.begin(), first.end() - std::min<size_t>(blob.ports[0].row_rank, first.size()));

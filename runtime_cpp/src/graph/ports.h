@@ -1,4 +1,4 @@
-// Checks a caller's tensors against the ports, and chooses the graph that fits them.
+// This file checks a caller's tensors against the ports, and chooses the graph that fits them.
 #pragma once
 
 #include "src/artifact/blob.h"
@@ -6,12 +6,12 @@
 
 namespace mpkc {
 
-// The caller's tensors in the order of the ports.
+// Returns the caller's tensors in the order of the ports.
 std::vector<Tensor> match_ports(const Blob& blob, const mpkc_named_tensor* tensors, size_t count);
 
 mpkc_kind kind_of(const format::Shape& shape);
 
-// One run of a model that is not a decoder.
+// A binding describes one run of a model that is not a decoder.
 struct Binding {
   // Throws unless the tensors have the shapes and types of one graph, and those that are written overlap no other.
   Binding(const Blob& blob, const std::vector<Tensor>& tensors);

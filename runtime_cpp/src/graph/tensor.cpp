@@ -8,7 +8,7 @@
 namespace mpkc {
 namespace {
 
-// DLPack's numbers.
+// DLPack defines these numbers.
 constexpr int kCpu = 1, kPinnedHost = 3;
 constexpr int kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6;
 

@@ -1,4 +1,4 @@
-// A caller's tensor, checked.
+// A Tensor is a caller's tensor that has been checked.
 #pragma once
 
 #include <string>
@@ -15,7 +15,7 @@ std::string to_string(const Shape& shape);
 constexpr uint64_t bytes_of(Element element) { return element == Element::kFp32 ? 4 : 2; }
 
 struct Tensor {
-  // Throws unless it is contiguous, aligned, and on the host or the model's device.
+  // Throws unless the tensor is contiguous, aligned, and on the host or the model's device.
   explicit Tensor(const mpkc_named_tensor& named);
 
   // Each throws if the tensor is of another kind.
@@ -29,7 +29,7 @@ struct Tensor {
   char* data;
   Shape shape;
   uint64_t size = 1, bytes;
-  bool local;  // tasks can address it
+  bool local;  // Tasks can address its memory.
   int code, bits;
 };
 

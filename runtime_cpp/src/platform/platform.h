@@ -1,4 +1,4 @@
-// All that the runtime asks of a GPU. src/platform/cuda_platform.cu and emulator/platform.cpp implement it.
+// The runtime reaches a GPU only through this. src/platform/cuda_platform.cu and emulator/platform.cpp implement it.
 #pragma once
 
 #include <memory>
@@ -13,8 +13,8 @@ using Stream = void*;
 
 struct Properties {
   std::string name;
-  uint32_t compute_capability;  // 0 for the emulator
-  uint32_t resident_blocks;     // of the megakernel, at one an SM
+  uint32_t compute_capability;  // This is 0 for the emulator.
+  uint32_t resident_blocks;     // This many blocks of the megakernel fit, at one per SM.
   uint64_t free_bytes;
 };
 
@@ -31,7 +31,7 @@ class DeviceScope {
 };
 
 Properties properties(const Kernel& kernel);
-// Whether tasks can address memory on this DLPack device.
+// Says whether tasks can address memory on this DLPack device.
 bool is_local(int device_type, int device_id);
 
 struct Release {
@@ -45,7 +45,7 @@ struct ReleaseMapped {
   void operator()(char* data) const;
 };
 using MappedMemory = std::unique_ptr<char, ReleaseMapped>;
-// Host memory that a running kernel reads and writes at the same addresses.
+// Allocates host memory that a running kernel reads and writes at the same addresses.
 MappedMemory allocate_mapped(uint64_t bytes);
 
 void fill(void* data, uint8_t byte, uint64_t bytes, Stream stream);
@@ -54,7 +54,7 @@ void upload(void* to, const void* from, uint64_t bytes, Stream stream);
 void download(void* to, const void* from, uint64_t bytes, Stream stream);
 void synchronize(Stream stream);
 void synchronize_device();
-// Whether work on the stream is being recorded into a CUDA graph, rather than run.
+// Says whether work on the stream is being captured into a CUDA graph, rather than run.
 bool is_capturing(Stream stream);
 
 // Runs each item of a job of pack.cuh.
@@ -62,7 +62,7 @@ template <class Job>
 void run(const Job& job);
 void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments, Stream stream);
 
-// A stream that waits for no other, on which a launch runs while the host goes on. Destroying it waits for that.
+// This stream waits for no other, and runs a launch while the host goes on. Destroying it waits for the launch.
 class Background {
  public:
   Background();
@@ -70,7 +70,7 @@ class Background {
 
   Stream stream() const;
   void launch(const Kernel& kernel, uint32_t blocks, const Launch& arguments);
-  // Whether the last launch has finished; don't ask again after that. Throws if the device failed.
+  // Says whether the last launch has finished; don't ask again after that. It throws if the device failed.
   bool finished();
   // Use this instead for a launch whose result no longer matters.
   void await_end();

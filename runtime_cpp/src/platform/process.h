@@ -1,4 +1,4 @@
-// Tells the process that loaded a model from the children that it forks.
+// This class tells the process that loaded a model from the children that it forks.
 #pragma once
 
 #include <pthread.h>
@@ -23,7 +23,7 @@ class OwningProcess {
   }
 
  private:
-  // The number of forks between the first caller and this process. Unlike getpid, reading it is no system call.
+  // Returns the number of forks between the first caller and this process. Unlike getpid, it makes no system call.
   static uint64_t fork_depth() {
     static uint64_t depth = 0;
     [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++depth; });

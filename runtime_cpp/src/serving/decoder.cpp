@@ -106,7 +106,7 @@ mpkc_finish Decoder::poll(uint64_t id, int32_t* tokens, size_t capacity, size_t&
   if (!job) return end(id, false), MPKC_FINISH_LENGTH;
   if (!has_news(id)) engine_.keep_running(0);
 
-  const bool open = job->open();  // first, so that no token comes after it
+  const bool open = job->open();  // This is read first, so that no token comes after it.
   const int32_t known = acquire(job->record.known), *const fresh = tokens_of(job->record) + request.delivered;
   count = std::min<size_t>(capacity, known - request.delivered);
   std::copy_n(fresh, count, tokens);
@@ -115,7 +115,8 @@ mpkc_finish Decoder::poll(uint64_t id, int32_t* tokens, size_t capacity, size_t&
   if (open || request.delivered < known) return MPKC_RUNNING;
 
   const std::optional<Error> failure = failure_of(*job);
-  if (failure && count) return MPKC_RUNNING;  // it is reported on its own, after the tokens that came before it
+  // The failure is reported by itself, after the tokens that came before it.
+  if (failure && count) return MPKC_RUNNING;
   end(id, bool(failure));
   if (failure) throw *failure;
   return job->record.finish == Finish::kStop ? MPKC_FINISH_STOP : MPKC_FINISH_LENGTH;

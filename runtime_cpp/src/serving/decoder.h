@@ -1,4 +1,4 @@
-// A decoder's requests and kept sequences, by the ids that callers know. Any thread may make any call.
+// A Decoder holds requests and kept sequences, by the ids that callers know. Any thread may make any call.
 #pragma once
 
 #include <atomic>
@@ -13,10 +13,10 @@ class Decoder {
  public:
   Decoder(Session& session, const mpkc_options& options);
 
-  // With `logits`, device memory, the request writes those of its own tokens there, and generates none.
+  // Given `logits` in device memory, the request writes its tokens' logits there, and generates nothing.
   uint64_t submit(const mpkc_request& request, float* logits = nullptr, Purpose purpose = Purpose::kTokens);
   mpkc_finish poll(uint64_t id, int32_t* tokens, size_t capacity, size_t& count);
-  // `ready` may be null. False if the time ran out.
+  // Returns false if the time ran out. `ready` may be null.
   bool wait(const uint64_t* ids, size_t count, uint8_t* ready, uint32_t timeout_ms, uint32_t max_steps);
   void advance(uint32_t max_steps);
   // Once it returns, the kernel writes no more of the request's logits.
@@ -40,10 +40,10 @@ class Decoder {
   using Lock = std::lock_guard<std::mutex>;
 
   struct Request {
-    std::shared_ptr<Job> job;  // null if there is nothing to compute
+    std::shared_ptr<Job> job;  // This is null if there is nothing to compute.
     int32_t delivered;
     uint64_t sequence;
-    size_t length_before;  // of the sequence
+    size_t length_before;  // The sequence had this length before the request.
   };
   struct Sequence {
     std::vector<int32_t> tokens;

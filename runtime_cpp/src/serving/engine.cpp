@@ -35,8 +35,8 @@ Engine::~Engine() {
 std::shared_ptr<Job> Engine::add(const Record& contents, const int32_t* tokens) {
   const auto job = std::make_shared<Job>(pool_, contents);
   std::copy_n(tokens, contents.length, tokens_of(job->record));
-  // A launch that has run out of work might or might not see it. So it waits for the next, and requests that are
-  // submitted together to an idle model are always scheduled alike.
+  // A launch that has run out of work might or might not see this request. So the request waits for the next launch,
+  // and requests that are submitted together to an idle model are always scheduled alike.
   const auto open = [](const auto& other) { return other->open(); };
   inbox_open_ = inbox_open_ && mailbox().arrivals < inbox_capacity_ && std::any_of(jobs_.begin(), jobs_.end(), open);
   jobs_.push_back(job);
@@ -70,7 +70,7 @@ void Engine::collect() {
   try {
     has_kernel_ended_ = has_kernel_ended_ || background_.finished();
     const bool failed = has_kernel_ended_ && !acquire(mailbox().ended_well);
-    // Even after a failure of its own, it listens first: another rank's is the likelier cause.
+    // Even after its own failure, this rank listens first, because another rank's failure is the likelier cause.
     const bool ended = session_.group ? session_.group->have_finished(has_kernel_ended_ && !failed) : has_kernel_ended_;
     if (!ended && !failed) return;
     if (failed) fail_jobs(session_.read_failure(background_.stream()), false);

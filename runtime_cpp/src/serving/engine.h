@@ -1,4 +1,4 @@
-// Keeps a decoder's kernel supplied: passes it requests and orders, and launches it again while there is work.
+// The engine passes requests and orders to a decoder's kernel, and launches it again while there is work.
 //
 // It has no thread of its own, and no call waits for the kernel. The caller serialises them.
 #pragma once

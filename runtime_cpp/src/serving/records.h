@@ -1,4 +1,4 @@
-// Requests in mapped host memory, and the host's side of reading and writing them while the kernel runs.
+// Requests lie in mapped host memory, and the host reads and writes them through this file while the kernel runs.
 #pragma once
 
 #include <map>

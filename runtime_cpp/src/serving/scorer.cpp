@@ -55,7 +55,7 @@ void Scorer::run(const Tensor& ids, const Tensor& logits, platform::Stream strea
 void Scorer::append(uint64_t sequence, const int32_t* tokens, size_t count, const Tensor* logits, Purpose purpose,
                     platform::Stream stream) {
   const size_t before = decoder_.sequence_tokens(sequence).size();
-  decoder_.truncate_sequence(sequence, before);  // refuses one that is in use
+  decoder_.truncate_sequence(sequence, before);  // This refuses a sequence that is in use.
   if (logits) check_logits(*logits, {int64_t(count)});
   if (count == 0) return;
   decoder_.check_length(std::max(before + count, count));
@@ -76,7 +76,7 @@ void Scorer::append(uint64_t sequence, const int32_t* tokens, size_t count, cons
 
 void Scorer::feed(const Work& work) {
   if (work.local) {
-    if (work.logits) platform::synchronize(work.stream);  // earlier work may still use that tensor
+    if (work.logits) platform::synchronize(work.stream);  // Earlier work may still use that tensor.
     return feed_part(work, 0, work.length, nullptr);
   }
   platform::Memory staging;

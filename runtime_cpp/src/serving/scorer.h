@@ -1,4 +1,4 @@
-// The calls that feed given tokens to a decoder and wait for their logits. They are ordinary requests to the kernel.
+// The scorer feeds given tokens to a decoder and waits for their logits. The kernel sees ordinary requests.
 #pragma once
 
 #include "src/serving/decoder.h"
@@ -9,18 +9,18 @@ class Scorer {
  public:
   Scorer(const Session& session, Decoder& decoder) : session_(session), decoder_(decoder) {}
 
-  // The logits after every token of every row, from an empty cache.
+  // Computes the logits after every token of every sequence, from an empty KV cache.
   void run(const Tensor& ids, const Tensor& logits, platform::Stream stream);
-  // If it fails, the sequence is as it was.
+  // If this fails, the sequence is as it was.
   void append(uint64_t sequence, const int32_t* tokens, size_t count, const Tensor* logits, Purpose purpose,
               platform::Stream stream);
 
  private:
   struct Work {
     std::vector<uint64_t> sequences;
-    const int32_t* tokens;  // `length` for each sequence
+    const int32_t* tokens;  // Each sequence has `length` tokens here.
     size_t length;
-    float* logits;  // or null
+    float* logits;  // This may be null.
     bool local;
     Purpose purpose;
     platform::Stream stream;
@@ -34,7 +34,7 @@ class Scorer {
   const Session& session_;
   Decoder& decoder_;
   std::mutex mutex_;
-  std::vector<platform::Memory> spare_staging_;  // kept, because freeing it would wait for the device
+  std::vector<platform::Memory> spare_staging_;  // These are kept, because freeing them would wait for the device.
 };
 
 }  // namespace mpkc

@@ -1,4 +1,4 @@
-// Causal grouped-query attention (GQA) for a decode step, with Q/K norm, RoPE and the KV append.
+// This task is causal grouped-query attention (GQA) for a decode step, with Q/K norm, RoPE and the KV append.
 //
 // A task has up to Op::kHeads query heads of one KV head, which are the rows of operand A, and one split of the step's
 // contexts (split-KV). Warps take tiles in turn, each with its own running softmax. Where tasks share a context, each
@@ -69,7 +69,7 @@ struct DecodeAttention {
 
   // Normalises and rotates the new queries and key, and appends the key and value to the cache.
   static MPKC_DEVICE void prepare_vectors(const Task& task, Compute& self, const Part& part, int heads, bool waited) {
-    // Nothing here depends on the input, so it is loaded while waiting for it.
+    // Nothing here depends on the input, so these loads overlap the wait for it.
     const Segment& row = self.shared.plan.segments[part.row];
     const int position = row.position, page = Cache::page_of(self.launch, row.slot, position);
     const float* angles = operand<float>(task, Op::kRotaryTable) + uint64_t(position) * 2 * Op::kRotaryDims;
@@ -93,7 +93,7 @@ struct DecodeAttention {
     const int first_head = task.column / kDim % Op::kGqaRatio;
     const uint16_t* segment =
         operand(task, Op::kInput) + (part.row * Op::kKvHeads + kv_head_of(task)) * Cache::kSegment;
-    // The other tasks of this KV head and row use their own copy of the key and value.
+    // The other tasks of this KV head and token use their own copy of the key and value.
     const bool appends = first_head == 0 && part.end > position;
     if (!waited) self.await_inputs();
 

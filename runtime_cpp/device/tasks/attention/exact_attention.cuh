@@ -1,6 +1,6 @@
-// A decoder's attention in float32, for steps of any size. It is plain rather than fast.
+// These tasks compute a decoder's attention in float32, for steps of any size. They are plain rather than fast.
 //
-// Its cache is [page][KV head][position][K, V][dimension].
+// The KV cache is [page][KV head][position][K, V][dimension].
 #pragma once
 
 #include "device/tasks/attention/kv_cache.cuh"
@@ -26,7 +26,7 @@ struct ExactRow {
     return operand<float>(task, operand_index) + row * row_stride(kHeads * kDim) + head * kDim;
   }
 
-  // Waits for the task's inputs, then gives each warp in turn one of kItems things to do for one of the task's rows.
+  // Waits for the task's inputs, then deals kItems work items for each of the task's tokens to the warps in turn.
   template <int kItems, class Visit>
   static MPKC_DEVICE void for_each(const Task& task, Compute& self, Visit visit) {
     self.await_inputs();

@@ -1,4 +1,4 @@
-// The paged KV cache, and what else the attention tasks share.
+// This file has the paged KV cache, and the other code that the attention tasks share.
 //
 // The cache is [page][KV head][tile][K, V][8 dimensions at a time][16 positions][8], so a run of tiles is one TMA
 // bulk copy and ldmatrix reads it without bank conflicts.

@@ -1,4 +1,4 @@
-// Tiled causal attention for a prefill step, whose keys and values are all in the cache by now.
+// This task is tiled causal attention for a prefill step, whose keys and values are already in the KV cache.
 //
 // A query is a token and a head of one KV head's group. Each segment's queries are cut into blocks of 128, and the
 // tasks of that KV head take the blocks in turn. A warp keeps 16 queries in registers while the context streams past.
@@ -67,7 +67,7 @@ struct PrefillAttention {
     }
   }
 
-  // Where registers are few, so many steps of the queries stay in scratch.
+  // Where registers are few, this many mma steps of the queries stay in scratch.
   static constexpr int kParkedSteps = ArchTraits::kParksQueries ? kWarpScratchBytes / 512 : 0;
   static MPKC_DEVICE Words4& parked(Compute& self, int step) {
     return self.scratch<Words4>(self.warp)[step * 32 + self.lane];
@@ -101,7 +101,7 @@ struct PrefillAttention {
     const int positions[2] = {warp_queries.position_of(mine), warp_queries.position_of(mine + 8)};
     const int warp_first = warp_queries.first_seen(), warp_end = first < block.end ? warp_queries.end_seen() : 0,
               end = block.end_seen();
-    // Between these, every query of the warp sees every key.
+    // Between these positions, every query of the warp sees every key.
     const int plain_first = Cache::first_seen_from(warp_end - 1), plain_end = warp_queries.position_of(first) + 1;
     MPKC_NO_UNROLL
     for (int start = block.first_seen() / kSpan * kSpan; start < end; start += kSpan) {
@@ -148,7 +148,7 @@ struct PrefillAttention {
     }
   }
 
-  // `last` is the warp's last position and `newest` are the lane's own, all counted from the first tile's first.
+  // `last` is the warp's last position, and `newest` has the lane's two. All count from the start of the first tile.
   static MPKC_DEVICE void attend_tiles(Compute& self, const uint8_t* tiles, int last, bool masked,
                                        const int (&newest)[2], const Words4 (&queries)[kSteps], Softmax& softmax) {
     // Past the last position there may be NaN, which a weight of zero wouldn't hide. Those lanes read the last again.
@@ -188,7 +188,7 @@ struct PrefillAttention {
     for (int half = 0; half < 2; ++half) {
       const float before = softmax.top[half];
       softmax.top[half] = top[half] = warp_max<4>(top[half]);
-      if (Op::kWindow && top[half] == -INFINITY) top[half] = 0;  // its window starts in a later span
+      if (Op::kWindow && top[half] == -INFINITY) top[half] = 0;  // The query's window starts in a later span.
       keep[half] = ptx::exp2(before - top[half]);
       softmax.sum[half] *= keep[half];
     }

@@ -1,4 +1,4 @@
-// An all-reduce, tile by tile: a put to every other rank with a signal, and then a sum in rank order.
+// An all-reduce works tile by tile: a put to every other rank with a signal, and then a sum in rank order.
 //
 // Every rank adds the same numbers in the same order, so all hold the same bits. An inbox lies as an activation does,
 // with the ranks' parts side by side.
@@ -51,11 +51,11 @@ template <class Op>
 struct Put : AllReduce<Op> {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const Launch& launch = self.launch;
-    const uint32_t this_rank = launch.ranks.own;
+    const uint32_t this_rank = launch.ranks.rank;
     self.await_inputs();
     const auto load = [&](int row, int column) { return load_piece(Put::local_piece(task, Op::kPart, row, column)); };
     Put::template for_each_batch<Op::kInPanels ? 8 : 1>(task, self, load, [&](int row, int column, Words4 piece) {
-      // Each rank starts with another, so that they don't all store to the same one at once.
+      // Each rank starts with a different peer, so that they don't all store to the same one at once.
       MPKC_UNROLL
       for (int turn = 1; turn < Op::kRanks; ++turn)
         store_piece(at_rank(launch, Put::inbox_piece(task, this_rank, row, column), (this_rank + turn) % Op::kRanks),
@@ -85,8 +85,8 @@ struct RankSum : AllReduce<Op> {
       MPKC_UNROLL
       for (uint32_t rank = 0; rank < Op::kRanks; ++rank) {
         loaded.parts[rank] =
-            load_piece(rank == self.launch.ranks.own ? RankSum::local_piece(task, Op::kPart, row, column)
-                                                     : RankSum::inbox_piece(task, rank, row, column));
+            load_piece(rank == self.launch.ranks.rank ? RankSum::local_piece(task, Op::kPart, row, column)
+                                                      : RankSum::inbox_piece(task, rank, row, column));
       }
       return loaded;
     };

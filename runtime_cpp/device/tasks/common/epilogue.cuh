@@ -1,4 +1,4 @@
-// The operands of a generated epilogue, for one element.
+// This file loads the operands of a generated epilogue, for one element.
 #pragma once
 
 #include <type_traits>

@@ -1,5 +1,5 @@
-// What the tasks of prefill steps share. They move activations in pieces of 8 columns, and columns past an activation's
-// width may hold anything.
+// The tasks of prefill steps share these helpers. They move activations in pieces of 8 columns, and columns past an
+// activation's width may hold anything.
 #pragma once
 
 #include "abi/layout.h"

@@ -1,7 +1,7 @@
 // Polling is a dependency without an event: the consumer reads its input until it has been written.
 //
 // Until then a polled buffer holds 0xFFFF, a NaN that no conversion gives. Such a wait orders that data alone; see
-// passes/lower_events.py.
+// mpkc/passes/tasks/lower_events.py.
 #pragma once
 
 #include "device/worker/compute.cuh"

@@ -1,4 +1,4 @@
-// Finds the request that a row of a step belongs to.
+// These functions find the request that a token of a step belongs to.
 #pragma once
 
 #include "device/worker/compute.cuh"
@@ -11,7 +11,7 @@ MPKC_DEVICE const Segment& segment_of_row(const StepPlan& plan, int row) {
   return *segment;
 }
 
-// Finds the segment of a row of the head. It returns null where a decode step's row needs no logits.
+// Finds the segment of a row of the LM head. It returns null where a decode step's token needs no logits.
 MPKC_DEVICE const Segment* segment_of_output(const StepPlan& plan, int output) {
   MPKC_NO_UNROLL
   for (const Segment* segment = plan.segments; segment < plan.segments + plan.segment_count; ++segment) {

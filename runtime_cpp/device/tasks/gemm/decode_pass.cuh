@@ -1,5 +1,5 @@
-// The GEMM of a decode step: M is 1 to 16 tokens, and a pass multiplies them by up to Op::kGroups groups of weight rows
-// on tensor cores. Linears and MoE tasks work in such passes.
+// This is the GEMM of a decode step. M is 1 to 16 tokens, and a pass multiplies them by up to Op::kGroups groups of
+// weight rows on tensor cores. Linears and MoE tasks work in such passes.
 //
 // A stage of the ring holds one group of 8 weight rows by a chunk of 1024 columns. Each warp takes 128 of those
 // columns, so the warps split K. Within a pass:
@@ -69,8 +69,8 @@ struct DecodePass {
     return ptx::float_of((ptx::bits_of(warp_max(top)) + 0x7FFFFF) & 0x7F800000);
   }
 
-  // A pass leaves the partial sums in scratch. It calls `begin` before it touches the input or scratch; in a later pass
-  // that must wait until the last one's sums have been read. Only the rows that are live are loaded.
+  // A pass leaves the partial sums in scratch. It calls `begin` before it touches the input or scratch; in a later
+  // pass, `begin` must wait until the previous sums have been read. Only live tokens are loaded.
   template <class IsLive, class Begin>
   static MPKC_DEVICE void run(const Task& task, Compute& self, int first_row, int rows, IsLive is_live, int groups,
                               bool is_first, float norm_bound, float (&squares)[kM], Begin begin) {
@@ -106,7 +106,7 @@ struct DecodePass {
   static MPKC_DEVICE void share_partials(Compute& self, int rows, const float (&sums)[kGroups][kChains][4],
                                          float norm_bound, bool copied_input, const float (&squares)[kM]) {
     float* partials = self.scratch<float>(self.warp) + kPartialOffset;
-    ptx::sync_warp();  // they may replace the copy of the input
+    ptx::sync_warp();  // The partial sums may overwrite the copy of the input.
     if (Op::kNorm && copied_input) {
       MPKC_UNROLL
       for (int row = 0; row < kM; ++row) {
@@ -229,7 +229,7 @@ struct DecodePass {
     });
     using Moments = RowMoments<T, kM, Op::kK>;
     if (Op::kLayerNorm && is_first_pass && first == 0 && kFirst == 0) Moments::measure(self, input, rows);
-    ptx::sync_warp();  // the last copy has been read
+    ptx::sync_warp();  // All lanes have now read the previous copy.
     MPKC_UNROLL
     for (int slot = kFirst; slot < kEnd; ++slot) {
       Words2 words = slots[slot];
@@ -253,7 +253,7 @@ struct DecodePass {
   static MPKC_DEVICE void multiply(Compute& self, int first,
                                    const Words4 (&weights)[kRoundChunks][kGroups][kUnitBlocks],
                                    float (&sums)[kGroups][kChains][4]) {
-    // Up to 8 rows, one ldmatrix holds a whole block's A fragments; rows past kM repeat earlier ones.
+    // With M up to 8, one ldmatrix holds a whole block's A fragments; rows past kM repeat earlier ones.
     constexpr int kLanesAcrossRows = kM > 8 ? 16 : 8;
     const uint8_t* input = self.scratch<uint8_t>(self.warp) +
                            (first % kInputChunks * kM + self.lane % kM) * kSlotBytes +

@@ -1,4 +1,4 @@
-// The mean and the deviation of a few rows, for a task that applies a LayerNorm to its own input.
+// This computes the mean and the deviation of a few rows, for a task that applies a LayerNorm to its input.
 #pragma once
 
 #include "abi/layout.h"
@@ -57,7 +57,7 @@ class RowMoments {
   }
 
  private:
-  // A row has half a warp, or some whole ones.
+  // A row gets half a warp, or one or more whole warps.
   static constexpr int kLanes = kRows > kComputeWarps ? 16 : 32, kParts = kComputeThreads / kLanes / kRows;
   struct alignas(16) Sums {
     float pivot, sum, squares;

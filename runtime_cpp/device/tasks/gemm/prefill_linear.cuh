@@ -6,8 +6,8 @@
 
 namespace mpkc {
 
-// PrefillLinearSettings in mpkc/ops/wide.py describes the settings of Op. With kIsHead the rows are the head's, and go
-// where their segments say.
+// PrefillLinearSettings in mpkc/ops/wide.py describes the settings of Op. With kIsHead this is the LM head, and each
+// row goes where its segment says.
 template <class Op>
 struct PrefillLinear {
   using Pass = PrefillPass<Op>;

@@ -1,5 +1,5 @@
-// The GEMM of a prefill step. A pass multiplies a panel of 128 tokens by up to Op::kGroups groups of weight rows, over
-// all of K. It reads the same weights as a decode step does.
+// This is the GEMM of a prefill step. A pass multiplies a panel of 128 tokens by up to Op::kGroups groups of weight
+// rows, over all of K. It reads the same weights as a decode step does.
 //
 // A round is 128 columns: two panels of the input, and up to four stages with a unit of 8 groups each. The two
 // warpgroups take those stages in turn, and each warp two of the groups. The weights are multiplied from registers, so
@@ -21,7 +21,7 @@ template <class Op>
 struct PrefillPass {
   using T = typename Op::Type;
   using Weights = WeightMatrix<Op::kWeightFormat, Op::kK>;
-  // With 32 groups it holds four stages at once, and 128 sums, which leave no registers for masking an odd K.
+  // A pass of 32 groups holds four stages at once, and 128 sums, which leave no registers for masking an odd K.
   static constexpr int kGroups =
       kNumStages < 5 || Op::kK % kPanelColumns ? 16 : min(Op::kGroups, ArchTraits::kPrefillGroups);
   static constexpr int kStageGroups = 8, kPanelRowBytes = kPanelColumns * 2;

@@ -1,4 +1,4 @@
-// What generated code sees of its task: its operands as flat tensors, and the row that it works on.
+// Generated code sees its task through a Frame: the operands as flat tensors, and the row that it works on.
 #pragma once
 
 #include "device/element.cuh"
@@ -8,11 +8,11 @@
 
 namespace mpkc {
 
-// Elements whose type the caller chooses.
+// These stand for element types that the caller chooses.
 struct AnyFloat {};
 struct AnyInt {};
 
-// The type of a buffer that holds float32 if kFloat is set.
+// A buffer holds float32 if kFloat is set, and otherwise the operator's type.
 template <class Op, bool kFloat>
 using BufferType = std::conditional_t<kFloat, float, typename Op::Type>;
 
@@ -68,11 +68,11 @@ struct PanelRow {
   MPKC_DEVICE void store(int at, float value) const { whole.store(panel_offset(row, at, kWidth), value); }
 };
 
-// A store that waits until all loads of its batch are under way, which the compiler couldn't move past it.
+// A Pending store is deferred until all loads of its batch are issued, because the compiler can't move them past it.
 template <class Target, class Value>
 struct Pending {
   Target target;
-  int at;  // negative if a check of it has failed
+  int at;  // This is negative if a check of the index has failed.
   Value value;
   MPKC_DEVICE void commit() const {
     if (at >= 0) target.store(at, value);
@@ -84,7 +84,7 @@ Pending(Target, int, Value) -> Pending<Target, Value>;
 struct Frame {
   const Task& task;
   const Compute& self;
-  int row;  // of the step
+  int row;  // This is the row's index within the step.
 
   template <class T>
   MPKC_DEVICE View<T> buffer(int slot) const {
@@ -98,7 +98,7 @@ struct Frame {
   MPKC_DEVICE PanelRow<T, kWidth> panel_row(int slot) const {
     return {buffer<T>(slot), row};
   }
-  // Such an operand is the port's number.
+  // The operand at `slot` holds the port's number.
   template <class T>
   MPKC_DEVICE View<T> port(int slot) const {
     const Port port = self.launch.ports[reinterpret_cast<uintptr_t>(task.operands[slot])];
@@ -112,7 +112,7 @@ struct Frame {
   MPKC_DEVICE int token() const { return token_of(segment(), row); }
   MPKC_DEVICE int position() const { return position_of(segment(), row); }
 
-  // These two go on with a harmless value, and the host reports the task.
+  // On a bad value these two go on with a harmless one, and the host reports the task.
   MPKC_DEVICE int checked(int64_t place, int size) const {
     if (__builtin_expect(place >= -size && place < size, 1)) return place < 0 ? place + size : place;
     return report(), 0;

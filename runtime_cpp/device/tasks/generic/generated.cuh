@@ -1,4 +1,4 @@
-// Runs a generated expression: elementwise work, reductions, gathers and scatters, in any mix.
+// This task runs a generated expression: elementwise work, reductions, gathers and scatters, in any mix.
 #pragma once
 
 #include "device/tasks/generic/frame.cuh"
@@ -30,11 +30,11 @@ MPKC_DEVICE auto reduce_alone(Term term) {
   return reduce_some<Reduction, kTerms, 1>(0, term).result();
 }
 
-// The threads that share an item: a part of a warp, or the whole task.
+// Lanes are the threads that share an item: a part of a warp, or the whole task.
 template <int kLanes>
 struct Lanes {
   Compute& self;
-  bool stores;  // one that has no item repeats the last, because shuffles take whole warps
+  bool stores;  // A thread without an item repeats the last and doesn't store, because shuffles take whole warps.
 
   MPKC_DEVICE int lane() const { return self.thread % kLanes; }
 

@@ -1,4 +1,4 @@
-// Attention with generated queries, keys, values and scores, and so with any mask or bias.
+// This attention task has generated queries, keys, values and scores, and so takes any mask or bias.
 //
 // A unit is 16 queries and Op::kChunk columns of the values. Warps take tiles of 16 keys in turn, each with its own
 // running softmax, and are merged in a fixed order. Operands go straight to registers, as in matmul.cuh.

@@ -1,4 +1,4 @@
-// A batched matmul of two generated operands, with a generated epilogue.
+// This task is a batched matmul of two generated operands, with a generated epilogue.
 //
 // Operands go from global memory straight to registers. A lane loads 8 neighbouring elements along K, which
 // isn't the order in which mma takes them, but both operands are permuted alike. Op::kSplitK warps divide K for

@@ -1,4 +1,4 @@
-// How MoE tasks learn a step's work, and divide it.
+// MoE tasks use these helpers to learn a step's work, and to divide it.
 //
 // Every worker has one of a layer's gate/up tasks. It lists the step's batches in its worker's shared memory, where the
 // loader and the layer's down task find them. All workers make the same list, so none has to be told its share.
@@ -24,8 +24,8 @@ MPKC_DEVICE void await_loader(Compute& self) {
 }
 
 // A batch is kUnits units of equal bytes. The units of all batches are laid end to end, and cut into equal shares. With
-// Op::kStatic, those of all experts are, chosen or not. It calls `visit(batch, first, end)` for a task's units of each
-// batch, until that returns false.
+// Op::kStatic, the units of all experts count, chosen or not. This calls `visit(batch, first, end)` for a task's units
+// of each batch, until that returns false.
 template <class Op, int kUnits, class Visit>
 MPKC_DEVICE void for_each_share(const Routing& routing, uint32_t tile, Visit visit) {
   const uint32_t count = routing.count;

@@ -1,7 +1,8 @@
-// A mixture of experts (MoE) for 1 to 16 tokens. Each chosen expert is one batch, so its weights are read once.
+// These tasks run a mixture of experts (MoE) for 1 to 16 tokens. Each chosen expert is one batch, so its weights are
+// read once.
 //
-// The experts' matrices lie one after another, each padded to whole groups. Between the two operators, a row has a slot
-// of Op::kSlotWidth columns for each of its experts, which is already multiplied by that expert's weight.
+// The experts' matrices lie one after another, each padded to whole groups. Between the two operators, a token has a
+// slot of Op::kSlotWidth columns for each of its experts, which is already multiplied by that expert's routing weight.
 #pragma once
 
 #include "device/tasks/gemm/decode_pass.cuh"
@@ -38,12 +39,12 @@ struct DecodeMoeUp {
     for_each_pass(routing, task.tile, [&](Routing::Batch batch, int group, int groups) {
       const int column = group * kGroupRows / Op::kProducts, outputs = groups * kGroupRows / Op::kProducts;
       const auto chose = [&](int row) { return Op::kM == 1 || batch.rows >> row & 1; };
-      // Where the input stays in scratch, other experts will need the other rows.
+      // Where the input stays in scratch, other experts will need the other tokens.
       const auto is_live = [&](int row) {
         return !ArchTraits::kSkipsLoads || (Pass::kCopiesInputOnce ? row < rows : chose(row));
       };
       typename Pass::Operands operands[Pass::kItems] = {};
-      int slot = 0;  // with more rows there is no register to find it early
+      int slot = 0;  // With more tokens, there is no register to find the slot early.
       Pass::run(task, self, 0, rows, is_live, groups, is_first, norm_bound, squares, [&] {
         if (!is_first) self.sync();
         Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
@@ -75,8 +76,8 @@ struct DecodeMoeUp {
     });
   }
 
-  // Every task does this for itself, which is quicker than another sync between workers. The loader waits for the
-  // choice alone, so the weights come after it.
+  // Every task routes for itself, which is quicker than another sync between workers. The loader waits only for the
+  // choice of experts, so the routing weights are computed after it.
   static MPKC_DEVICE void route(const Task& task, Compute& self, int rows) {
     Routing& routing = self.shared.routing;
     ExpertChoice choices[ceil_div(Op::kM, kComputeWarps)] = {};
@@ -126,8 +127,9 @@ struct DecodeMoeUp {
   }
 };
 
-// A task takes its columns of every chosen expert, so all tasks stream the same bytes, and the sum over a row's experts
-// stays in registers. They are added in rising order, and other rows' experts add zeros. Op::kK is the K of one expert.
+// A task takes its columns of every chosen expert, so all tasks stream the same bytes, and the sum over a token's
+// experts stays in registers. Experts are added in rising order, and those of other tokens add zeros. Op::kK is the K
+// of one expert.
 template <class Op>
 struct DecodeMoeDown {
   using T = typename Op::Type;
@@ -164,7 +166,7 @@ struct DecodeMoeDown {
       });
       accumulate(task, self, ceil_div(outputs, kGroupRows), sums);
       self.spare_registers();
-      if (column != int(task.column)) self.sync();  // the last pass's sums have been read
+      if (column != int(task.column)) self.sync();  // The previous pass's sums have now been read.
       Pass::share_partials(self, rows, sums, 1, false, {});
       self.sync();
       Pass::for_each_item(self, rows, outputs, [&](int i, int row, int at) {
@@ -178,7 +180,7 @@ struct DecodeMoeDown {
  private:
   static constexpr int kWarpBlocks =
       Pass::kChunks > 1 ? kUnitBlocks : round_up(ceil_div(Pass::kBlocks, kComputeWarps), Weights::kMinBlocks);
-  static constexpr int kHalves = Op::kM > 8 ? 2 : 1;  // a lane has a row in each half of an mma's 16
+  static constexpr int kHalves = Op::kM > 8 ? 2 : 1;  // A lane has a token in each half of an mma's 16 rows.
   // A unit is a chunk of one expert. The inputs of several are loaded at once, so that they wait for L2 together.
   static constexpr int kRoundUnits = min(ArchTraits::kMoeRoundInputs / kHalves, Pass::kGroups* kHalves > 4 ? 2 : 4);
 

@@ -1,5 +1,6 @@
-// A mixture of experts (MoE) for a prefill step. A batch is up to a panel of the rows that chose one expert, and a unit
-// of work is one pass over a batch. The compute warps gather its rows while the loader streams its weights.
+// These tasks run a mixture of experts (MoE) for a prefill step. A batch is up to a panel of the tokens that chose one
+// expert, and a unit of work is one pass over a batch. The compute warps gather the batch's tokens while the loader
+// streams the expert's weights.
 //
 // Weights and slots are those of decode_moe.cuh, and the router's result is that of a Route.
 #pragma once
@@ -9,7 +10,7 @@
 
 namespace mpkc {
 
-// Both operators work in these passes. An expert has kOutputs outputs, and the input is kInputWidth wide.
+// Both operators work in these passes. For one expert, N is kOutputs and K is kInputWidth.
 template <class Op, int kOutputs, int kInputWidth, bool kReadsSlots>
 class ExpertPasses {
  public:
@@ -119,7 +120,7 @@ class ExpertPasses {
         store_piece(panels + panel_offset(row, column % kUnitColumns, kUnitColumns),
                     kFetchesAhead ? pieces_[i] : load(self, row, column));
       });
-      ptx::fence_proxy_async_shared();  // wgmma reads as TMA bulk copies do
+      ptx::fence_proxy_async_shared();  // wgmma reads through the async proxy, as TMA does.
       if constexpr (kFetchesAhead) fetch(self, round + 1);
       self.sync();
       return {self.scratch<uint8_t>(0), self.scratch<uint8_t>(0) + kStageBytes};
@@ -189,7 +190,7 @@ struct PrefillMoeUp {
       float experts[Op::kChosen];
       MPKC_UNROLL
       for (int slot = 0; slot < Op::kChosen; ++slot) experts[slot] = ptx::in_global(Passes::route_of(task, row))[slot];
-      // A worker that has halted may find anything there.
+      // A worker that has halted may find any values in the router's result.
       MPKC_UNROLL
       for (float expert : experts)
         ptx::shared_add(counts + (expert >= 0 && expert < Op::kExperts ? int(expert) : 0), 1);
@@ -211,8 +212,8 @@ struct PrefillMoeUp {
   }
 };
 
-// A pass stores its rows' terms. The last pass to give a row one adds them all, in the order of their slots.
-// The terms are [token][slot][column], and their counts are [token][pass].
+// A pass stores its tokens' terms. The last pass to give a token a term adds them all, in the order of their slots. The
+// terms are [token][slot][column], and their counts are [token][pass].
 template <class Op>
 struct PrefillMoeDown {
   using T = typename Op::Type;

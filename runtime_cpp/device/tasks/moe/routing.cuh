@@ -14,7 +14,7 @@ template <class Op>
 class RowChoice {
  public:
   static constexpr int kWords = ceil_div(Op::kExperts, 32);
-  uint32_t chosen[kWords];  // a bit for each expert
+  uint32_t chosen[kWords];  // Each expert has a bit.
 
   MPKC_DEVICE void load(const void* logits, bool in_panels, int row, int lane) {
     MPKC_UNROLL
@@ -32,7 +32,7 @@ class RowChoice {
   // Among equals the lower expert wins. NaN wins over all, and so reaches the result.
   MPKC_DEVICE void choose(const float* bias, int lane) {
     if (Op::kBiased) score(lane);
-    uint32_t ranks[kWords];  // the best has the lowest
+    uint32_t ranks[kWords];  // The best expert has the lowest rank.
     MPKC_UNROLL
     for (int i = 0; i < kWords; ++i) {
       const float key = values_[i] + (Op::kBiased && exists(i, lane) ? load_float(bias + i * 32 + lane) : 0);
@@ -58,7 +58,7 @@ class RowChoice {
     for (int i = 0; i < kWords; ++i) chosen[i] = ptx::ballot(exists(i, lane) && ranks[i] == kNone);
   }
 
-  // Calls `emit(slot, expert, weight)` in one lane for each. A row's slots hold its experts in rising order.
+  // Calls `emit(slot, expert, weight)` in one lane per chosen expert. A token's slots hold its experts in rising order.
   template <class Emit>
   MPKC_DEVICE void weigh(int lane, Emit emit) {
     if (!Op::kBiased) score(lane);
@@ -104,10 +104,10 @@ class RowChoice {
     for (float& value : values_) value /= total;
   }
 
-  float values_[kWords];  // logits, and then scores
+  float values_[kWords];  // These hold the logits, and later the scores.
 };
 
-// Stores each row's experts and then their weights, as float32. A decode step's MoE tasks do without it.
+// Stores each token's experts and then their weights, as float32. A decode step's MoE tasks do without it.
 template <class Op>
 struct Route : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {

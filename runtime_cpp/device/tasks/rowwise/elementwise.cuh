@@ -1,4 +1,4 @@
-// Tasks that treat each element alone: a generated formula, and the copies from and to the caller's tensors.
+// These tasks treat each element alone: a generated formula, and the copies from and to the caller's tensors.
 #pragma once
 
 #include "device/tasks/common/epilogue.cuh"
@@ -54,7 +54,7 @@ struct Output : LoadsNothing {
   }
 };
 
-// Passes an event on; normalization inserts these.
+// This task only passes an event on. Normalization of the tGraph inserts it.
 struct Empty : LoadsNothing {
   static MPKC_DEVICE void run(const Task&, Compute& self) { self.await_inputs(); }
 };

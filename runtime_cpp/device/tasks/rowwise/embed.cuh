@@ -1,4 +1,4 @@
-// Looks up each row's token. The table lies as a matrix does, so a tied output head shares it.
+// This task looks up each token's embedding. The table has a matrix's layout, so a tied LM head shares it.
 #pragma once
 
 #include "device/formats/matrix.cuh"

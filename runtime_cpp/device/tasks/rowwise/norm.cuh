@@ -1,4 +1,4 @@
-// LayerNorm or RMSNorm of one row, where no linear task can absorb it.
+// This task computes the LayerNorm or RMSNorm of one row, where no linear task can absorb it.
 #pragma once
 
 #include "device/tasks/common/epilogue.cuh"

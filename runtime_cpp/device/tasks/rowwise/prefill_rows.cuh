@@ -1,4 +1,4 @@
-// The tasks of a prefill step that take a row at a time: norms, formulas, and the choice of the head's rows.
+// These prefill tasks take a token at a time: norms, elementwise formulas, and the gather of the LM head's input.
 #pragma once
 
 #include "device/tasks/common/pieces.cuh"
@@ -59,7 +59,7 @@ struct PrefillElementwise : LoadsNothing {
   }
 };
 
-// Copies the rows that need logits to the front.
+// Copies the tokens that need logits to the front.
 template <class Op>
 struct Gather : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {

@@ -1,7 +1,7 @@
-// Sampling for a split model. Rank 0 alone chooses, so the ranks can't disagree.
+// This task samples under tensor parallelism. Rank 0 alone chooses, so the ranks can't disagree.
 //
-// The other ranks' heads have stored any logits that are needed into rank 0's memory. Here they add their best token,
-// and a signal.
+// The other ranks' LM heads have stored any logits that are needed into rank 0's memory. Here those ranks add their
+// best token, and a signal.
 #pragma once
 
 #include "device/ranks.cuh"
@@ -12,13 +12,13 @@ namespace mpkc {
 template <class Op>
 struct JointSample : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    if (self.launch.ranks.own == 0) return Sample<Op>::run(task, self, [](auto&&... row) { return collect(row...); });
+    if (self.launch.ranks.rank == 0) return Sample<Op>::run(task, self, [](auto&&... row) { return collect(row...); });
     self.await_inputs();
     Sample<Op>::for_each_output(task, self, [&](int output, const Segment&) {
       const Candidate best = task.rows > kMaxRows ? Candidate{} : Sample<Op>::best_of_tiles(task, self, output);
       Exchange::Offers& offers = self.launch.ranks.exchange->offers[output];
       if (self.thread != 0 || self.has_halted()) return;
-      at_rank(self.launch, offers.best, 0)[self.launch.ranks.own] = best.key;
+      at_rank(self.launch, offers.best, 0)[self.launch.ranks.rank] = best.key;
       signal_rank(self.launch, offers.signals, 0, self.step);
     });
   }

@@ -1,4 +1,4 @@
-// One row of logits in global memory, worked on by all compute threads: the best token, a sample, the log-softmax.
+// All compute threads work on one row of logits in global memory, for its argmax, a sample, or its log-softmax.
 //
 // Every sum that decides a token is of integers, so no order of the threads changes a result.
 #pragma once
@@ -55,8 +55,8 @@ class Logits {
   static constexpr int kRankBits = 27, kBins = 2048, kBinsAThread = kBins / kComputeThreads, kListed = 2048;
 
   struct Work {
-    uint32_t low[kBins], high[kBins];  // the two words of each bin's count or mass
-    Words2 list[kListed];              // logit and token
+    uint32_t low[kBins], high[kBins];  // These are the two words of each bin's count or mass.
+    Words2 list[kListed];              // Each entry is a logit and its token.
     uint64_t of_warp[kComputeWarps], above;
     uint32_t bin, listed;
   };

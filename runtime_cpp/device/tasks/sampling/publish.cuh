@@ -1,11 +1,11 @@
-// Ends a decoder whose logits lie in a buffer, because no linear task computed them.
+// This task ends a decoder whose logits lie in a buffer, because no linear task computed them.
 #pragma once
 
 #include "device/tasks/generic/frame.cuh"
 
 namespace mpkc {
 
-// The output is one Candidate a row. A task's rows are those of the head.
+// The output is one Candidate a row. A task's rows are those of the LM head.
 template <class Op>
 struct Publish : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {

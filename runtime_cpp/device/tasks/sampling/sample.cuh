@@ -1,4 +1,4 @@
-// The last tasks of a decoder's step: each checks rows of logits, and chooses their tokens for the planner.
+// These are the last tasks of a decoder's step. Each checks rows of logits, and chooses their tokens for the planner.
 #pragma once
 
 #include "device/tasks/common/pieces.cuh"
@@ -8,8 +8,8 @@
 
 namespace mpkc {
 
-// In a decode step the head's tiles have left candidates, which spare a pass over the logits. A step has a task for
-// each row of the head, or for each worker if those are fewer.
+// In a decode step the LM head's tiles have left candidates, which spare a pass over the logits. A step has a task for
+// each row of the LM head, or for each worker if those are fewer.
 template <class Op>
 struct Sample : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {

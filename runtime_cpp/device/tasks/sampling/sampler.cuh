@@ -11,14 +11,14 @@ class Sampler {
  public:
   MPKC_DEVICE Sampler(const Sampling& sampling, int position)
       : stream_(mix(mix(sampling.seed) + position)),
-        // Only their ratio counts, and neither overflows a score.
+        // Only the ratio of the two scales counts, and neither overflows a score.
         logit_scale_(fminf(kLog2E / sampling.temperature, 1)),
         noise_scale_(fminf(fmaxf(sampling.temperature / kLog2E, 1e-30f), 1)) {}
 
   static MPKC_DEVICE bool has_top_k(const Sampling& sampling, int vocabulary) {
     return sampling.top_k > 0 && sampling.top_k < vocabulary;
   }
-  // Says whether sampling is over all tokens, so that the tiles of a decode step's head can each try their own.
+  // Says whether sampling is over all tokens, so that each tile of a decode step's LM head can sample by itself.
   static MPKC_DEVICE bool is_by_tiles(const Launch& launch, const Segment& segment) {
     if (!segment.logits || launch.ranks.count > 1) return false;
     const Sampling& sampling = launch.serving->sampling[segment.slot];
