@@ -11,23 +11,25 @@ from mpkc.ir.values import Activation, Constant, Layout
 from mpkc.ops.tiling import row_bands
 from mpkc.support.arrays import Array, ceil_div
 
-TASK_ROWS = 8  # Each warp routes one token.
+TASK_ROWS = 8  # A task has eight compute warps, and each routes one token at a time.
 
 
 @dataclass(frozen=True)
 class RouterSettings(Settings):
+    """Holds a `Router` as constants for tasks/moe/routing.cuh, where `chosen` becomes `Op::kChosen`, and so on."""
+
     experts: int
     chosen: int
     sigmoid: bool
     renormalised: bool
     biased: bool
-    float_logits: bool
+    float_logits: bool  # The logits are float32 rather than the model's 16-bit type.
 
 
 @dataclass(frozen=True)
 class RouteSettings(Settings):
     router: RouterSettings
-    in_panels: bool
+    in_panels: bool  # 16-bit logits have the tiled layout of prefill steps; see runtime_cpp/abi/layout.h.
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,13 @@ class Router:
     """A token takes the experts with the best scores, and those scores are their weights."""
 
     experts: int
-    chosen: int
+    chosen: int  # This is the k of top-k.
     sigmoid: bool = False  # The scores are a sigmoid rather than a softmax.
     renormalised: bool = False  # A token's weights add up to one.
     bias: Constant | None = None  # This is added to the scores for the choice, but not for the weights.
 
     def scores(self, logits: Array) -> Array:
+        # exp(-logaddexp(0, -x)) is a sigmoid that doesn't overflow.
         powers = np.exp(-np.logaddexp(0, -logits) if self.sigmoid else logits - logits.max(-1, keepdims=True))
         return np.asarray(powers if self.sigmoid else powers / powers.sum(-1, keepdims=True))
 
@@ -49,7 +52,7 @@ class Router:
         return weights / weights.sum(-1, keepdims=True) if self.renormalised else weights
 
     def route(self, logits: Array) -> Array:
-        """Returns each token's experts in rising order, and then their weights."""
+        """Returns a row for each token: its experts' indices in ascending order, and then their weights."""
         keys = self.scores(logits) + self.bias.read() if self.bias else logits
         experts = np.sort(np.argsort(-keys, stable=True)[:, : self.chosen])
         return np.concatenate([experts, self.weights(logits, experts)], -1)
@@ -71,14 +74,17 @@ class Router:
 
 @dataclass(frozen=True)
 class Route(Operator):
-    """Routes the tokens of a step that has too many for each MoE task to route them all."""
+    """Stores each token's experts and their weights, for prefill steps and for --dtype fp32.
+
+    In a 16-bit decode step there are so few tokens that every `expert_up` task routes them all itself.
+    """
 
     kernel = "Route"
     header = "moe/routing"
 
     logits: Activation
     router: Router
-    wide: bool = False
+    wide: bool = False  # The operator runs among the kernels of a prefill step.
 
     @staticmethod
     def of(name: str, logits: Activation, router: Router, wide: bool) -> "Route":

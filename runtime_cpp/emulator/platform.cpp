@@ -1,3 +1,5 @@
+// This implements platform.h for the CPU emulator. Device memory is host memory, and streams are ignored, because every
+// call but Background::launch finishes its work before it returns.
 #include "src/platform/platform.h"
 
 #include <unistd.h>
@@ -18,15 +20,17 @@ DeviceScope::DeviceScope(int device) {
 }
 DeviceScope::~DeviceScope() = default;
 
+// There is room for the most workers and the manager's block. All physical memory is reported as free.
 Properties properties(const Kernel&) {
   return {"CPU emulator", 0, kMaxWorkers + 1, uint64_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE)};
 }
 
+// DLPack's device type 1 is kDLCPU.
 bool is_local(int device_type, int) { return device_type == 1; }
 
 // An allocation lies between a header that holds its size and a guard that no task may write.
 constexpr int64_t kHeaderBytes = 256, kGuardBytes = 256;
-constexpr char kUnwritten = char(0xFF);
+constexpr char kUnwritten = char(0xFF);  // These bytes are NaN in every float type, so a read before a write shows.
 
 void Release::operator()(char* data) const {
   uint64_t bytes;
@@ -76,6 +80,7 @@ struct Background::State {
 };
 
 Background::Background() : state_(new State) {}
+// The flag makes the emulator stop wherever it is. The destructor of the future then waits for its thread.
 Background::~Background() { state_->abandoned = true; }
 Stream Background::stream() const { return nullptr; }
 

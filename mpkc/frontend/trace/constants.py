@@ -18,23 +18,29 @@ class TooLargeError(UnsupportedError):
 
 
 class Constants:
+    """Evaluates nodes with NumPy on demand, and remembers their values. `Node` describes each `op` and its `detail`.
+
+    A "positions" node is an input whose value the trace knows, such as the position ids or the padding mask.
+    """
+
     def __init__(self, precise: bool = False) -> None:
         """Floats are float32, as they are in most graphs, or float64 with `precise`."""
         self.types = NUMPY_TYPES | ({"float": np.float64} if precise else {})
         self.known: dict[Node, Array] = {}
-        self.given: dict[Hashable, Array] = {}  # It has the value of each node of positions, by name.
-        self.read_weights: set[Weight] = set()
+        self.given: dict[Hashable, Array] = {}  # This holds the value of each "positions" node, by name.
+        self.read_weights: set[Weight] = set()  # These were folded into constants; see folded_weights.py.
         self.max_elements: float = math.inf  # No constant may grow beyond this size as it is evaluated.
-        self._positional: list[Node] = []
+        self._positional: list[Node] = []  # These known nodes depend on a "positions" node.
 
     def read_positions(self) -> set[str]:
-        """Returns the names of the positions whose values have been asked for."""
+        """Returns the names of the "positions" nodes that have been evaluated since the last `give`."""
         return {node.detail for node in self._positional if node.op == "positions"}
 
     def type_of(self, node: Node) -> Any:
         return np.float64 if node.is_float64 and node.kind == "float" else self.types[node.kind]
 
     def give(self, name: Hashable, value: Array) -> None:
+        """Sets the value of a "positions" node, and forgets every value that depends on any such node."""
         self.given[name] = value
         while self._positional:
             del self.known[self._positional.pop()]
@@ -82,6 +88,8 @@ class Constants:
             return values[0]
         if node.op == "transpose":
             return values[0].transpose(node.detail)
+        # The next two cases keep a value compact: a reshape that only adds or drops axes of size 1, and a slice along
+        # an axis that only broadcasts.
         if node.op == "reshape" and _without_ones(node.shape) == _without_ones(node.inputs[0].shape):
             sizes = (size for size, full in zip(values[0].shape, node.inputs[0].shape, strict=True) if full != 1)
             return values[0].reshape([1 if full == 1 else next(sizes) for full in node.shape])
@@ -96,6 +104,7 @@ class Constants:
         return _evaluate_dense(node, *(np.broadcast_to(value, operand.shape) for value, operand in pairs))
 
     def _require_small(self, node: Node, size: int, inputs: list[Array]) -> None:
+        """Allows a size over the limit if an input is already as large, because the node then grows nothing."""
         if size > self.max_elements and all(size > value.size for value in inputs):
             raise TooLargeError(f"{node.origin} makes a constant of {size:,} elements")
 
@@ -127,6 +136,7 @@ def _evaluate_dense(node: Node, first: Array, *rest: Array) -> Any:
             return result
         case "order":
             axis, descending = node.detail
+            # Flipping before and after an ascending sort gives a descending one that keeps ties in their order.
             rising = np.argsort(np.flip(first, axis) if descending else first, axis, stable=True)
             return first.shape[axis] - 1 - np.flip(rising, axis) if descending else rising
         case "nonzero":

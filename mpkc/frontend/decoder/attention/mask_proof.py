@@ -2,7 +2,12 @@
 
 For each query, such a mask has three runs of keys: those before the window, those in it, and those after the query. A
 value that is monotonic along a run, and equal at its two ends, is the same for all of the run. So only the ends are
-evaluated. A mask that is spelled in any other way is not proved, and the caller then evaluates every element of it.
+evaluated. If a mask's operators don't show it to be monotonic, the proof fails, and decoder/recognise.py falls back to
+shorter traces in which every element is evaluated.
+
+Coordinates (`at`) are index arrays, one for each axis of a node. They broadcast over the axes batch, head, query, key
+and dim of heads.py. An `Expander` (patterns/affine.py) writes each score as a factor times the product of query and
+key, plus an offset, and reads the mask's constants through the function that it is given.
 """
 
 from functools import partial
@@ -20,7 +25,7 @@ from mpkc.support.arrays import Array
 
 # These are monotonic in each operand, so long as the other is fixed and nothing overflows.
 _MONOTONIC = {"less", "less_equal", "add", "sub", "neg", "not", "cast"}
-_MAX_MAGNITUDE = 2**61
+_MAX_MAGNITUDE = 2**61  # A sum or a difference of smaller values can't overflow int64.
 
 
 class UnprovedMaskError(UnsupportedError):
@@ -29,7 +34,7 @@ class UnprovedMaskError(UnsupportedError):
 
 
 def last_query_expander(t: Tracer) -> Expander:
-    """Returns an expander whose factors are those of the last query alone, for every key."""
+    """Returns an expander that reads constants at the last query alone, from which `classify` guesses the mask."""
 
     def read_constant(node: Node, at: Coordinates) -> Array:
         return _elements(t, node, tuple(axis[:, :, -1:] if axis.ndim else axis for axis in at))
@@ -38,7 +43,11 @@ def last_query_expander(t: Tracer) -> Expander:
 
 
 class KeyRuns:
-    """Holds the three runs of keys of each query, under the mask that the last query shows."""
+    """Checks for every query the mask that was guessed from the last one.
+
+    `positions` has each query's position, `length` counts the keys, and `mask.reach` is the sliding window, or 0 for
+    none. In `bounds`, and in all that `expander` returns, the key axis has one entry for each of the three runs.
+    """
 
     def __init__(self, t: Tracer, mask: Mask, positions: Array, length: int) -> None:
         self.t, self.mask = t, mask
@@ -52,7 +61,10 @@ class KeyRuns:
         self.expander = Expander(t, self._run_values)
 
     def check(self, softmax: Node, scores: Sum) -> None:
-        """`scores` must come from this object's expander."""
+        """Requires visible scores to be only scaled, and the others to be masked. ALiBi is never proved.
+
+        `scores` must come from this object's expander. Its terms without a source are the additive mask.
+        """
         scale = scores.total(lambda term: term.source is not None)
         offset = scores.total(lambda term: term.source is None)
         is_right = np.where(self.is_visible, (offset == 0) & (scale == self.mask.scale), offset <= MASKED)
@@ -77,6 +89,7 @@ class KeyRuns:
         operands = [self._ends(operand, at) for operand in node.inputs]
         if changing := sum(not np.array_equal(first, last) for first, last in operands):
             is_safe = all(np.all(np.abs(end.astype(float)) < _MAX_MAGNITUDE) for ends in operands for end in ends)
+            # A test for zero is not monotonic: -1 and 1 agree, though 0 lies between them.
             tests_for_zero = (node.op, node.kind) == ("cast", "bool") or (
                 node.op == "not" and node.inputs[0].kind != "bool"
             )
@@ -86,6 +99,7 @@ class KeyRuns:
         return first, last
 
     def _vector_ends(self, node: Node, values: Array) -> tuple[Array, Array]:
+        """Does the work of `_ends` for a constant that is no query-by-key matrix, and so is cheap to check in full."""
         if not varies_along((values,), KEY):
             return values, values
         earlier, later = values[:, :, :, :-1], values[:, :, :, 1:]
@@ -108,7 +122,7 @@ def _elements(t: Tracer, node: Node, at: Coordinates) -> Array:
 
 
 def _evaluated(t: Tracer, node: Node, operands: list[Array]) -> Array:
-    """The result has the shape of the operands, where the tracer would give it the rank of the node."""
+    """Applies an elementwise node to some elements, and drops the leading axes that `evaluate` may add to them."""
     return t.evaluate(node, operands).reshape(np.broadcast_shapes(*(operand.shape for operand in operands)))
 
 

@@ -6,16 +6,18 @@
 
 namespace mpkc {
 
-// One warp routes a token, and its lanes take the experts in turn. Whatever the logits hold, it chooses kChosen
-// different experts.
-// RouterSettings in mpkc/ops/routing.py describes the settings of Op. With kBiased, a bias on the scores counts for the
-// choice alone.
+// One warp routes one token (a row) by calling load, choose and weigh in that order. Lane l holds experts l, l + 32,
+// and so on. It chooses kChosen different experts even if logits are equal, infinite or NaN.
+//
+// Op's constants are the fields of RouterSettings in mpkc/ops/routing.py. With kBiased, a bias is added to the scores
+// for the top-k, but not for the routing weights.
 template <class Op>
 class RowChoice {
  public:
   static constexpr int kWords = ceil_div(Op::kExperts, 32);
-  uint32_t chosen[kWords];  // Each expert has a bit.
+  uint32_t chosen[kWords];  // Bit e % 32 of word e / 32 is set if expert e is chosen. All lanes hold the same words.
 
+  // `in_panels` says that 16-bit logits have the tiled layout of prefill steps; see abi/layout.h.
   MPKC_DEVICE void load(const void* logits, bool in_panels, int row, int lane) {
     MPKC_UNROLL
     for (int i = 0; i < kWords; ++i) {
@@ -29,10 +31,13 @@ class RowChoice {
     }
   }
 
-  // Among equals the lower expert wins. NaN wins over all, and so reaches the result.
+  // Finds the top-k. Ties go to the lower index. NaN counts as infinity, so that it is chosen and shows in the output.
+  // Softmax and sigmoid preserve order, so without a bias the logits are compared and the scores are left to weigh.
   MPKC_DEVICE void choose(const float* bias, int lane) {
     if (Op::kBiased) score(lane);
-    uint32_t ranks[kWords];  // The best expert has the lowest rank.
+    // A rank is a float mapped to an integer in reverse order, so that a warp-wide minimum finds the best expert. The
+    // rank kNone marks an expert that is already chosen or does not exist.
+    uint32_t ranks[kWords];
     MPKC_UNROLL
     for (int i = 0; i < kWords; ++i) {
       const float key = values_[i] + (Op::kBiased && exists(i, lane) ? load_float(bias + i * 32 + lane) : 0);
@@ -58,7 +63,8 @@ class RowChoice {
     for (int i = 0; i < kWords; ++i) chosen[i] = ptx::ballot(exists(i, lane) && ranks[i] == kNone);
   }
 
-  // Calls `emit(slot, expert, weight)` in one lane per chosen expert. A token's slots hold its experts in rising order.
+  // Calls `emit(slot, expert, weight)` in one lane per chosen expert. An expert's slot is the number of chosen experts
+  // with a lower index.
   template <class Emit>
   MPKC_DEVICE void weigh(int lane, Emit emit) {
     if (!Op::kBiased) score(lane);
@@ -68,7 +74,7 @@ class RowChoice {
     total = Op::kRenormalised ? warp_sum(total) : 1;
     MPKC_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      // Where every sigmoid has underflowed, models add a tiny number to the sum.
+      // If every chosen sigmoid underflows, the weights are 0, as in models that add an epsilon to the sum.
       if (chosen[i] >> lane & 1)
         emit(slot_of(chosen, i * 32 + lane), i * 32 + lane, total == 0 ? 0 : values_[i] / total);
     }
@@ -98,6 +104,7 @@ class RowChoice {
       values_[i] = Op::kSigmoid ? sigmoid(values_[i]) : ptx::exp2((values_[i] - top) * kLog2E);
       total += exists(i, lane) ? values_[i] : 0;
     }
+    // The softmax's denominator cancels when weigh renormalises, so it is then needed only under a bias.
     if (Op::kSigmoid || (Op::kRenormalised && !Op::kBiased)) return;
     total = warp_sum(total);
     MPKC_UNROLL
@@ -107,7 +114,8 @@ class RowChoice {
   float values_[kWords];  // These hold the logits, and later the scores.
 };
 
-// Stores each token's experts and then their weights, as float32. A decode step's MoE tasks do without it.
+// This task stores each token's expert indices and then their weights, all as float32. It serves prefill steps and
+// --dtype fp32. The tasks of decode_moe.cuh use RowChoice directly instead.
 template <class Op>
 struct Route : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
