@@ -88,7 +88,7 @@ def check(name: str, folder: Any, batch: int, length: int, step_rows: int) -> bo
     our_errors, theirs = errors(runs[0], reference), errors(in_bf16, reference)
     repeats_exactly = all(torch.equal(runs[0], other) for other in runs[1:])
     shown = (f"{mean:.4f}, {worst:.4f}" for mean, worst in (our_errors, theirs))
-    print_row(name, batch, length, "wide" if step_rows > 1 else "narrow", *shown, repeats_exactly)
+    print_row(name, batch, length, "prefill" if step_rows > 1 else "decode", *shown, repeats_exactly)
     return repeats_exactly and all(a <= 2 * b for a, b in zip(our_errors, theirs, strict=True))
 
 

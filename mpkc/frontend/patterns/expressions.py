@@ -27,7 +27,7 @@ MIN_ROUNDED = 1 << 20  # A weight with fewer elements always stays in float32.
 TABLE_BITS = 23  # A float32 table holds this many bits of an integer.
 
 
-class TooLargeError(MpkcError):
+class ExpressionTooLargeError(MpkcError):
     """One task can't hold the expression, so fewer nodes must be fused."""
 
 
@@ -81,7 +81,7 @@ class ExprBuilder:
     def load(self, source: Source, at: Expr) -> Expr:
         self.sources += [] if source in self.sources else [source]
         if len(self.sources) >= _runtime.MAX_OPERANDS and not self.is_probe:
-            raise TooLargeError
+            raise ExpressionTooLargeError
         return load(self.sources.index(source), at, source.kind if isinstance(source, Node) else "float")
 
     def load_node(self, node: Node, at: At) -> Expr:
@@ -90,7 +90,7 @@ class ExprBuilder:
     def element(self, node: Node, at: At, depth: int = 0) -> Expr:
         if (node, at) not in self._known:
             if len(self._known) > MAX_PARTS:
-                raise TooLargeError
+                raise ExpressionTooLargeError
             require_indexable(node)
             self._known[node, at] = cast(self._element(node, at, depth), node.kind)
         return self._known[node, at]

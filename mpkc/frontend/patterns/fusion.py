@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from mpkc.frontend.patterns.expressions import At, ExprBuilder, Source, TooLargeError, free_in
+from mpkc.frontend.patterns.expressions import At, ExprBuilder, Source, ExpressionTooLargeError, free_in
 from mpkc.frontend.trace.node import LAYOUT_OPS, REDUCTION_OPS, Node
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, work_of
@@ -29,7 +29,7 @@ def as_deep_as_fits(root: Node, attempt: Callable[[int], T]) -> T:
     for depth in (48, 24, 12, 6, 3, 2, 1, 0):
         try:
             return attempt(depth)
-        except TooLargeError:
+        except ExpressionTooLargeError:
             continue
     raise root.refuse("it has too many operands for one task")
 
