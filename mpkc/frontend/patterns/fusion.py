@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from mpkc.frontend.patterns.expressions import At, ExprBuilder, Source, ExpressionTooLargeError, free_in
+from mpkc.frontend.patterns.expressions import At, ExprBuilder, ExpressionTooLargeError, Source, free_in
 from mpkc.frontend.trace.node import LAYOUT_OPS, REDUCTION_OPS, Node
 from mpkc.ir import index
 from mpkc.ir.expression import Expr, work_of
