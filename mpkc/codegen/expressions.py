@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from mpkc.ir.values import Activation, Constant, row_stride
 from mpkc.ops.generated import ExpressionOperator, Function, Generated
 from mpkc.ops.scan import NEW_STATE, OLD_STATE, Scan
 
+MAX_PREFETCHED_BYTES = 1 << 20  # Of a larger constant, such as an embedding, a token mostly reads a small part.
 _STATES = {OLD_STATE: "old_state", NEW_STATE: "new_state"}
 _KINDS = {"bool": "bool", "int": "int64_t", "float": "float"}
 _ELEMENTS = {"model": "Type", "fp32": "float", "int32": "int32_t", "int64": "int64_t", "bool": "bool"}
@@ -29,11 +31,44 @@ def literal(value: float) -> str:
 
 
 def members(operator: ExpressionOperator, dtype: str) -> tuple[str, ...]:
-    return tuple(line for function in operator.functions() for line in _Printer(operator, dtype).function(function))
+    functions = (line for function in operator.functions() for line in _Printer(operator, dtype).function(function))
+    return (*functions, *(_polling_members(operator) if operator.polls else ()))
+
+
+def _copy_offsets(operator: ExpressionOperator) -> dict[Activation, int]:
+    inputs = operator.polled_inputs()
+    return dict(zip(inputs, accumulate((value.row_bytes() for value in inputs), initial=0), strict=False))
+
+
+def _polling_members(operator: ExpressionOperator) -> list[str]:
+    """Returns the functions that tasks/generic/polled_rows.cuh describes."""
+    slots = {source: slot for slot, source in enumerate(operator.sources, 1)}
+    rows = "".join(
+        f", PolledRow<{_ELEMENTS[value.element]}, {value.width}, {slots[value]}, {offset}>{{}}"
+        for value, offset in _copy_offsets(operator).items()
+    )
+    visits = [
+        f"visit({slot}, {source.size_in_bytes});"
+        for source, slot in slots.items()
+        if isinstance(source, Constant) and source.size_in_bytes <= MAX_PREFETCHED_BYTES
+    ]
+    return [
+        "static MPKC_DEVICE void copy_inputs(const Task& task, Compute& self) {",
+        f"  copy_when_written(task, self{rows});",
+        "}",
+        "template <class Visit>",
+        "static MPKC_DEVICE void for_each_constant(Visit visit) {",
+        *_indented(visits),
+        "}",
+    ]
 
 
 def _type(part: Expr) -> str:
     return "int" if part.bounds else _KINDS[part.kind]
+
+
+def _has_reciprocal(part: Expr) -> bool:
+    return part.op == "literal" and part.kind == "float" and 2**-100 < abs(part.detail) < 2**100
 
 
 def _indented(lines: list[str]) -> list[str]:
@@ -92,6 +127,8 @@ class _Printer:
     def _view(self, slot: int) -> str:
         tensor = self.tensors[slot]
         element, access = _ELEMENTS[tensor.element], "buffer"
+        if isinstance(tensor, Activation) and tensor in (offsets := _copy_offsets(self.operator)):
+            return f"const auto x{slot} = at.copy_at<{element}>({offsets[tensor]});"
         if isinstance(tensor, Activation) and not tensor.rows:
             in_panels = self.operator.wide and tensor.element != "fp32"
             element, access = f"{element}, {tensor.width}", "panel_row" if in_panels else "row_of"
@@ -164,9 +201,12 @@ class _Printer:
                 return f"at.{part.op}({names[0]})"
             case "cast":
                 return f"{_KINDS[part.kind]}({names[0]})"
-            # A scan's loop is bound by its instructions, so there a product may fuse with the sum that follows.
+            # A scan's loop is bound by its instructions, so there a product may fuse with the sum that follows, and
+            # a constant divisor becomes a factor.
             case "mul" if part.kind == "float" and not isinstance(self.operator, Scan):
                 return f"ptx::multiply({names[0]}, {names[1]})"
+            case "div" if isinstance(self.operator, Scan) and _has_reciprocal(part.args[1]):
+                return f"{names[0]} * {literal(1 / part.args[1].detail)}"
             case "add" | "sub" | "mul" | "neg" if part.kind == "int":
                 # Unsigned arithmetic wraps around, where a signed overflow would be undefined.
                 return f"int64_t({FUNCTIONS[part.op].cuda.format(*(f'uint64_t({name})' for name in names))})"

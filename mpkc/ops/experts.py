@@ -50,8 +50,6 @@ class DecodeMoeDownSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertLinear(Linear):
-    header = "moe/decode_moe"
-
     router: Router
     logits: Activation  # In a prefill step, this is the result of a Route.
     static: bool = False  # Each expert belongs to the same tasks, whichever experts are chosen.
@@ -102,10 +100,12 @@ class ExpertUp(ExpertLinear):
     """Every worker has one of its tasks, which routes the tokens and takes an equal part of the chosen experts."""
 
     kernel = "DecodeMoeUp"
+    header = "moe/decode_moe_up"
     pooled = True
     routing: ClassVar[Routing | None] = "lists"
 
     ahead: Constant | None = None  # This matrix is needed soon, so it is prefetched while the router runs.
+    ahead_weights: int = 0  # At most this many of its weights are.
 
     def named_operands(self) -> NamedOperands:
         return self._with_router(super().named_operands(), {"router_table": self.router.table, "ahead": self.ahead})
@@ -121,7 +121,9 @@ class ExpertUp(ExpertLinear):
         return min(ceil_div(max_chosen * self.expert_groups, workers), self.expert_groups)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        ahead = min(self.ahead.size_in_bytes, MAX_AHEAD_BYTES) // workers // 16 * 16 if self.ahead else 0
+        matrix = self.ahead
+        size = matrix.size_in_bytes * self.ahead_weights // (matrix.rows * matrix.columns) if matrix else 0
+        ahead = min(size, MAX_AHEAD_BYTES) // workers // 16 * 16
         return DecodeMoeUpSettings(self.pass_settings(rows, workers), self._moe_settings(workers), ahead_bytes=ahead)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
@@ -148,6 +150,7 @@ class ExpertDown(ExpertLinear):
     """Sums a token's slots, then applies the epilogue. Its tasks use the list that ExpertUp left in their worker."""
 
     kernel = "DecodeMoeDown"
+    header = "moe/decode_moe_down"
     routing = "follows"
 
     bias: Constant | None = None

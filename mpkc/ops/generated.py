@@ -1,8 +1,9 @@
 """Defines operators whose code is generated from expressions. They run whatever no other operator recognises."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Constant, Layout
 from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.ops.tokens import TOKENS_PORT
-from mpkc.support.arrays import Array
+from mpkc.support.arrays import Array, ceil_div
 
 THREADS = 256  # A task has this many compute threads.
+THREAD_LOADS = 16  # A thread has up to this many elements of an item under way together.
+MAX_POLLED_BYTES = 34 << 10  # A task that polls copies its inputs to the warps' scratch, which is this large.
 # A decoder's tasks supply these values for their row.
 TOKEN, POSITION = (expression.make("given", (), name, "int", (0, 2**30)) for name in ("token", "position"))
 
@@ -47,6 +50,7 @@ class ExpressionOperator(Operator):
 
     sources: tuple[Activation | Constant, ...]
     wide: bool = field(default=False, kw_only=True)  # Its 16-bit activations lie in panels.
+    polls: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def functions(self) -> list[Function]: ...
@@ -57,6 +61,12 @@ class ExpressionOperator(Operator):
 
     def named_operands(self) -> NamedOperands:
         return {"output": self.output, "sources": self.sources}
+
+    def polled_inputs(self) -> list[Activation]:
+        return self.inputs() if self.polls else []
+
+    def fits_scratch(self) -> bool:
+        return sum(value.row_bytes() for value in self.inputs()) <= MAX_POLLED_BYTES
 
     def has_checks(self) -> bool:
         return expression.has_checks(root for function in self.functions() for root in function.roots)
@@ -115,7 +125,9 @@ def item_tiles(items: int, min_items: int, workers: int) -> list[Region]:
 class GeneratedSettings(Settings):
     lanes: int  # This many threads share an item.
     items: int
+    item_columns: int  # An item is this many of a tile's columns.
     steps: bool  # A task takes some tokens of a step, rather than some items of a fixed-size tensor.
+    polls: bool
 
 
 @dataclass(frozen=True)
@@ -147,6 +159,17 @@ class Generated(ExpressionOperator):
         compares = any(arg.kind == "float" for part in parts if part.kind != "float" for arg in part.args)
         return not compares and all(part.op in ("load", "where") for part in parts if part.kind == "float")
 
+    def for_prefill(self) -> "Generated":
+        """A thread waits for L2 once for each item, so an item of a single element becomes one of many."""
+        extent = self.outer.extent
+        size = math.gcd(extent, 32 * THREAD_LOADS)
+        if self.inner.extent > 1 or size < 32 or any(part.op == "reduce" for part in parts_of([self.value])):
+            return replace(self, wide=True)
+        outer, inner = index.loop_variable("outer", extent // size), index.loop_variable("inner", size)
+        at = index.total([(outer, size), (inner, 1)])
+        value, place = (expression.substitute(root, self.outer, at) for root in (self.value, self.place))
+        return replace(self, outer=outer, inner=inner, value=value, place=place, wide=True)
+
     def lanes(self) -> int:
         shared = [part for part in parts_of([self.value]) if part.op == "reduce" and part.free <= {self.outer}]
         longest = max([self.inner.extent, *(part.args[0].extent for part in shared)])
@@ -158,18 +181,31 @@ class Generated(ExpressionOperator):
             return 1
         if longest >= 4 * THREADS and self.outer.extent <= (THREADS if self.output.rows else 2):
             return THREADS
-        return min(1 << (longest - 1).bit_length(), 32)
+        # A prefill step has items enough for all threads, so each takes more elements of one.
+        wanted = max(ceil_div(longest, THREAD_LOADS), min(longest, 8)) if self.wide else longest
+        return min(1 << (wanted - 1).bit_length(), 32)
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         if self.output.rows:
             return item_tiles(self.outer.extent, THREADS // self.lanes(), workers)
-        return row_bands(rows, self.output.width, workers)
+        is_in_order = self.place is index.flat((self.outer, self.inner), (self.outer.extent, self.inner.extent))
+        if rows > workers or not is_in_order:
+            return row_bands(rows, self.output.width, workers)
+        # A task waits for L2 once for each round of its threads, so with few tokens several tasks share each.
+        cuts = split_columns(self.output.width, THREADS // self.lanes() * self.inner.extent, workers // rows)
+        return [Region(row, 1, *columns) for row in range(rows) for columns in cuts]
 
     def cost(self, tile: Region) -> int:
         return NOMINAL_COST + (self.work * tile.columns // self.outer.extent // 4 if self.output.rows else 0)
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return GeneratedSettings(lanes=self.lanes(), items=self.outer.extent, steps=not self.output.rows)
+        return GeneratedSettings(
+            lanes=self.lanes(),
+            items=self.outer.extent,
+            item_columns=1 if self.output.rows else self.output.width // self.outer.extent,
+            steps=not self.output.rows,
+            polls=self.polls,
+        )
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         given = grids(self.outer, self.inner)

@@ -10,7 +10,7 @@ from mpkc.ir.expression import Expr, load, parts_of, work_of
 from mpkc.ir.operator import NOMINAL_COST, NamedOperands, Settings, StateAccess, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, RequestState
-from mpkc.ops.generated import POSITION, ExpressionOperator, Function, grids
+from mpkc.ops.generated import POSITION, THREADS, ExpressionOperator, Function, grids
 from mpkc.ops.tiling import split_columns
 from mpkc.support.arrays import Array, ceil_div
 
@@ -18,7 +18,7 @@ from mpkc.support.arrays import Array, ceil_div
 OLD_STATE, NEW_STATE = -2, -3
 MAX_IN_THREAD = 16  # A thread holds a whole column of up to this many elements, and that is its share of a longer one.
 MAX_LENGTH = 32 * 2 * MAX_IN_THREAD
-PREFILL_BATCH = 8  # A thread that holds a whole column loads the operands of this many tokens together.
+PREFILL_BATCH = 16  # A thread that holds a whole column loads the operands of this many tokens together.
 
 
 def lanes_for(functions: Iterable[Expr], element: Expr) -> int | None:
@@ -56,6 +56,7 @@ class ScanSettings(Settings):
     memory: int  # Unless this is 0, the state depends on no more than this many of the last tokens.
     updates: bool
     reads: bool
+    polls: bool
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,9 @@ class Scan(ExpressionOperator):
         return 0
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
-        return [Region(0, rows, *columns) for columns in split_columns(self.column.extent, 32 // self.lanes(), workers)]
+        # With more tokens, the warps of a task also divide the requests, or the spans of a prompt.
+        granule = (THREADS if rows == 1 else 32) // self.lanes()
+        return [Region(0, rows, *columns) for columns in split_columns(self.column.extent, granule, workers)]
 
     def state_accesses(self, tile: Region) -> list[StateAccess]:
         return [StateAccess(self.state, tile, writes=self.update is not None)]
@@ -136,6 +139,7 @@ class Scan(ExpressionOperator):
             memory=self.memory() if self.wide and self.readout else 0,
             updates=self.update is not None,
             reads=self.readout is not None,
+            polls=self.polls,
         )
 
     def traits(self) -> list[str]:

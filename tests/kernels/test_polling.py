@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from models import Decoder, imported, is_greedy, random_tokens, save_pt2
+from hf_models import FAMILIES, Reference, make_model
+from models import TOLERANCE, Decoder, imported, is_greedy, random_tokens, save_pt2, worst_error
 from sparse_models import SparseDecoder
 
 import mpkc
 from mpkc import Request, pipeline
 from mpkc.artifact.summary import summarise
 from mpkc.errors import InternalError, NotFiniteError
+from mpkc.frontend import import_model
 from mpkc.ir.tgraph import Event
 from mpkc.passes.tasks.verify import verify_lowered
 from mpkc.target import Target
@@ -35,7 +37,7 @@ def test_a_dense_decoder_keeps_only_the_events_around_sampling(workers, graph):
     [
         (lambda: Decoder(layer_norm=True), 1, "-a---" * 2 + "l"),
         (Decoder, 2, "-al-l" * 2 + "-"),
-        (SparseDecoder, 1, "lal--l" + "lal-" + "l"),
+        (SparseDecoder, 1, "lallll" + "lall" + "l"),
     ],
     ids=["LayerNorm", "ranks", "experts"],
 )
@@ -103,3 +105,39 @@ def test_the_reserved_nan_in_a_weight_ends_in_an_error(name, decoder, decoder_fo
     ours = mpkc.load(decoder_folder, weights={name: values}, deadline=1)
     with pytest.raises(NotFiniteError):
         ours.generate([[5]], 2)
+
+
+SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 20}
+SCALED_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "poisoned"),
+    [
+        ("qwen3_5_moe_text", FAMILIES["qwen3_5_text"] | SHARED_EXPERT, "model.layers.0.linear_attn.dt_bias"),
+        ("gemma4_text", SCALED_EXPERTS, "model.layers.0.router.scale"),
+    ],
+    ids=["scans", "norms"],
+)
+@pytest.mark.thorough(every=2)
+def test_generic_tasks_and_experts_poll_too(family, fields, poisoned, compile_model, tmp_path):
+    """The gate of the shared expert is narrower than a load, and an expert's K is longer than a chunk."""
+    model = make_model(family, moe_intermediate_size=1048, **fields)
+    for name, weight in model.named_parameters():
+        if family != "gemma4_text" and name.endswith("norm.weight") and "linear_attn" not in name:
+            weight.sub_(1)  # These norms add one to their weights.
+        if family == "gemma4_text" and name.endswith("q_norm.weight"):
+            weight.mul_(0.2)  # Its attention has no scale.
+    model.save_pretrained(tmp_path)
+    assert len(one_row(import_model(str(tmp_path), 8, {}, {}, False).graph, 40).tgraph.events) == 2
+
+    folder = compile_model(tmp_path, tmp_path / "out", max_context=16, max_batch=1, dtype="fp16", workers=4)
+    inputs = {"input_ids": random_tokens(1, 6)}
+    first, *others = (mpkc.load(folder, step_rows=1, jitter_seed=seed).run(inputs)["logits"] for seed in range(3))
+    assert worst_error(first, Reference(model).logits(inputs["input_ids"])) < TOLERANCE["fp16"]
+    assert all(np.array_equal(first, other) for other in others)
+
+    # In float32 too, a NaN with all bits set must not look unwritten.
+    values = np.full(model.state_dict()[poisoned].shape, -1, np.int32).view(np.float32)
+    with pytest.raises(NotFiniteError):
+        mpkc.load(folder, weights={poisoned: values}, deadline=1).generate([[5]], 2)

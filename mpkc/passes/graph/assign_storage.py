@@ -23,18 +23,20 @@ from mpkc.ops.large_attention import LargeAttention
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import Norm
 from mpkc.ops.products import TensorProduct
+from mpkc.ops.scan import Scan
 from mpkc.ops.tokens import Embed
 
 
 def assign_storage(graph: Graph) -> Graph:
     rounded = set() if graph.dtype == "fp32" else _rounded_activations(graph)
+    elements = dict.fromkeys(rounded, "model") | dict.fromkeys(_gates_of_states(graph), "fp32")
 
     def stored(value: Activation | Constant) -> Activation | Constant:
-        return replace(value, element="model") if isinstance(value, Activation) and value in rounded else value
+        return replace(value, element=elements[value]) if isinstance(value, Activation) and value in elements else value
 
     operators: dict[Activation, Operator] = {}
     for operator in graph.operators:
-        if any(value in rounded for value in (operator.output, *operator.inputs())):
+        if any(value in elements for value in (operator.output, *operator.inputs())):
             operator = map_values(operator, stored)
         for runnable in _runnable(_with_float32_vectors(operator, graph.dtype), operators):
             operators.setdefault(runnable.output, runnable)
@@ -73,6 +75,20 @@ def _rounded_activations(graph: Graph) -> set[Activation]:
         ):
             rounded.add(value)
     return rounded
+
+
+def _gates_of_states(graph: Graph) -> list[Activation]:
+    """Returns the linears' outputs of which many columns of a recurrent state share each element, such as time steps.
+
+    Their rounding would not average out over those columns, and would stay in the state.
+    """
+    users = graph.users()
+    return [
+        value
+        for operator in graph.operators
+        if type(operator) is Linear and users[value := operator.output]
+        if all(isinstance(user, Scan) and user.column.extent > value.width for user in users[value])
+    ]
 
 
 def _normalises(user: Operator, value: Activation) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mpkc import _runtime
-from mpkc.ir.formula import PRODUCT, Call, Formula, tensors_of, without_vector
+from mpkc.ir.formula import PRODUCT, Call, Formula, Product, substitute, tensors_of, without_vector
 from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
@@ -12,6 +12,7 @@ from mpkc.ops.norm import InputNorm, Norm
 
 
 def fuse_norms(graph: Graph) -> Graph:
+    graph = _with_factors_behind_matmuls(graph)
     users = graph.users()
     fused: dict[Activation, tuple[Activation, InputNorm]] = {}
     operators: list[Operator] = []
@@ -26,6 +27,22 @@ def fuse_norms(graph: Graph) -> Graph:
             operator = replace(operator, input=source, norm=norm)
         operators.append(operator)
     return graph.with_operators(operators)
+
+
+def _with_factors_behind_matmuls(graph: Graph) -> Graph:
+    """If a norm ends with a constant factor, the one linear that reads it applies that to its products instead."""
+    users, changed = graph.users(), dict[Activation, Operator]()
+    for norm in graph.operators:
+        if not (isinstance(norm, Norm) and isinstance(norm.formula, Call) and norm.formula.function == "mul"):
+            continue
+        rest, factor = sorted(norm.formula.arguments, key=lambda argument: isinstance(argument, float))
+        bare, (linear, *others) = replace(norm, formula=rest), users[norm.output]
+        if isinstance(factor, float) and type(linear) is Linear and not others and not obstacle(bare, [linear], graph):
+            scaled: dict[Formula, Formula] = {
+                Product(i): Call("mul", (Product(i), factor)) for i in range(len(linear.matrices))
+            }
+            changed |= {norm.output: bare, linear.output: replace(linear, formula=substitute(linear.formula, scaled))}
+    return graph.with_operators(changed.get(operator.output, operator) for operator in graph.operators)
 
 
 def _as_input_norm(norm: Norm, dtype: str) -> InputNorm | None:

@@ -28,6 +28,11 @@ def place_experts(graph: Graph) -> Graph:
         ahead = next((linear.streamed for linear in later), None)
         operators.insert(place_of(down), replace(up, ahead=ahead))
 
+    # All layers prefetch equally much, and so share their code. A task's first run in a step takes microseconds longer.
+    aheads = [operator.ahead for operator in operators if isinstance(operator, ExpertUp) and operator.ahead]
+    weights = min((matrix.rows * matrix.columns for matrix in aheads), default=0)
+    operators = [replace(op, ahead_weights=weights) if isinstance(op, ExpertUp) else op for op in operators]
+
     # Rounded to 16 bits, the logits of many experts would often tie.
     exact = {
         linear.output: replace(linear.output, element="fp32")

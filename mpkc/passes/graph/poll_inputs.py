@@ -9,13 +9,18 @@ from mpkc.ir.graph import Graph
 from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.attention import Attention
-from mpkc.ops.experts import ExpertDown
+from mpkc.ops.experts import ExpertDown, ExpertUp
+from mpkc.ops.generated import ExpressionOperator, Generated
+from mpkc.ops.head_linear import HeadLinear
 from mpkc.ops.linear import Linear
+from mpkc.ops.scan import Scan
 from mpkc.ops.tokens import Embed, Rearm
 
 
 def poll_inputs(graph: Graph) -> Graph:
     """This suits decode steps of one token. With more, the polls would crowd out the stores that they wait for."""
+    if graph.dtype == "fp32":
+        return graph
     users = graph.users()
     values = [operator.output for operator in graph.operators if _stores_for_polls(operator)]
     while True:
@@ -32,7 +37,7 @@ def poll_inputs(graph: Graph) -> Graph:
         return graph
     *body, sample = (
         replace(operator, polls=True)
-        if isinstance(operator, Linear | Attention) and operator.output in pollers
+        if isinstance(operator, Linear | Attention | ExpressionOperator) and operator.output in pollers
         else operator
         for operator in graph.operators
     )
@@ -42,12 +47,13 @@ def poll_inputs(graph: Graph) -> Graph:
 
 def _stores_for_polls(operator: Operator) -> bool:
     is_head = isinstance(operator, Linear) and operator.argmax
-    return (
-        type(operator) in (Embed, Linear, Attention, ExpertDown) and operator.output.element == "model" and not is_head
-    )
+    kinds = Embed, Linear, Attention, ExpertUp, ExpertDown, HeadLinear, Generated, Scan
+    return type(operator) in kinds and operator.output.element in ("model", "fp32") and not is_head
 
 
 def _can_poll(operator: Operator) -> bool:
-    if type(operator) is Linear:
+    if isinstance(operator, Linear):
         return not (operator.norm and operator.norm.bias)  # A LayerNorm reads its input twice.
+    if isinstance(operator, Generated | Scan):
+        return operator.fits_scratch() and not operator.is_one_token
     return type(operator) is Attention

@@ -15,7 +15,8 @@ from mpkc.ops.chunked_scan import ChunkedScan
 from mpkc.ops.drafting import Discard, LoadFeatures, StoreFeatures
 from mpkc.ops.elementwise import Elementwise, Input, Output
 from mpkc.ops.experts import ExpertDown, ExpertUp
-from mpkc.ops.generated import ExpressionOperator
+from mpkc.ops.generated import ExpressionOperator, Generated
+from mpkc.ops.generic_forms import generic_elementwise, generic_norm
 from mpkc.ops.head_linear import HeadLinear
 from mpkc.ops.large_attention import LargeAttention
 from mpkc.ops.linear import Linear
@@ -39,6 +40,8 @@ def select_kernels(graph: Graph, config: StepConfig, chooser: MatmulChooser) -> 
     graph = graph.with_operators(part for operator in graph.operators for part in _on_row_cache(operator, chooser))
     if config.kernels == "prefill":
         graph = _PrefillKernels(graph, config.rows, chooser).select()
+    elif graph.is_decoder:
+        graph = graph.with_operators(map(_as_generic, graph.operators))
     return poll_inputs(graph) if config.sync == "polling" else graph
 
 
@@ -50,6 +53,13 @@ def _on_row_cache(operator: Operator, chooser: MatmulChooser) -> list[Operator]:
         LargeAppend(operator.name, queries, operator),
         LargeHeads(operator.name, operator.output, operator, queries, head_tasks),
     ]
+
+
+def _as_generic(operator: Operator) -> Operator:
+    """A generic task can poll its inputs. It serves all decode steps, so that their results have the same bits."""
+    if type(operator) is Norm:
+        return generic_norm(operator)
+    return generic_elementwise(operator) if type(operator) is Elementwise else operator
 
 
 def _in_panels(value: Activation | Constant) -> Activation | Constant:
@@ -87,6 +97,8 @@ class _PrefillKernels:
                     self._add(replace(operator, put=put))
                 case Scan() if chunked := ChunkedScan.of(operator):
                     self._add(chunked)
+                case Generated():
+                    self._add(operator.for_prefill())
                 case HeadLinear() | LargeAppend() | LargeHeads() | LoadFeatures() | StoreFeatures():
                     self._add(replace(operator, wide=True))
                 case ExpressionOperator() | Publish() | Sample() | Input() | Output():

@@ -308,9 +308,18 @@ MPKC_DEVICE uint16_t load_polled(const uint16_t* p) {
   asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(value) : "l"(p) : "memory");
   return value;
 }
+MPKC_DEVICE uint32_t load_polled(const uint32_t* p) { return load_relaxed(p); }
 MPKC_DEVICE Words2 load_polled(const Words2* p) {
   Words2 value;
   asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(p) : "memory");
+  return value;
+}
+MPKC_DEVICE Words4 load_polled(const Words4* p) {
+  Words4 value;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(p)
+               : "memory");
   return value;
 }
 MPKC_DEVICE void store_polled(uint16_t* p, uint16_t value) {

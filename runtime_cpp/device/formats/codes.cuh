@@ -7,7 +7,8 @@
 //   kBits, kGain   the size of a code, and that power of two;
 //   number_of      a code's number, as a float;
 //   nearest        a code for a number, for random weights;
-//   values         the values of the pair in the lowest bits of a word that is shifted right by `shift`.
+//   placed         a code as it lies in its half of a word, whose pairs it is the `index`-th of;
+//   values         the values of that pair.
 #pragma once
 
 #include <type_traits>
@@ -44,10 +45,17 @@ MPKC_DEVICE uint32_t integer_values(uint32_t word, uint32_t mask, uint32_t zero)
   return ptx::fma_pair(T{}, raised, powers_of_two<T>(-kGainBits), offset);
 }
 
+// Mostly a word's pairs simply follow one another from its lowest bits on.
+template <int kCodeBits>
+struct AdjacentCodes {
+  static constexpr int kBits = kCodeBits;
+  static MPKC_DEVICE uint32_t placed(uint32_t code, int index) { return code << index * kBits; }
+};
+
 // This is a float of a sign, kExponentBits and the rest of kCodeBits, without infinities.
 template <int kCodeBits, int kExponentBits, int kGainBits, uint32_t kMaxMagnitude>
-struct SmallFloatCodes {
-  static constexpr int kBits = kCodeBits;
+struct SmallFloatCodes : AdjacentCodes<kCodeBits> {
+  using AdjacentCodes<kCodeBits>::kBits;
   static constexpr float kGain = 1 << kGainBits;
 
   static MPKC_DEVICE float number_of(uint32_t code) {
@@ -62,12 +70,18 @@ struct SmallFloatCodes {
   // With its fields in their places, a code is a 16-bit float that is too small by the difference of the two biases.
   // That holds for subnormal codes too.
   template <class T>
-  static MPKC_DEVICE uint32_t values(uint32_t word, int shift, uint32_t) {
-    constexpr int kFall = 15 - kMantissaBits<T> - kExponentBits, kExponent = kExponentBias<T> - kBias - kGainBits;
+  static MPKC_DEVICE uint32_t values(uint32_t word, int index, uint32_t) {
+    constexpr int kFall = 15 - kMantissaBits<T> - kExponentBits;
     constexpr uint32_t kFields = ((kSign - 1) << (16 - kBits - kFall)) * kBothHalves;
-    const int rise = 16 - kBits - shift;
+    const int rise = 16 - kBits * (index + 1);
     const uint32_t fields = (rise >= kFall ? word << (rise - kFall) : word >> (kFall - rise)) & kFields;
-    const uint32_t pair = ptx::and_or(word << rise, kSignBits, fields);
+    return rebiased<T>(ptx::and_or(word << rise, kSignBits, fields));
+  }
+
+ protected:
+  template <class T>
+  static MPKC_DEVICE uint32_t rebiased(uint32_t pair) {
+    constexpr int kExponent = kExponentBias<T> - kBias - kGainBits;
     return kExponent ? multiply_pair<T>(pair, powers_of_two<T>(kExponent)) : pair;
   }
 

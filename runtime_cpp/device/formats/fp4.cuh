@@ -5,7 +5,28 @@
 
 namespace mpkc {
 
-using E2m1Codes = SmallFloatCodes<4, 2, 2, 7>;
+// Decoding these is bound by its instructions, so their bits are spread as bf16 wants them. The first pair has its sign
+// in bit 15 and its other fields in bits 8 to 6, and the next two lie 3 and 6 bits lower. The last takes what is left:
+// its sign is bit 14, its exponent bits 11 and 10, and its mantissa bit 13.
+struct E2m1Codes : SmallFloatCodes<4, 2, 2, 7> {
+  static MPKC_DEVICE uint32_t placed(uint32_t code, int index) {
+    if (index == 3) return (code & 8) << 11 | (code & 6) << 9 | (code & 1) << 13;
+    return ((code & 8) << 12 | (code & 7) << 6) >> 3 * index;
+  }
+
+  template <class T>
+  static MPKC_DEVICE uint32_t values(uint32_t word, int index, uint32_t) {
+    constexpr int kRise = kMantissaBits<T> - kMantissaBits<Bf16>;
+    constexpr uint32_t kExponent = (0x180 << kRise) * kBothHalves, kMantissa = (0x40 << kRise) * kBothHalves;
+    if (index == 3) {
+      const uint32_t fields = ptx::and_or(word >> (3 - kRise), kExponent, word >> (7 - kRise) & kMantissa);
+      return rebiased<T>(ptx::and_or(word << 1, kSignBits, fields));
+    }
+    word <<= 3 * index;
+    return rebiased<T>(kRise ? ptx::and_or(word, kSignBits, word << kRise & (kExponent | kMantissa))
+                             : word & (kSignBits | kExponent | kMantissa));
+  }
+};
 
 // 16 columns share a positive E4M3 scale, and a float multiplies all scales of the row.
 struct Nvfp4Scales {

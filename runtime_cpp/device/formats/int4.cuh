@@ -6,8 +6,8 @@
 namespace mpkc {
 
 template <>
-struct CodeFormat<Codes::kInt4> {
-  static constexpr int kBits = 4, kDefaultByte = 8;
+struct CodeFormat<Codes::kInt4> : AdjacentCodes<4> {
+  static constexpr int kDefaultByte = 8;
   static constexpr float kGain = 16, kRandomSteps = 2.5f;
   template <int kColumns>
   using Scales = FloatScales<kColumns, kBits>;
@@ -16,8 +16,8 @@ struct CodeFormat<Codes::kInt4> {
   static MPKC_DEVICE uint32_t nearest(float number) { return min(max(int(number + 8.5f), 0), 15); }
 
   template <class T>
-  static MPKC_DEVICE uint32_t values(uint32_t word, int shift, uint32_t zero) {
-    return integer_values<T, 4>(word >> shift, 0xF, zero);
+  static MPKC_DEVICE uint32_t values(uint32_t word, int index, uint32_t zero) {
+    return integer_values<T, 4>(word >> index * kBits, 0xF, zero);
   }
 };
 

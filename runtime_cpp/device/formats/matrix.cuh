@@ -33,11 +33,6 @@ struct MatrixShape {
   static constexpr int kBlocks = ceil_div(kK, kBlockColumns), kUnits = ceil_div(kK, kUnitColumns);
   static constexpr int kChunks = ceil_div(kBlocks, kChunkBlocks);
 
-  // Says whether a round of kRoundChunks, from the chunk `first` on, has the chunk at `offset`.
-  template <int kRoundChunks>
-  static MPKC_DEVICE bool has_chunk(int first, int offset) {
-    return kChunks % kRoundChunks == 0 || first + offset < kChunks;
-  }
   // Says whether a block of the warp's unit of a chunk begins before K.
   static MPKC_DEVICE bool has_block(Compute& self, int chunk, int block) {
     return kBlocks % kChunkBlocks == 0 || chunk * kChunkBlocks + self.warp * kUnitBlocks + block < kBlocks;
@@ -84,7 +79,7 @@ struct FragmentOrder : MatrixShape<kK> {
           if (!loader.load_rows<kStageGroups, kGroupBytes, kCellBytes, kStageGroups * kCellBytes>(
                   from, bytes, min(groups, +kGroups) - group))
             return false;
-        } else if (!loader.load_stage(from, bytes)) {
+        } else if (!loader.load_stage<kCellBytes>(from, bytes)) {
           return false;
         }
       }

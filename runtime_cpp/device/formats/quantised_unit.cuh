@@ -30,7 +30,7 @@ class QuantisedUnit {
   MPKC_DEVICE uint32_t values(int pair) const {
     const Words4 quad = codes_[pair / kWordPairs / 4];
     const uint32_t words[] = {quad.x, quad.y, quad.z, quad.w};
-    return Format::template values<T>(words[pair / kWordPairs % 4], pair % kWordPairs * Format::kBits,
+    return Format::template values<T>(words[pair / kWordPairs % 4], pair % kWordPairs,
                                       Scales::zero(scales_, pair / kRunPairs));
   }
   MPKC_DEVICE float scale(int run) const { return Scales::scale(scales_, run); }
@@ -57,8 +57,7 @@ class QuantisedUnit {
       uint32_t word = 0;
       MPKC_NO_UNROLL
       for (int i = 0; i < 2 * kWordPairs; ++i)
-        word |= code_at((index * kWordPairs + i / 2) * 8 + lane % 4 * 2 + i % 2)
-                << (i / 2 * Format::kBits + i % 2 * 16);
+        word |= Format::placed(code_at((index * kWordPairs + i / 2) * 8 + lane % 4 * 2 + i % 2), i / 2) << i % 2 * 16;
       reinterpret_cast<uint32_t*>(unit)[(index / 4 * 32 + lane) * 4 + index % 4] = word;
     }
   }

@@ -13,15 +13,16 @@ class Loader {
  public:
   MPKC_DEVICE Loader(const Launch& launch, Shared& shared) : launch(launch), shared_(shared) {}
 
-  // Fills the next stage with what this worker alone reads.
+  // Fills the next stage with what this worker alone reads. Such stages hold about kFill bytes.
+  template <int kFill = kStageBytes>
   MPKC_DEVICE bool load_stage(const void* from, uint32_t bytes) {
-    if (!await_turn()) return false;
+    if (!await_turn<kFill>()) return false;
     Copies::copy(shared_, next_.stage, from, bytes);
     next_.advance();
     return true;
   }
 
-  // Fills the next stage from up to kMax rows of a matrix. Such stages hold about kFill bytes.
+  // Fills the next stage from up to kMax rows of a matrix.
   template <int kMax, int kFromStride, int kToStride, int kFill = kStageBytes>
   MPKC_DEVICE bool load_rows(const void* from, uint32_t bytes, int rows) {
     if (!await_turn<kFill>()) return false;

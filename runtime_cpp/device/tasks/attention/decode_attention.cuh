@@ -30,7 +30,7 @@ struct DecodeAttention {
   // Scratch holds the new vectors: the queries, and then a key and a value for each of the request's tokens. A partial
   // result has the same stride, with its maximum and sum in the padding.
   static constexpr int kQueries = Op::kTokens * Op::kHeads, kStride = kPaddedDim + 8;
-  static constexpr int kVectorsAWarp = ceil_div(Op::kHeads + 2, kComputeWarps), kDimsALane = ceil_div(kPaddedDim, 32);
+  static constexpr int kDimsALane = ceil_div(kPaddedDim, 32);
   static_assert(kQueries <= 8 && kQueries * kStride * 4 <= kWarpScratchBytes &&
                     (Op::kHeads + 2) * kStride * 2 + 4 <= kBlockScratchBytes &&
                     (kQueries + 2 * kMaxRows) * kStride * 2 <= sizeof(Shared::warp_scratch),
@@ -84,25 +84,29 @@ struct DecodeAttention {
     return Op::kIsOneToken ? 1 : max(part.end - segment.position, 0);
   }
 
-  // This describes one of the new vectors, with what can be loaded before the input is there.
+  // This is one of the new vectors. All but its bits can be loaded before the input is there.
   struct Vector {
     int row, head;  // The head counts within the KV head's projection, which ends with the key and the value.
     float cosines[kDimsALane], sines[kDimsALane];
     uint16_t norm_weights[kDimsALane][2];
-    int page;
+    int page, place;  // Its place is among the vectors in scratch.
+    uint16_t bits_at_dim[kDimsALane], bits_at_partner[kDimsALane];
   };
 
+  // The queries come first, then the keys, and then the values, which are the least work.
   static MPKC_DEVICE Vector describe_vector(const Task& task, Compute& self, const Part& part, int heads, int index) {
     const StepPlan& plan = self.shared.plan;
     const Segment& segment = plan.segments[part.segment];
-    const int past_queries = index - queries_of(part);
-    Vector vector;
-    vector.row = Op::kIsOneToken    ? 0
-                 : past_queries < 0 ? part.row + index / Op::kHeads
-                                    : segment.row + past_queries / 2;
+    const int past_queries = index - queries_of(part), keys = new_keys_of(part, segment);
+    const bool is_value = past_queries >= keys;
+    const int token = past_queries - (is_value ? keys : 0);
+    Vector vector = {};
+    vector.place = past_queries < 0 ? index : queries_of(part) + 2 * token + is_value;
+    vector.row = Op::kIsOneToken ? 0 : past_queries < 0 ? part.row + index / Op::kHeads : segment.row + token;
     vector.head = past_queries < 0 ? task.column / kDim % Op::kGqaRatio + min(index % Op::kHeads, heads - 1)
-                                   : Op::kGqaRatio + past_queries % 2;
+                                   : Op::kGqaRatio + is_value;
     vector.page = Cache::page_of(self.launch, segment.slot, kv_index_of(segment, vector.row));
+    if (!Op::kIsOneToken && is_value) return vector;
     const float* angles =
         operand<float>(task, Op::kRotaryTable) + uint64_t(plan.table[vector.row].position) * 2 * Op::kRotaryDims;
     MPKC_UNROLL
@@ -119,80 +123,92 @@ struct DecodeAttention {
     return vector;
   }
 
-  // Normalises and rotates the new queries and keys, and appends the keys and values to the cache.
+  // Normalises and rotates the new queries and keys, and appends the keys and values to the cache. A warp loads its
+  // next vector while it works on one.
   static MPKC_DEVICE void prepare_vectors(const Task& task, Compute& self, const Part& part, int heads, bool waited) {
     const int count = queries_of(part) + 2 * new_keys_of(part, self.shared.plan.segments[part.segment]);
+    Vector next = describe_vector(task, self, part, heads, min(self.warp, count - 1));
+    if (!waited) self.await_inputs();
+    if (waited && !Op::kIsOneToken) self.sync();
+    if (self.warp >= count) return;
+    load_bits(task, self, next);
     MPKC_NO_UNROLL
-    for (int first = 0; first < count; first += kVectorsAWarp * kComputeWarps) {
-      // Nothing here depends on the input, so these loads overlap the wait for it.
-      Vector vectors[kVectorsAWarp];
-      MPKC_UNROLL
-      for (int v = 0; v < kVectorsAWarp; ++v)
-        vectors[v] = describe_vector(task, self, part, heads, min(first + v * kComputeWarps + self.warp, count - 1));
-      if (first == 0 && !waited) self.await_inputs();
-      if (first == 0 && waited && !Op::kIsOneToken) self.sync();
-      MPKC_UNROLL
-      for (int v = 0; v < kVectorsAWarp; ++v) {
-        if (const int index = first + v * kComputeWarps + self.warp; index < count)
-          prepare_vector(task, self, part, vectors[v], vector_at(self, index));
+    for (int index = self.warp;; index += kComputeWarps) {
+      const Vector vector = next;
+      const bool has_next = (!Op::kIsOneToken || Op::kHeads + 2 > kComputeWarps) && index + kComputeWarps < count;
+      if (has_next) {
+        next = describe_vector(task, self, part, heads, index + kComputeWarps);
+        load_bits(task, self, next);
       }
+      prepare_vector(task, self, part, vector);
+      if (!has_next) return;
     }
   }
 
-  static MPKC_DEVICE void prepare_vector(const Task& task, Compute& self, const Part& part, const Vector& vector,
-                                         uint16_t* prepared) {
+  static MPKC_DEVICE void load_bits(const Task& task, Compute& self, Vector& vector) {
     const uint16_t* source = operand(task, Op::kInput) +
                              (vector.row * Op::kKvHeads + kv_head_of(task)) * Cache::kSegment + vector.head * kDim;
-    uint16_t bits_at_dim[kDimsALane], bits_at_partner[kDimsALane];
     load_when_written<Op::kPolls>(self, [&] {
       const auto load = [&](int dim) { return Op::kPolls ? ptx::load_polled(source + dim) : ptx::load(source + dim); };
       uint32_t top = 0;
       MPKC_UNROLL
       for (int i = 0; i < kDimsALane; ++i) {
         const int dim = min(i * 32 + self.lane, kDim - 1);
-        bits_at_dim[i] = load(dim);
-        bits_at_partner[i] = load(Cache::partner_of(dim));
+        vector.bits_at_dim[i] = load(dim);
+        vector.bits_at_partner[i] = load(Cache::partner_of(dim));
       }
       MPKC_UNROLL
-      for (int i = 0; i < kDimsALane; ++i) top = max<uint32_t>(top, max(bits_at_dim[i], bits_at_partner[i]));
+      for (int i = 0; i < kDimsALane; ++i)
+        top = max<uint32_t>(top, max(vector.bits_at_dim[i], vector.bits_at_partner[i]));
       return top;
     });
+  }
+
+  static MPKC_DEVICE void normalise_and_rotate(const Compute& self, Vector& vector) {
     float scale = 1;
     if constexpr (Op::kNorm) {
       float squares = 0;
       MPKC_UNROLL
       for (int i = 0; i < kDimsALane; ++i) {
-        if (i * 32 + self.lane < kDim)
-          squares += ptx::to_float(T{}, bits_at_dim[i]) * ptx::to_float(T{}, bits_at_dim[i]);
+        const float value = ptx::to_float(T{}, vector.bits_at_dim[i]);
+        if (i * 32 + self.lane < kDim) squares += value * value;
       }
       scale = ptx::rsqrt(warp_sum(squares) * (1.0f / kDim) + Op::kEpsilon);
     }
+    MPKC_UNROLL
+    for (int i = 0; i < kDimsALane; ++i) {
+      float straight = ptx::to_float(T{}, vector.bits_at_dim[i]),
+            across = ptx::to_float(T{}, vector.bits_at_partner[i]);
+      if constexpr (Op::kNorm) {
+        straight *= ptx::to_float(T{}, vector.norm_weights[i][0]);
+        across *= ptx::to_float(T{}, vector.norm_weights[i][1]);
+      }
+      vector.bits_at_dim[i] = ptx::from_float(T{}, (straight * vector.cosines[i] + across * vector.sines[i]) * scale);
+    }
+  }
+
+  static MPKC_DEVICE void prepare_vector(const Task& task, Compute& self, const Part& part, Vector vector) {
+    const bool is_value = vector.head > Op::kGqaRatio;
+    if (!is_value) normalise_and_rotate(self, vector);
     // One task appends a token's key and value: the one with the token's first heads, and its own position. No later
     // step sees the tokens of a two-way block.
     const int kv_index = kv_index_of(self.shared.plan.segments[part.segment], vector.row);
-    const bool is_value = vector.head > Op::kGqaRatio;
     const bool appends = !Op::kIsTwoWay && vector.head >= Op::kGqaRatio && task.column / kDim % Op::kGqaRatio == 0 &&
                          vector.row >= part.row && kv_index >= part.first && kv_index < part.end;
     uint8_t* tile = Cache::tile_at(task, vector.page, kv_head_of(task), kv_index);
     MPKC_UNROLL
     for (int i = 0; i < kDimsALane; ++i) {
       const int dim = i * 32 + self.lane;
-      float straight = ptx::to_float(T{}, bits_at_dim[i]), across = ptx::to_float(T{}, bits_at_partner[i]);
-      if constexpr (Op::kNorm) {
-        straight *= ptx::to_float(T{}, vector.norm_weights[i][0]);
-        across *= ptx::to_float(T{}, vector.norm_weights[i][1]);
-      }
-      const uint16_t rotated = ptx::from_float(T{}, (straight * vector.cosines[i] + across * vector.sines[i]) * scale);
-      const uint16_t bits = dim >= kDim ? 0 : is_value ? bits_at_dim[i] : rotated;
+      const uint16_t bits = dim < kDim ? vector.bits_at_dim[i] : 0;
       if (dim < kPaddedDim) {
-        prepared[dim] = bits;
+        vector_at(self, vector.place)[dim] = bits;
         if (appends) *Cache::element_at(tile, is_value, kv_index, dim) = bits;
       }
     }
   }
 
   // The queries are the upper 8 rows of an mma. Where registers are few, the lower ones take the next 8 dimensions.
-  static constexpr int kFold = ArchTraits::kAttentionFold;
+  static constexpr int kFold = kPaddedDim > 128 ? 2 : ArchTraits::kAttentionFold;
   struct Softmax {
     typename Cache::Scorer scorer;
     float top = kNoScore, sum = 0, sums[2 * kSteps / kFold][4] = {};
@@ -217,8 +233,10 @@ struct DecodeAttention {
       if (int(tile % kComputeWarps) == self.warp && tile >= first_tile && tile < end_tile) {
         ptx::sync_warp();
         attend_tile(self, part, row, stage.data + within * Cache::kTileBytes, tile * kTilePositions, queries, softmax);
+        self.release_stages(stage);
+      } else {
+        self.release_used_stages(stage);
       }
-      self.release_stages(stage);
     }
 
     const float sum = warp_sum<4>(softmax.sum);

@@ -1,9 +1,9 @@
 // This task is attention for heads of up to 512 values, and for latent attention, in steps of any size.
 //
-// A block is 16 queries of one request, which stay in shared memory; a query is a token and a head of the KV head's
-// group. The context goes from global memory to registers, a page at a time. Each warp scores 8 of the page's keys, and
-// then sums 64 dimensions of all its values. Where there are more tasks than blocks, several share a block's context
-// (split-KV), and the last to finish merges their results in a fixed order.
+// A block is up to 16 queries of one request, which stay in shared memory; a query is a token and a head of the KV
+// head's group. The context goes from global memory to registers, a page at a time. Each warp scores 8 of the page's
+// keys, and then sums 64 dimensions of all its values. Where there are more tasks than blocks, several share a block's
+// context (split-KV), and the last to finish merges their results in a fixed order.
 #pragma once
 
 #include "device/tasks/attention/merge.cuh"
@@ -23,6 +23,9 @@ struct LargeHeads : LoadsNothing {
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const StepPlan& plan = self.shared.plan;
+    // One task merges a block's splits, so for a single token's short context, small blocks are quicker.
+    const int size = plan.rows == 1 && plan.segments[0].position < kShortContext ? kQueries / 4 : kQueries;
+    const auto blocks_of = [&](const Segment& segment) { return ceil_div(segment.rows * Op::kGqaRatio, size); };
     int blocks = 0;
     MPKC_NO_UNROLL
     for (int i = 0; i < plan.segment_count; ++i) blocks += blocks_of(plan.segments[i]);
@@ -33,12 +36,14 @@ struct LargeHeads : LoadsNothing {
     for (int item = task.tile % Op::kHeadTasks; item < blocks * max_splits; item += Op::kHeadTasks) {
       for (; item / max_splits >= first_block + blocks_of(plan.segments[segment]); ++segment)
         first_block += blocks_of(plan.segments[segment]);
-      const Block block = {task, self, plan.segments[segment], (item / max_splits - first_block) * kQueries};
+      const Block block = {task, self, plan.segments[segment], (item / max_splits - first_block) * size, size};
       block.run(item % max_splits, max_splits);
     }
   }
 
  private:
+  static constexpr int kShortContext = 16384;
+
   // The paddings avoid bank conflicts. The scores of two pages alternate, so that a page needs only one barrier.
   struct Scratch {
     Words4 queries[kQueries][Rows::kKeyElements / 8 + (Rows::kKeyElements % 64 ? 0 : 4)];
@@ -52,13 +57,11 @@ struct LargeHeads : LoadsNothing {
     float top[2] = {kNoScore, kNoScore}, sum[2] = {}, outputs[8][4] = {};
   };
 
-  static MPKC_DEVICE int blocks_of(const Segment& segment) { return ceil_div(segment.rows * Op::kGqaRatio, kQueries); }
-
   struct Block {
     const Task& task;
     Compute& self;
     const Segment& segment;
-    int first_query;
+    int first_query, size;
 
     MPKC_DEVICE void run(int split, int max_splits) const {
       const int first_page = Cache::first_seen_from(kv_index_of(segment, row_of(0))) / kKeys;
@@ -67,12 +70,20 @@ struct LargeHeads : LoadsNothing {
       int splits = 1;
       while (splits < min(max_splits, pages / 2) && splits * splits < 4 * pages) ++splits;
       if (split >= splits) return;
+      const int own_first = first_page + pages * split / splits, own_end = first_page + pages * (split + 1) / splits;
+      const auto page_at = [&](int page) {
+        return Cache::page_of(self.launch, segment.slot, min(page, own_end - 1) * kKeys);
+      };
+      int entry = page_at(own_first), next_entry = page_at(own_first + 1);
+      prefetch(entry);
       load_queries();
       Softmax softmax;
       MPKC_NO_UNROLL
-      for (int page = first_page + pages * split / splits; page < first_page + pages * (split + 1) / splits; ++page) {
-        const uint16_t* rows =
-            Rows::row_at(task, Cache::page_of(self.launch, segment.slot, page * kKeys), kv_head(), 0);
+      for (int page = own_first; page < own_end; ++page) {
+        const uint16_t* rows = Rows::row_at(task, entry, kv_head(), 0);
+        if (page + 1 < own_end) prefetch(next_entry);
+        entry = next_entry;
+        next_entry = page_at(page + 2);
         // The rows past the context's end may hold NaN, which a weight of zero wouldn't hide, so they repeat its last.
         const auto row_at = [&](int key) { return rows + min(key, end - 1 - page * kKeys) * Rows::kRowElements; };
         score(page, row_at(self.warp * 8 + self.lane / 4));
@@ -85,11 +96,19 @@ struct LargeHeads : LoadsNothing {
 
     MPKC_DEVICE Scratch& scratch() const { return *self.scratch<Scratch>(0); }
     MPKC_DEVICE int kv_head() const { return task.tile / Op::kHeadTasks; }
-    MPKC_DEVICE int queries() const { return min(segment.rows * Op::kGqaRatio - first_query, +kQueries); }
+    MPKC_DEVICE int queries() const { return min(segment.rows * Op::kGqaRatio - first_query, size); }
     // The queries past the block's end repeat its last.
     MPKC_DEVICE int index_of(int query) const { return first_query + min(query, queries() - 1); }
     MPKC_DEVICE int row_of(int query) const { return segment.row + index_of(query) / Op::kGqaRatio; }
     MPKC_DEVICE int head_of(int query) const { return kv_head() * Op::kGqaRatio + index_of(query) % Op::kGqaRatio; }
+
+    // A prompt's blocks find the pages in L2 already.
+    MPKC_DEVICE void prefetch(int entry) const {
+      constexpr int kBytes = kKeys * Rows::kRowElements * 2 / kComputeWarps;
+      if (!Op::kInPanels && self.lane == 0)
+        Copies::prefetch(Rows::row_at(task, entry, kv_head(), self.warp * (kKeys / kComputeWarps)), kBytes);
+      ptx::sync_warp();
+    }
 
     MPKC_DEVICE void load_queries() const {
       constexpr int kPieces = Rows::kKeyElements / 8;
@@ -113,11 +132,16 @@ struct LargeHeads : LoadsNothing {
 
     MPKC_DEVICE void score(int page, const uint16_t* key) const {
       float products[2][4] = {};
+      Words4 keys[Rows::kKeyElements / 32];
+      MPKC_UNROLL
+      for (int step = 0; step < Rows::kKeyElements / 32; ++step)
+        keys[step] = load_piece(key + step * 32 + self.lane % 4 * 8);
+      ptx::sync_warp();
       MPKC_UNROLL
       for (int step = 0; step < Rows::kKeyElements / 32; ++step) {
         const int piece = step * 4 + self.lane % 4;
         multiply_pieces<T>(products[step % 2], scratch().queries[self.lane / 4][piece],
-                           scratch().queries[self.lane / 4 + 8][piece], load_piece(key + piece * 8));
+                           scratch().queries[self.lane / 4 + 8][piece], keys[step]);
       }
       const StepPlan& plan = self.shared.plan;
       MPKC_UNROLL
@@ -138,7 +162,10 @@ struct LargeHeads : LoadsNothing {
     template <class RowAt>
     MPKC_DEVICE void add_values(int page, RowAt row_at, Softmax& softmax) const {
       const auto key_of = [&](int i) { return i / 8 * 32 + self.lane % 4 * 8 + i % 8; };
-      Words4 weights[2][2];
+      const int column = Rows::kValueOffset + min(self.warp * 64 + self.lane / 4 * 8, kTotalsAt - 8);
+      Words4 values[2][8], weights[2][2];
+      MPKC_UNROLL
+      for (int i = 0; i < 16; ++i) values[i / 8][i % 8] = load_piece(row_at(key_of(i)) + column);
       MPKC_UNROLL
       for (int half = 0; half < 2; ++half) {
         float scores[16], top = softmax.top[half];
@@ -161,20 +188,17 @@ struct LargeHeads : LoadsNothing {
         for (int step = 0; step < 2; ++step)
           weights[step][half] = narrow_piece<T>([&](int i) { return scores[step * 8 + i]; });
       }
-      const int column = Rows::kValueOffset + min(self.warp * 64 + self.lane / 4 * 8, kTotalsAt - 8);
       MPKC_UNROLL
-      for (int step = 0; step < 2; ++step) {
-        Words4 values[8];
-        MPKC_UNROLL
-        for (int i = 0; i < 8; ++i) values[i] = load_piece(row_at(key_of(step * 8 + i)) + column);
-        multiply_by_columns<T>(softmax.outputs, weights[step][0], weights[step][1], values);
-      }
+      for (int step = 0; step < 2; ++step)
+        multiply_by_columns<T>(softmax.outputs, weights[step][0], weights[step][1], values[step]);
     }
 
+    MPKC_DEVICE View<T> output_at(int query, int dim) const {
+      return Rows::element(task, Op::kOutput, Rows::kHeads * kValueDim, row_of(query),
+                           head_of(query) * kValueDim + dim);
+    }
     MPKC_DEVICE void store_output(int query, int dim, float value) const {
-      if (dim >= kValueDim) return;
-      Rows::element(task, Op::kOutput, Rows::kHeads * kValueDim, row_of(query), head_of(query) * kValueDim + dim)
-          .store(0, value);
+      if (dim < kValueDim) output_at(query, dim).store(0, value);
     }
     MPKC_DEVICE float* partial_of(int tile) const {
       return operand<float>(task, Op::kPartials) + tile * kQueries * kPartialStride;
@@ -188,11 +212,19 @@ struct LargeHeads : LoadsNothing {
         const float sum = warp_sum<4>(softmax.sum[half]);
         const float scale = ptx::reciprocal(Cache::with_sink(task, head_of(query), softmax.top[half], sum));
         MPKC_UNROLL
-        for (int i = 0; i < 16; ++i) {
-          const int dim = self.warp * 64 + self.lane % 4 * 16 + i;
-          const float value = softmax.outputs[i % 8][2 * half + i / 8];
-          if (partial && dim < kTotalsAt) partial[query * kPartialStride + dim] = value;
-          if (!partial && query < queries()) store_output(query, dim, value * scale);
+        for (int piece = 0; piece < 2; ++piece) {
+          const int dim = self.warp * 64 + self.lane % 4 * 16 + piece * 8;
+          const auto value = [&](int i) { return softmax.outputs[i][2 * half + piece]; };
+          if (dim >= kTotalsAt || query >= queries()) continue;
+          if (partial) {
+            MPKC_UNROLL
+            for (int i = 0; i < 8; ++i) partial[query * kPartialStride + dim + i] = value(i);
+          } else if constexpr (kValueDim % 8 == 0) {
+            store_piece(output_at(query, dim).data, narrow_piece<T>([&](int i) { return value(i) * scale; }));
+          } else {
+            MPKC_UNROLL
+            for (int i = 0; i < 8; ++i) store_output(query, dim + i, value(i) * scale);
+          }
         }
         if (partial && self.warp == 0 && self.lane % 4 == 0) {
           partial[query * kPartialStride + kTotalsAt] = softmax.top[half];

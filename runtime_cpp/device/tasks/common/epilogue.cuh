@@ -21,7 +21,8 @@ struct EpilogueOperands {
     for (int i = 0; i < kCount; ++i) {
       const int row_start = i < Op::kTensors ? row * row_stride(Op::kWidth) : 0;
       if (Op::kFloatOperands >> i & 1) {
-        bits[i] = ptx::load(operand<uint32_t>(task, Op::kEpilogueOperands + i) + row_start + column);
+        const uint32_t* from = operand<uint32_t>(task, Op::kEpilogueOperands + i) + row_start + column;
+        bits[i] = kPolls ? ptx::load_polled(from) : ptx::load(from);
       } else {
         const uint16_t* from = operand(task, Op::kEpilogueOperands + i) + row_start + column;
         bits[i] = kPolls ? ptx::load_polled(from) : ptx::load(from);
@@ -29,13 +30,13 @@ struct EpilogueOperands {
     }
   }
 
-  // This follows a load that polls. The operands come from earlier operators than the input does, so they are rarely
-  // late.
+  // This follows a load that polls. Mostly the operands come from earlier operators than the input does.
   MPKC_DEVICE void await(const Task& task, const Compute& self, int row, int column) {
     wait_until(self.shared, [&] {
       bool is_there = true;
       MPKC_UNROLL
-      for (int i = 0; i < Op::kTensors; ++i) is_there &= bits[i] != kUnwritten;
+      for (int i = 0; i < Op::kTensors; ++i)
+        is_there &= bits[i] != (Op::kFloatOperands >> i & 1 ? kUnwrittenFloat : kUnwritten);
       if (!is_there) load<true>(task, row, column);
       return is_there;
     });

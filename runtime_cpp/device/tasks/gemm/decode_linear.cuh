@@ -54,7 +54,7 @@ struct DecodeLinear {
           best[i].keep_best(Candidate::of(value, column + at));
           if (float* logits = logits_of(self, row)) logits[column + at] = value;
         } else if constexpr (Op::kFloatOutput) {
-          operand<float>(task, Op::kOutput)[place] = value;
+          store_polled_float(operand<float>(task, Op::kOutput) + place, value);
         } else {
           ptx::store_polled(operand(task, Op::kOutput) + place, ptx::from_float(typename Op::Type{}, value));
         }

@@ -21,16 +21,19 @@
 namespace mpkc {
 
 // DecodePassSettings in mpkc/ops/linear.py describes the settings of Op.
-template <class Op, bool kHoldsCodes = Op::kWeightFormat == WeightFormat::kQuantised>
+// With kLateWeights they come after the input, as an expert's do.
+template <class Op, int kMatrices = 1, bool kLateWeights = false,
+          bool kHoldsCodes = Op::kWeightFormat == WeightFormat::kQuantised>
 struct DecodePass {
   using T = typename Op::Type;
   using Operands = EpilogueOperands<Op>;
-  using Weights = WeightMatrix<Op, Op::kK>;
+  using Weights = PassWeights<Op, kMatrices>;
   template <int kGroups>
-  using RoundOf = std::conditional_t<kHoldsCodes, QuantisedRound<Op, kGroups>, DecodedRound<Op, kGroups>>;
+  using RoundOf =
+      std::conditional_t<kHoldsCodes, QuantisedRound<Op, Weights, kGroups>, DecodedRound<Op, Weights, kGroups>>;
   static constexpr int kRoundCells = RoundOf<1>::kMaxCells;
   // Where the registers don't hold a round and the input at once, the weights wait in the ring.
-  static constexpr bool kCopiesInputFirst = Op::kM > ArchTraits::kMaxMWithWeightsHeld;
+  static constexpr bool kCopiesInputFirst = (kLateWeights && Op::kM == 1) || Op::kM > ArchTraits::kMaxMWithWeightsHeld;
   static constexpr int kM = Op::kM, kGroups = Op::kGroups < kRoundCells ? Op::kGroups : kRoundCells;
   using Round = RoundOf<kGroups>;
   using Sums = typename Round::Sums;
@@ -76,31 +79,39 @@ struct DecodePass {
   static MPKC_DEVICE void run(const Task& task, Compute& self, int first_row, int rows, IsLive is_live, int groups,
                               bool is_first, float norm_bound, float (&squares)[kM], Begin begin) {
     const bool copies_input = is_first || !kCopiesInputOnce;
+    // The norm's sums of squares stay from the first pass, unless another expert has other live tokens.
+    const bool sums_squares = Op::kNorm && (is_first || (kLateWeights && copies_input));
     Sums sums = {};
-    if (copies_input) {
+    if (sums_squares) {
       MPKC_UNROLL
       for (int row = 0; row < kM; ++row) squares[row] = 0;
     }
+    const uint16_t* const input = operand(task, Op::kInput) + first_row * row_stride(Op::kK);
     MPKC_NO_UNROLL
     for (int chunk = 0; chunk < kChunks; chunk += kRoundChunks) {
       self.spare_registers();
       const bool copies_now = copies_input && chunk % kInputChunks == 0;
       Words2 norm_weights[kInputChunks] = {}, biases[kInputChunks] = {};
       typename Round::template Held<kRoundChunks> weights;
-      if ((Op::kNorm || Op::kLayerNorm) && copies_now)
-        load_vector(operand(task, Op::kNormWeight), self, chunk, norm_weights);
-      if (Op::kLayerNorm && copies_now) load_vector(operand(task, Op::kNormBias), self, chunk, biases);
+      if constexpr (Op::kNorm || Op::kLayerNorm) {
+        if (copies_now) load_vector(operand(task, Op::kNormWeight), self, chunk, norm_weights);
+        if (Op::kLayerNorm && copies_now) load_vector(operand(task, Op::kNormBias), self, chunk, biases);
+      }
       if (!kCopiesInputFirst) Round::take(self, chunk, groups, weights);
       if (chunk == 0) begin();
       if (copies_now) {
-        copy_input(operand(task, Op::kInput) + first_row * row_stride(Op::kK), self, rows, is_live, chunk, is_first,
-                   norm_weights, biases, ptx::reciprocal(norm_bound), squares);
+        copy_input(input, self, rows, is_live, chunk, is_first, sums_squares, norm_weights, biases,
+                   ptx::reciprocal(norm_bound), squares);
       }
       if (kCopiesInputFirst) Round::take(self, chunk, groups, weights);
       Round::multiply(self, chunk, self.scratch<uint8_t>(self.warp) + chunk % kInputChunks * kM * kSlotBytes, weights,
                       sums);
     }
     self.spare_registers();
+    if (sums_squares) {
+      MPKC_UNROLL
+      for (int row = 0; row < kM; ++row) squares[row] = warp_sum(squares[row]);
+    }
     share_partials(self, rows, sums, norm_bound, copies_input, squares);
     self.sync();
   }
@@ -109,12 +120,9 @@ struct DecodePass {
                                          const float (&squares)[kM]) {
     float* partials = self.scratch<float>(self.warp) + kPartialOffset;
     ptx::sync_warp();  // The partial sums may overwrite the copy of the input.
-    if (Op::kNorm && copied_input) {
+    if (Op::kNorm && copied_input && self.lane == 0) {
       MPKC_UNROLL
-      for (int row = 0; row < kM; ++row) {
-        const float total = warp_sum(squares[row]);
-        if (self.lane == 0) partials[row * kPartialStride + kSquaresColumn] = total;
-      }
+      for (int row = 0; row < kM; ++row) partials[row * kPartialStride + kSquaresColumn] = squares[row];
     }
     Round::for_each_sum(self.lane, sums, [&](int row, int weight_row, float sum) {
       if (row < rows) partials[row * kPartialStride + weight_row] = kBoundsNormWeights ? sum * norm_bound : sum;
@@ -153,10 +161,12 @@ struct DecodePass {
   // Returns the thread's four columns of a chunk. Those past K are zeros, because padding may hold anything.
   template <bool kPolls = false>
   static MPKC_DEVICE Words2 load_columns(const uint16_t* row, Compute& self, int chunk) {
-    const int column = chunk * kChunkColumns + self.thread * 4;
-    const bool is_past = Op::kK % (kChunkColumns * kInputChunks) != 0 && column >= Op::kK;
+    const int column = Weights::within_matrix(chunk) * kChunkColumns + self.thread * 4;
+    const bool is_past =
+        (Op::kK % kChunkColumns != 0 && column >= Op::kK) || (kChunks % kInputChunks != 0 && chunk >= kChunks);
     if (ArchTraits::kSkipsLoads && is_past) return {0, 0};
-    const Words2* from = reinterpret_cast<const Words2*>(row + (is_past ? 0 : column));
+    const int offset = Weights::matrix_of(chunk) * row_stride(Op::kK) + column;
+    const Words2* from = reinterpret_cast<const Words2*>(row + (is_past ? 0 : offset));
     Words2 words = kPolls ? ptx::load_polled(from) : ptx::load(from);
     if (is_past) words = {0, 0};
     if (Op::kK % 4 != 0 && column + 4 > Op::kK) {
@@ -171,19 +181,19 @@ struct DecodePass {
     for (int c = 0; c < kInputChunks; ++c) words[c] = load_columns(vector, self, first + c);
   }
 
-  static MPKC_DEVICE uint32_t apply_norm_weight(uint32_t pair, uint32_t norm_weight, float norm_scale, float& squares) {
-    float low = low_half<T>(pair), high = high_half<T>(pair);
-    squares += low * low + high * high;
-    if (kBoundsNormWeights) {
-      low *= norm_scale;
-      high *= norm_scale;
-    }
-    return ptx::from_float_pair(T{}, low * low_half<T>(norm_weight), high * high_half<T>(norm_weight));
+  static MPKC_DEVICE float sum_of_squares(uint32_t pair) {
+    return low_half<T>(pair) * low_half<T>(pair) + high_half<T>(pair) * high_half<T>(pair);
+  }
+
+  static MPKC_DEVICE uint32_t apply_norm_weight(uint32_t pair, uint32_t norm_weight, float norm_scale) {
+    if constexpr (!kBoundsNormWeights) return multiply_pair<T>(pair, norm_weight);
+    return ptx::from_float_pair(T{}, low_half<T>(pair) * norm_scale * low_half<T>(norm_weight),
+                                high_half<T>(pair) * norm_scale * high_half<T>(norm_weight));
   }
 
   template <int kFirst = 0, class IsLive>
   static MPKC_DEVICE void copy_input(const uint16_t* input, Compute& self, int rows, IsLive is_live, int first,
-                                     bool is_first_pass, const Words2 (&norm_weights)[kInputChunks],
+                                     bool is_first_pass, bool sums_squares, const Words2 (&norm_weights)[kInputChunks],
                                      const Words2 (&biases)[kInputChunks], float norm_scale, float (&squares)[kM]) {
     constexpr int kInputSlots = kInputChunks * kM, kEnd = min(kFirst + ArchTraits::kDecodeInputSlots, kInputSlots);
     Words2 slots[kInputSlots] = {};
@@ -200,13 +210,18 @@ struct DecodePass {
     });
     using Moments = RowMoments<T, kM, Op::kK>;
     if (Op::kLayerNorm && is_first_pass && first == 0 && kFirst == 0) Moments::measure(self, input, rows);
+    if (sums_squares) {
+      MPKC_UNROLL
+      for (int slot = kFirst; slot < kEnd; ++slot)
+        squares[slot % kM] += sum_of_squares(slots[slot].x) + sum_of_squares(slots[slot].y);
+    }
     ptx::sync_warp();  // All lanes have now read the previous copy.
     MPKC_UNROLL
     for (int slot = kFirst; slot < kEnd; ++slot) {
       Words2 words = slots[slot];
       if constexpr (Op::kNorm) {
-        words.x = apply_norm_weight(words.x, norm_weights[slot / kM].x, norm_scale, squares[slot % kM]);
-        words.y = apply_norm_weight(words.y, norm_weights[slot / kM].y, norm_scale, squares[slot % kM]);
+        words.x = apply_norm_weight(words.x, norm_weights[slot / kM].x, norm_scale);
+        words.y = apply_norm_weight(words.y, norm_weights[slot / kM].y, norm_scale);
       }
       if constexpr (Op::kLayerNorm) {
         const Moments moments(self, slot % kM, Op::kEpsilon);
@@ -218,7 +233,8 @@ struct DecodePass {
     }
     ptx::sync_warp();
     if constexpr (kEnd < kInputSlots)
-      copy_input<kEnd>(input, self, rows, is_live, first, is_first_pass, norm_weights, biases, norm_scale, squares);
+      copy_input<kEnd>(input, self, rows, is_live, first, is_first_pass, sums_squares, norm_weights, biases, norm_scale,
+                       squares);
   }
 };
 

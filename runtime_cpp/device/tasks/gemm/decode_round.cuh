@@ -14,10 +14,29 @@ namespace mpkc {
 // A slot has a warp's 128 columns of one token, and is padded against bank conflicts.
 constexpr int kSlotBytes = kUnitColumns * 2 + 16;
 
+// A pass runs through the chunks of kMatrices matrices, one after another, and adds all their products. The input has a
+// slot for each matrix.
+template <class Op, int kMatrices>
+struct PassWeights : WeightMatrix<Op, Op::kK> {
+  using Matrix = WeightMatrix<Op, Op::kK>;
+  static constexpr int kChunks = kMatrices * Matrix::kChunks;
+
+  static MPKC_DEVICE int matrix_of(int chunk) { return kMatrices == 1 ? 0 : uint32_t(chunk) / Matrix::kChunks; }
+  static MPKC_DEVICE int within_matrix(int chunk) { return chunk - matrix_of(chunk) * Matrix::kChunks; }
+
+  // Says whether a round of kRoundChunks, from the chunk `first` on, has the chunk at `offset`.
+  template <int kRoundChunks>
+  static MPKC_DEVICE bool has_chunk(int first, int offset) {
+    return kChunks % kRoundChunks == 0 || first + offset < kChunks;
+  }
+  static MPKC_DEVICE bool has_block(Compute& self, int chunk, int block) {
+    return Matrix::has_block(self, within_matrix(chunk), block);
+  }
+};
+
 // The weights wait as 16-bit fragments, so nothing is left to decode once the input has come. They are operand B.
-template <class Op, int kGroups>
+template <class Op, class Weights, int kGroups>
 struct DecodedRound {
-  using Weights = WeightMatrix<Op, Op::kK>;
   // Each group has independent accumulators, so that one mma needn't wait for the last.
   static constexpr int kM = Op::kM, kChains = Op::kGroups == 1 ? 4 : Op::kGroups < 4 ? 2 : 1;
   static constexpr int kMaxCells = ArchTraits::kDecodeRoundStages;
@@ -33,7 +52,7 @@ struct DecodedRound {
       for (int g = 0; g < kGroups; ++g) {
         if (Weights::template has_chunk<kChunks>(first, c) && (g == 0 || g < groups)) {
           const RingStage stage = self.take_stage();
-          Weights::decode_chunk(self, stage, first + c, weights[c][g]);
+          Weights::decode_chunk(self, stage, Weights::within_matrix(first + c), weights[c][g]);
           self.release_stages(stage);
         } else {
           MPKC_UNROLL
@@ -92,9 +111,8 @@ struct DecodedRound {
 
 // The weights wait as codes. Below 12 bits, instructions bound a step as much as bytes do, so two groups are operand A,
 // which halves the mma for up to 8 tokens. A scale multiplies the float32 sum of its run, so no weight is rounded.
-template <class Op, int kGroups>
+template <class Op, class Weights, int kGroups>
 struct QuantisedRound {
-  using Weights = WeightMatrix<Op, Op::kK>;
   using Unit = typename Weights::Unit;
   static constexpr int kM = Op::kM, kGroupPairs = ceil_div(kGroups, 2), kBands = ceil_div(kM, 8);
   // Beyond 16 cells, the unrolled round would crowd the instruction cache.

@@ -8,11 +8,16 @@
 namespace mpkc {
 
 template <class Op>
-struct HeadLinear : LoadsNothing {
+struct HeadLinear {
   using T = typename Op::Type;
   static constexpr int kGroups = Op::kChunkColumns / 8;
   // This many steps of 32 along K have their loads in flight together.
   static constexpr int kBatch = kGroups > 1 ? 2 : 8;
+
+  // The tasks of the first tokens bring the matrices into L2, each a share as large as that of its columns.
+  static MPKC_DEVICE void load(const Task& task, Loader&) {
+    if (task.row == 0) Copies::prefetch(operand(task, Op::kMatrices) + task.column * Op::kK, task.columns * Op::kK * 2);
+  }
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int end = self.row_end(task), chunks = ceil_div(task.columns, Op::kChunkColumns);
@@ -34,8 +39,8 @@ struct HeadLinear : LoadsNothing {
         const int pair = self.lane % 4 * 2 + i % 2, token = row + i % 4 / 2 * 8;
         const int at = column + (Op::kIsTransposed ? pair * 8 + i / 4 : i / 4 * 8 + pair);
         if (token < end && at < end_column) {
-          operand(task, Op::kOutput)[activation_offset<Op::kInPanels>(token, head * Op::kN + at, Op::kHeads * Op::kN)] =
-              ptx::from_float(T{}, sums[i / 4][i % 4]);
+          const uint64_t place = activation_offset<Op::kInPanels>(token, head * Op::kN + at, Op::kHeads * Op::kN);
+          ptx::store_polled(operand(task, Op::kOutput) + place, ptx::from_float(T{}, sums[i / 4][i % 4]));
         }
       }
       ptx::sync_warp();

@@ -3,6 +3,7 @@
 
 #include "device/element.cuh"
 #include "device/functions.cuh"
+#include "device/tasks/common/polling.cuh"
 #include "device/tasks/common/segments.cuh"
 #include "device/worker/loader.cuh"
 
@@ -60,6 +61,35 @@ struct View<AnyInt> {
   MPKC_DEVICE bool is_short() const { return port.element() == Element::kInt32; }
 };
 
+// This is one token's row of an activation, which other tasks may poll.
+template <class T>
+struct StepRow : View<T> {
+  template <class Value>
+  MPKC_DEVICE void store(int at, Value value) const {
+    if constexpr (View<T>::kHalf) {
+      ptx::store_polled(this->data + at, ptx::from_float(T{}, value));
+    } else if constexpr (std::is_same_v<T, float>) {
+      store_polled_float(this->data + at, value);
+    } else {
+      View<T>::store(at, value);
+    }
+  }
+};
+
+// This is the copy of a polled input in shared memory; see polled_rows.cuh.
+template <class T>
+struct CopiedRow {
+  const typename View<T>::Stored* data;
+
+  MPKC_DEVICE float operator[](int at) const {
+    if constexpr (View<T>::kHalf) {
+      return ptx::to_float(T{}, data[at]);
+    } else {
+      return data[at];
+    }
+  }
+};
+
 template <class T, int kWidth>
 struct PanelRow {
   View<T> whole;
@@ -91,8 +121,12 @@ struct Frame {
     return {operand<typename View<T>::Stored>(task, slot)};
   }
   template <class T, int kWidth>
-  MPKC_DEVICE View<T> row_of(int slot) const {
-    return {buffer<T>(slot).data + int64_t(row) * row_stride(kWidth)};
+  MPKC_DEVICE StepRow<T> row_of(int slot) const {
+    return {{buffer<T>(slot).data + int64_t(row) * row_stride(kWidth)}};
+  }
+  template <class T>
+  MPKC_DEVICE CopiedRow<T> copy_at(int offset) const {
+    return {reinterpret_cast<const typename View<T>::Stored*>(self.shared.warp_scratch[0] + offset)};
   }
   template <class T, int kWidth>
   MPKC_DEVICE PanelRow<T, kWidth> panel_row(int slot) const {

@@ -1,7 +1,7 @@
 // This task runs a generated expression: elementwise work, reductions, gathers and scatters, in any mix.
 #pragma once
 
-#include "device/tasks/generic/frame.cuh"
+#include "device/tasks/generic/polled_rows.cuh"
 
 namespace mpkc {
 
@@ -59,12 +59,13 @@ struct Lanes {
     constexpr int kInWarp = kLanes < 32 ? kLanes : 32;
     Reduction partial = merged_over_lanes<kInWarp>(reduce_some<Reduction, kTerms, kLanes>(lane(), term));
     if constexpr (kLanes > 32) {
+      Reduction* const of_warp = reinterpret_cast<Reduction*>(self.shared.block_scratch);
       self.sync();
-      if (self.lane == 0) *self.scratch<Reduction>(self.warp) = partial;
+      if (self.lane == 0) of_warp[self.warp] = partial;
       self.sync();
-      partial = *self.scratch<Reduction>(0);
+      partial = of_warp[0];
       MPKC_UNROLL
-      for (int warp = 1; warp < kComputeWarps; ++warp) partial.merge(*self.scratch<Reduction>(warp));
+      for (int warp = 1; warp < kComputeWarps; ++warp) partial.merge(of_warp[warp]);
     }
     return partial.result();
   }
@@ -82,18 +83,24 @@ struct Lanes {
 };
 
 // Op has the generated function compute(frame, lanes, item). With kSteps a task takes all items of some tokens of the
-// step. Otherwise its columns are its items.
+// step, or some items of one, and an item is kItemColumns of its columns. Otherwise its columns are its items.
 template <class Op>
-struct Generated : LoadsNothing {
+struct Generated {
+  static MPKC_DEVICE void load(const Task& task, Loader& loader) {
+    prefetch_constants<Op, Op::kItems * Op::kItemColumns>(task, loader);
+  }
+
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    const int items = Op::kSteps ? (self.row_end(task) - int(task.row)) * Op::kItems : task.columns;
-    self.await_inputs();
+    const int first_item = task.column / Op::kItemColumns;
+    const int earlier_rows = Op::kSteps ? self.row_end(task) - int(task.row) - 1 : 0;
+    const int end = first_item + earlier_rows * Op::kItems + task.columns / Op::kItemColumns;
+    await_generic_inputs<Op>(task, self);
     MPKC_NO_UNROLL
-    for (int first = Op::kLanes > 32 ? 0 : self.warp * (32 / Op::kLanes); first < items;
-         first += kComputeThreads / Op::kLanes) {
-      const int wanted = first + self.lane / Op::kLanes, item = min(wanted, items - 1);
+    for (int first = first_item + (Op::kLanes > 32 ? 0 : self.warp * (32 / Op::kLanes));
+         first < end && earlier_rows >= 0; first += kComputeThreads / Op::kLanes) {
+      const int wanted = first + self.lane / Op::kLanes, item = min(wanted, end - 1);
       const Frame frame = {task, self, Op::kSteps ? int(task.row) + item / Op::kItems : 0};
-      Op::compute(frame, Lanes<Op::kLanes>{self, wanted == item}, Op::kSteps ? item % Op::kItems : task.column + item);
+      Op::compute(frame, Lanes<Op::kLanes>{self, wanted == item}, Op::kSteps ? item % Op::kItems : item);
     }
   }
 };

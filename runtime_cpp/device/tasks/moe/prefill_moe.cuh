@@ -1,6 +1,6 @@
 // These tasks run a mixture of experts (MoE) for a prefill step, as grouped matmuls on the tokens that MoeDispatch has
 // sorted. A unit of work is one pass: a batch of one expert's tokens by a tile of its weights. The weights are those of
-// decode_moe.cuh.
+// decode_moe_up.cuh.
 #pragma once
 
 #include "device/tasks/gemm/prefill_gemm.cuh"

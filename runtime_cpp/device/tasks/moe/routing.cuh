@@ -2,12 +2,12 @@
 #pragma once
 
 #include "device/tasks/common/pieces.cuh"
-#include "device/worker/loader.cuh"
+#include "device/tasks/common/polling.cuh"
 
 namespace mpkc {
 
-// One warp routes one token (a row) by calling load, choose and weigh in that order. Lane l holds experts l, l + 32,
-// and so on. It chooses kChosen different experts even if logits are equal, infinite or NaN.
+// One warp routes one token (a row) by calling load_bias, load, choose and weigh in that order. Lane l holds experts l,
+// l + 32, and so on. It chooses kChosen different experts even if logits are equal, infinite or NaN.
 //
 // Op's constants are the fields of RouterSettings in mpkc/ops/routing.py. With kBiased, a bias is added to the scores
 // for the top-k, but not for the routing weights. The router's table has that bias, and then each expert's scale.
@@ -17,31 +17,48 @@ class RowChoice {
   static constexpr int kWords = ceil_div(Op::kExperts, 32);
   uint32_t chosen[kWords];  // Bit e % 32 of word e / 32 is set if expert e is chosen. All lanes hold the same words.
 
-  // `in_panels` says that 16-bit logits have the tiled layout of prefill steps; see abi/layout.h.
-  MPKC_DEVICE void load(const void* logits, bool in_panels, int row, int lane) {
+  MPKC_DEVICE void load_bias(const float* table, int lane) {
+    MPKC_UNROLL
+    for (int i = 0; i < kWords; ++i)
+      biases_[i] = Op::kBiased ? load_float(table + min(i * 32 + lane, Op::kExperts - 1)) : 0;
+  }
+
+  // `in_panels` says that 16-bit logits have the tiled layout of prefill steps; see abi/layout.h. It returns what
+  // `load_when_written` expects.
+  template <bool kPolls = false>
+  MPKC_DEVICE uint32_t load(const void* logits, bool in_panels, int row, int lane) {
+    using Bits = std::conditional_t<Op::kFloatLogits, uint32_t, uint16_t>;
+    Bits bits[kWords];
     MPKC_UNROLL
     for (int i = 0; i < kWords; ++i) {
       const int expert = min(i * 32 + lane, Op::kExperts - 1), place = row * row_stride(Op::kExperts) + expert;
-      if constexpr (Op::kFloatLogits) {
-        values_[i] = load_float(static_cast<const float*>(logits) + place);
-      } else {
-        const uint64_t at = in_panels ? panel_offset(row, expert, Op::kExperts) : place;
-        values_[i] = ptx::to_float(typename Op::Type{}, ptx::load(static_cast<const uint16_t*>(logits) + at));
-      }
+      const Bits* from = static_cast<const Bits*>(logits) +
+                         (in_panels && !Op::kFloatLogits ? panel_offset(row, expert, Op::kExperts) : place);
+      bits[i] = kPolls ? ptx::load_polled(from) : ptx::load(from);
     }
+    uint32_t top = 0;
+    MPKC_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (Op::kFloatLogits) {
+        values_[i] = ptx::float_of(bits[i]);
+      } else {
+        values_[i] = ptx::to_float(typename Op::Type{}, bits[i]);
+      }
+      top = max<uint32_t>(top, Op::kFloatLogits ? unwritten_if_float_is(bits[i]) : bits[i]);
+    }
+    return top;
   }
 
   // Finds the top-k. Ties go to the lower index. NaN counts as infinity, so that it is chosen and shows in the output.
   // Softmax and sigmoid preserve order, so mostly the logits are compared and the scores are left to weigh.
-  MPKC_DEVICE void choose(const float* table, int lane) {
+  MPKC_DEVICE void choose(int lane) {
     if (kChoosesByScores) score(lane);
     // A rank is a float mapped to an integer in reverse order, so that a warp-wide minimum finds the best expert. The
     // rank kNone marks an expert that is already chosen or does not exist.
     uint32_t ranks[kWords];
     MPKC_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      const float key = values_[i] + (Op::kBiased && exists(i, lane) ? load_float(table + i * 32 + lane) : 0);
-      ranks[i] = exists(i, lane) ? rank_of(key) : kNone;
+      ranks[i] = exists(i, lane) ? rank_of(values_[i] + biases_[i]) : kNone;
     }
     if constexpr (Op::kExpertGroups > 1) mask_groups(ranks, lane);
     MPKC_NO_UNROLL
@@ -153,18 +170,20 @@ class RowChoice {
   }
 
   float values_[kWords];  // These hold the logits, and later the scores.
+  float biases_[kWords];
 };
 
 // This task stores each token's expert indices and then their weights, all as float32. It serves prefill steps and
-// --dtype fp32. The tasks of decode_moe.cuh use RowChoice directly instead.
+// --dtype fp32. The task of decode_moe_up.cuh uses RowChoice directly instead.
 template <class Op>
 struct Route : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     for_each_row(task, self, self.rows(), [&](int row) {
       float* const route = operand<float>(task, Op::kOutput) + row * row_stride(2 * Op::kChosen);
       RowChoice<Op> choice;
+      choice.load_bias(operand<float>(task, Op::kRouterTable), self.lane);
       choice.load(task.operands[Op::kRouterLogits], Op::kInPanels, row, self.lane);
-      choice.choose(operand<float>(task, Op::kRouterTable), self.lane);
+      choice.choose(self.lane);
       choice.weigh(operand<float>(task, Op::kRouterTable), self.lane, [&](int slot, int expert, float weight) {
         route[slot] = expert;
         route[Op::kChosen + slot] = weight;

@@ -63,12 +63,28 @@ struct ColumnLanes {
 };
 
 template <class Op>
-struct Scan : LoadsNothing {
+struct Scan {
   using Column = StateColumn<Op::kLength, Op::kLanes>;
   static constexpr int kWarpColumns = 32 / Op::kLanes;
 
+  // In a step of one token the state's way from DRAM would be most of the task's time, so the loader brings it to L2.
+  static MPKC_DEVICE void load(const Task& task, Loader& loader) {
+    prefetch_constants<Op, Op::kColumns>(task, loader);
+    if constexpr (Op::kPolls && Op::kColumns % 4 == 0) {
+      const StepPlan* plan = loader.await_plan();
+      if (!plan || !plan->segments[0].position) return;
+      const int first = task.column / 4 * 4, columns = round_up(task.column + task.columns, 4) - first;
+      MPKC_NO_UNROLL
+      for (int turn = 0; turn < Op::kLength / Op::kLanes; ++turn) {
+        Copies::prefetch(
+            place_of(loader.descriptor(), plan->segments[0].states.before, first, {turn * Op::kLanes, turn}),
+            columns * Op::kLanes * sizeof(float));
+      }
+    }
+  }
+
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    self.await_inputs();
+    await_generic_inputs<Op>(task, self);
     scan_segments(task, self, kMaxPrefillTokens);
   }
 

@@ -184,10 +184,12 @@ class Logits {
   MPKC_DEVICE void for_each_in(int slice, Load load, Use use) const {
     const int end = start_of(slice + 1);
     MPKC_NO_UNROLL
-    for (int first = start_of(slice) + self.lane; first < end; first += 32 * kBatch) {
+    for (int start = start_of(slice); start < end; start += 32 * kBatch) {
+      const int first = start + self.lane;
       decltype(load(0)) loaded[kBatch];
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) loaded[i] = load(min(first + 32 * i, end - 1));
+      ptx::sync_warp();  // Without it, ptxas moves each load behind the test for its use.
       MPKC_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (first + 32 * i >= end) break;
