@@ -68,6 +68,7 @@ def compile(
     draft: PathLike | None = None,
     draft_tokens: int | None = None,
     draft_tree: Sequence[int] | None = None,
+    draft_quantize: Quantize | None = None,
 ) -> Path:
     """Compiles an .onnx or .pt2 file, or a Hugging Face folder or hub name, and returns the output folder."""
     # Loading and running a compiled model needs none of these.
@@ -76,6 +77,7 @@ def compile(
     from mpkc.frontend import import_model
     from mpkc.frontend.drafters import import_drafter
     from mpkc.frontend.drafters.options import DraftOptions, branches_of
+    from mpkc.frontend.quantised.rounding import round_drafter
     from mpkc.pipeline import make_general_plan, make_plan
 
     # Only Python can pass a wrong type, so these errors name its keywords. Those below name the command's options.
@@ -118,6 +120,9 @@ def compile(
         raise InputError(f"--tp must be 1, 2, 4 or 8, not {tp}")
     draft_source = None if draft is None else os.fspath(draft)
     branches = branches_of(draft_source, draft_tokens, draft_tree)
+    require_choice("--draft-quantize", draft_quantize, get_args(Quantize))
+    if draft_quantize and draft_source in (None, "lookup"):
+        raise InputError("--draft-quantize needs a --draft that has weights")
     asked = {"workers": workers, "weights": weights, "hand_over": hand_over}
     choices = (read_choices(tuning_file) if tuning_file and tuning != "none" else Choices()).changed(**asked)
     if tp > 1 and (dtype == "fp32" or launch not in (None, "aot")):
@@ -147,8 +152,9 @@ def compile(
         target = choose_target(arch, choices.workers)
     graph, drafter = imported.graph, None
     if draft_source:
-        draft_options = DraftOptions(draft_source, branches, random_weights, quantize)
+        draft_options = DraftOptions(draft_source, branches, random_weights, None if draft_quantize else quantize)
         graph, drafter = import_drafter(os.fspath(model), imported, draft_options)
+        drafter = round_drafter(drafter, draft_quantize) if draft_quantize else drafter
     with EarlyBuild(library) as early_build:
         if imported.graph.is_general:
             plan = make_general_plan(

@@ -64,6 +64,9 @@ from mpkc.errors import InputError
 @click.option("--draft-tokens", type=int, metavar="N", help="The length of a chain.  [default: the drafter's own]")
 @click.option("--draft-tree", metavar="N,N,...", help="Draft a tree, with so many branches of a node at each depth.")
 @click.option(
+    "--draft-quantize", metavar="fp8|int4", help="Round the drafter's layers, and its own copy of the LM head."
+)
+@click.option(
     "--hand-over",
     metavar="data|tile|operator",
     help="How a task syncs with its producers. data polls its inputs where that is safe; tile and operator wait "

@@ -12,7 +12,7 @@ from mpkc.frontend.decoder.recognise import FixedLengthError, NoLogitsError, rec
 from mpkc.frontend.decoder.signature import Signature
 from mpkc.frontend.general.program import lower_general
 from mpkc.frontend.huggingface.graph_cache import cached_graph
-from mpkc.frontend.quantised.rounding import Rounding
+from mpkc.frontend.quantised.rounding import Rounding, in_stored_order
 from mpkc.frontend.rows.recognise import recognise_plain
 from mpkc.frontend.sources import HuggingFaceModel, ModelFiles, Source, find_model, open_found
 from mpkc.frontend.trace.folded_weights import noting_folds, pin_weights
@@ -23,7 +23,6 @@ from mpkc.frontend.trace.tracer import Tracer
 from mpkc.ir.graph import Graph
 from mpkc.ir.quantisation import Quantize
 from mpkc.ir.rewrite import map_pieces
-from mpkc.ir.values import Piece, Transposed
 from mpkc.support.collector import rare_collections
 
 log = logging.getLogger("mpkc")
@@ -75,28 +74,12 @@ def import_program(program: Program, max_context: int, dtype: str, quantize: Qua
 
 
 def _finished(imported: Imported, quantize: Quantize | None) -> Imported:
-    imported = replace(imported, graphs=tuple(map(_in_stored_order, imported.graphs)))
+    imported = replace(imported, graphs=tuple(map(in_stored_order, imported.graphs)))
     return _rounded(imported, Rounding.of(quantize, imported.graphs)) if quantize else imported
-
-
-def _in_stored_order(graph: Graph) -> Graph:
-    """A matmul that transposes the transposed view of a quantised weight takes that weight as it is stored."""
-
-    def direct(piece: Piece) -> Piece:
-        source = piece.weight.source
-        if piece.transposed and isinstance(source, Transposed):
-            return replace(piece, weight=source.stored, transposed=False)
-        return piece
-
-    has_views = any(isinstance(weight.source, Transposed) for weight in graph.weights())
-    return map_pieces(graph, direct) if has_views else graph
 
 
 def _rounded(imported: Imported, rounding: Rounding) -> Imported:
     """The program gets the rounded weights too, so that `verify` compares with the dequantised model."""
-
-    def rounded(piece: Piece) -> Piece:
-        return replace(piece, weight=rounding.substitutes.get(piece.weight, piece.weight))
 
     def traced() -> tuple[Program, Signature | None]:
         original, signature = imported.traced()
@@ -108,7 +91,7 @@ def _rounded(imported: Imported, rounding: Rounding) -> Imported:
         program = replace(original, trace=trace)
         return program, signature and replace(signature, program=program)
 
-    graphs = tuple(_in_stored_order(map_pieces(graph, rounded)) for graph in imported.graphs)
+    graphs = tuple(in_stored_order(map_pieces(graph, rounding.substitute)) for graph in imported.graphs)
     return replace(imported, traced=traced, graphs=graphs, rounding=rounding)
 
 

@@ -144,6 +144,7 @@ def test_a_head_that_does_not_fit_is_refused(make_drafter, change, tensors, mess
         (["--draft=mtp", "--draft-tree=4,4,4"], "a tree may have 63 tokens, and that of --draft-tree has 84"),
         (["--draft=mtp", "--draft-tree=2;2"], "takes N,N,..."),
         (["--draft=mtp", "--draft-tree=0"], "from 1 to 16"),
+        (["--draft=lookup", "--draft-quantize=fp8"], "needs a --draft that has weights"),
         (["--draft=mtp"], "has no multi-token prediction head"),
         (["--draft=./absent"], "./absent doesn't exist"),
     ],

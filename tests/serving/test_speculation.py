@@ -199,6 +199,17 @@ def test_the_server_streams_the_same_text_and_counts_drafts(folder):
         assert 0 < counts[0] < counts[1] < counts[2]
 
 
+def test_a_rounded_drafter_leaves_the_target_as_it_is(target, sources, compile_model, tmp_path):
+    """The drafter is the target itself, so only its rounding can make a draft wrong."""
+    options = OPTIONS | {"max_batch": 1, "prefill_rows": 128}
+    folder = compile_model(sources[0], tmp_path, draft=sources[0], draft_quantize="int4", **options)
+    generation = always(folder).submit(Request(prompt := random_tokens(9), 40, ignore_eos=True))
+    assert is_greedy(Reference(target), prompt, generation.result())
+    assert 5 < generation.draft_counts.accepted < generation.draft_counts.drafted
+    stored = json.loads((folder / "manifest.json").read_text())["weights"]
+    assert {"lm_head.weight", "drafter/lm_head.weight.int4"} == {name for name in stored if "lm_head" in name}
+
+
 def test_a_model_without_a_drafter_refuses_to_speculate(decoder_folder):
     with pytest.raises(mpkc.MpkcError, match="has no drafter; compile it with --draft"):
         mpkc.load(decoder_folder, speculate="always")

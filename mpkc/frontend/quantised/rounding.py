@@ -1,4 +1,4 @@
-"""For --quantize, rounds the matrices of a model's layers to the nearest codes, and measures the error."""
+"""For --quantize and --draft-quantize, rounds a model's matrices to the nearest codes, and measures the error."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,11 @@ import numpy as np
 
 from mpkc._runtime import UNIT_COLUMNS
 from mpkc.errors import InputError, UnsupportedError
+from mpkc.ir.drafting import DRAFTER_MODEL, Drafter
 from mpkc.ir.graph import Graph
 from mpkc.ir.quantisation import Codes, Quantisation, Quantize, pack_nibbles, row_chunks
-from mpkc.ir.values import Activation, Constant, QuantisedRows, Stack, Weight
+from mpkc.ir.rewrite import map_pieces
+from mpkc.ir.values import Activation, Constant, Piece, QuantisedRows, Stack, Transposed, Weight
 from mpkc.ops.experts import ExpertLinear
 from mpkc.ops.linear import GROUP_ROWS, Linear
 from mpkc.support.arrays import Array
@@ -38,10 +40,13 @@ class Rounding:
             raise InputError("the model is quantised already, so leave out --quantize")
         rounding = Rounding(name)
         for weight, is_transposed in _layer_weights(graphs).items():
-            rounding.substitutes[weight] = rounding._rounded(weight, is_transposed)
+            rounding.substitutes[weight] = rounding.rounded(weight, is_transposed)
         if not rounding.substitutes:
             raise InputError("the model has no linear layer that --quantize could round")
         return rounding
+
+    def substitute(self, piece: Piece) -> Piece:
+        return replace(piece, weight=self.substitutes.get(piece.weight, piece.weight))
 
     def report(self) -> str:
         """Gives the relative L2 error of the weights that have been read, or else that of a sample like random ones."""
@@ -55,7 +60,7 @@ class Rounding:
         overall = np.sqrt(total[0] / (total[1] or 1))
         return f"{start}, with a relative error of {overall:.2%}; the largest is {errors[worst]:.2%}, in '{worst}'"
 
-    def _rounded(self, weight: Weight, is_transposed: bool) -> Weight:
+    def rounded(self, weight: Weight, is_transposed: bool) -> Weight:
         def chunks() -> Iterator[Array]:
             errors = squares = 0.0
             for matrix in _matrices(weight, is_transposed):
@@ -97,6 +102,48 @@ class Rounding:
         return rows, float(
             (np.einsum("ijk,ijk->ij", numbers, numbers) * np.square(divisors[..., 0], dtype=float)).sum()
         )
+
+
+def in_stored_order(graph: Graph) -> Graph:
+    """A matmul that transposes the transposed view of a quantised weight takes that weight as it is stored."""
+
+    def direct(piece: Piece) -> Piece:
+        source = piece.weight.source
+        if piece.transposed and isinstance(source, Transposed):
+            return replace(piece, weight=source.stored, transposed=False)
+        return piece
+
+    has_views = any(isinstance(weight.source, Transposed) for weight in graph.weights())
+    return map_pieces(graph, direct) if has_views else graph
+
+
+def round_drafter(drafter: Drafter, name: Quantize) -> Drafter:
+    """Rounds copies of a drafter's matrices, so that it gets its own LM head and the target's stays as it is."""
+    assert drafter.follow and drafter.draft
+    rounding = Rounding(name)
+
+    def rounded(piece: Piece) -> Piece:
+        if piece.weight.quantisation or isinstance(piece.weight.source, Transposed):
+            return piece
+        if piece.weight not in rounding.substitutes:
+            copy = replace(piece.weight, name=f"{piece.weight.name}.{name}", model=DRAFTER_MODEL)
+            rounding.substitutes[piece.weight] = rounding.rounded(copy, piece.transposed)
+        return rounding.substitute(piece)
+
+    def with_rounded_matrices(graph: Graph) -> Graph:
+        routers = {operator.logits for operator in graph.operators if isinstance(operator, ExpertLinear)}
+        operators = (
+            replace(
+                operator,
+                matrices=tuple(replace(one, pieces=tuple(map(rounded, one.pieces))) for one in operator.matrices),
+            )
+            if isinstance(operator, Linear) and operator.output not in routers
+            else operator
+            for operator in graph.operators
+        )
+        return in_stored_order(graph.with_operators(operators))
+
+    return replace(drafter, follow=with_rounded_matrices(drafter.follow), draft=with_rounded_matrices(drafter.draft))
 
 
 def _matrices(weight: Weight, is_transposed: bool) -> Iterator[Array]:
