@@ -13,8 +13,9 @@ from mpkc.ir.choices import TILE_TOKENS, Choices
 from mpkc.ir.drafting import DRAFTER_MODEL, Drafter, Role
 from mpkc.ir.graph import Graph
 from mpkc.ir.plan import Bucket, Kernels, Plan, Stage, Step, StepConfig
-from mpkc.ir.rewrite import with_activations_of
+from mpkc.ir.rewrite import with_activations_of, without_names
 from mpkc.ir.tgraph import TGraph
+from mpkc.ops.linear import Linear
 from mpkc.passes.drafter_steps import TABLE_ROWS, draft_rows, follow_rows, move_graph, step_microseconds
 from mpkc.passes.graph.absorb_latents import absorb_latents
 from mpkc.passes.graph.add_sampling import add_sampling
@@ -55,6 +56,9 @@ log = logging.getLogger("mpkc")
 UNTUNED = Choices()
 # If prefill attention overwrote the projection's input, it would wait for other heads' tiles, through empty tasks.
 PREFILL_REUSE_DELAY = 2
+# Each decode bucket has code for each distinct linear, and nvcc's time grows faster than the code. So a model with more
+# than this many has only every second of those buckets.
+MANY_LINEARS = 8
 
 
 @dataclass(frozen=True)
@@ -324,7 +328,7 @@ def _completed(options: Options, dtype: str) -> Options:
 def bucket_configs(graph: Graph, dtype: str, max_batch: int, prefill_rows: int, choices: Choices) -> list[StepConfig]:
     """Gives a bucket for each power of two of tokens, so that no step runs in one of over twice its size.
 
-    Only below the smallest prefill tile, where a step's time hardly depends on its size, may there be a gap.
+    Only below the smallest prefill tile, where a step's time hardly depends on its size, may there be gaps.
     """
     max_decode_rows = max_batch if dtype == "fp32" else min(max_batch, choices.max_decode_rows)
     if not graph.is_decoder:
@@ -335,6 +339,8 @@ def bucket_configs(graph: Graph, dtype: str, max_batch: int, prefill_rows: int, 
     if dtype == "fp32":
         # Generic tasks take any number of tokens. They compute logits for each, so their steps are kept small.
         return [*configs, StepConfig(_runtime.PANEL_ROWS, reuse_delay=PREFILL_REUSE_DELAY)]
+    if len({without_names(linear)[0] for linear in graph.operators if isinstance(linear, Linear)}) > MANY_LINEARS:
+        configs = [*configs[:-1:2], configs[-1]]
     max_rows = max(min(prefill_rows, max_batch * (1 if graph.is_one_token else graph.max_context)), _runtime.PANEL_ROWS)
     return configs + [
         _prefill_config(rows) for rows in _powers_of_two(max(2 * max_decode_rows, TILE_TOKENS[0]), max_rows)
