@@ -29,7 +29,7 @@ from mpkc.support.arguments import (
     require_range,
     shape_of_example,
 )
-from mpkc.target import RANK_COUNTS, Balance, Launch, choose_target
+from mpkc.target import RANK_COUNTS, Balance, Launch, choose_target, is_emulated
 
 if TYPE_CHECKING:
     from mpkc.ir.graph import Graph
@@ -75,7 +75,7 @@ def compile(
     from mpkc.codegen.early_build import EarlyBuild
     from mpkc.codegen.emit import emit
     from mpkc.frontend import import_model
-    from mpkc.frontend.drafters import import_drafter
+    from mpkc.frontend.drafters import find_drafter, import_drafter
     from mpkc.frontend.drafters.options import DraftOptions, branches_of
     from mpkc.frontend.quantised.rounding import round_drafter
     from mpkc.pipeline import make_general_plan, make_plan
@@ -138,6 +138,12 @@ def compile(
         toolchain.find_compiler(target.arch)
     if build and nvshmem.needs_nvshmem(target.arch, tp):
         nvshmem.find_nvshmem()
+    draft_options = drafter_files = None
+    if draft_source:
+        draft_options = DraftOptions(draft_source, branches, random_weights, None if draft_quantize else quantize)
+        drafter_files = find_drafter(os.fspath(model), draft_options)
+    if arch == "auto" and is_emulated(target.arch):
+        log.warning("there is no supported GPU, so the model will run on the CPU emulator, which is very slow")
 
     imported = import_model(os.fspath(model), max_context, dims, shapes, random_weights, dtype, quantize)
     if tp > 1 and not imported.graph.is_decoder:
@@ -151,9 +157,8 @@ def compile(
         choices = saved_choices(key, max_batch, target.arch).changed(**asked)
         target = choose_target(arch, choices.workers)
     graph, drafter = imported.graph, None
-    if draft_source:
-        draft_options = DraftOptions(draft_source, branches, random_weights, None if draft_quantize else quantize)
-        graph, drafter = import_drafter(os.fspath(model), imported, draft_options)
+    if draft_options:
+        graph, drafter = import_drafter(drafter_files, imported, draft_options)
         drafter = round_drafter(drafter, draft_quantize) if draft_quantize else drafter
     with EarlyBuild(library) as early_build:
         if imported.graph.is_general:

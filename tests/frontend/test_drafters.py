@@ -146,11 +146,16 @@ def test_a_head_that_does_not_fit_is_refused(make_drafter, change, tensors, mess
         (["--draft=mtp", "--draft-tree=0"], "from 1 to 16"),
         (["--draft=lookup", "--draft-quantize=fp8"], "needs a --draft that has weights"),
         (["--draft=mtp"], "has no multi-token prediction head"),
-        (["--draft=./absent"], "./absent doesn't exist"),
     ],
 )
 def test_options_that_cannot_work_are_refused(options, message, target, tmp_path):
     assert message in fail("compile", target[1], "-o", tmp_path, "--arch=host", *options)
+
+
+def test_a_mistyped_drafter_is_named_before_the_model_is_read(tmp_path):
+    (tmp_path / "model.onnx").write_text("This is no model.")
+    said = fail("compile", tmp_path / "model.onnx", "-o", tmp_path / "out", "--arch=host", "--draft=./absent")
+    assert "--draft takes lookup, mtp or a model, and ./absent doesn't exist" in said
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,25 @@ from mpkc.ir.graph import Graph
 LOOKUP_TOKENS, DECODER_TOKENS = 15, 4
 
 
-def import_drafter(model: str, target: Imported, options: DraftOptions) -> tuple[Graph, Drafter]:
-    """Also returns the target's graph, with whatever the drafter needs of it. `model` names the target."""
+def find_drafter(model: str, options: DraftOptions) -> Path | HuggingFaceModel | None:
+    """Returns the files that hold the drafter's weights, if it has any. `model` names the target."""
+    if options.source == "lookup":
+        return None
+    if options.source == "mtp":
+        found = find_model(model, options.random_weights)
+        if isinstance(found, Path):
+            raise UnsupportedError("--draft mtp needs the model's Hugging Face folder; an export leaves that head out")
+        return found
+    try:
+        return find_model(options.source, options.random_weights)
+    except ModelFileError as error:
+        raise ModelFileError(f"--draft takes lookup, mtp or a model, and {error}") from error
+
+
+def import_drafter(
+    found: Path | HuggingFaceModel | None, target: Imported, options: DraftOptions
+) -> tuple[Graph, Drafter]:
+    """Also returns the target's graph, with whatever the drafter needs of it."""
     graph = target.graph
     if not graph.is_decoder:
         raise UnsupportedError("--draft speeds up decoders, and this model is not one")
@@ -26,10 +43,10 @@ def import_drafter(model: str, target: Imported, options: DraftOptions) -> tuple
         raise UnsupportedError("--draft needs steps of several tokens, and this model's recurrence takes one at a time")
     if max(options.branches, default=1) > 1:
         _require_tree_support(graph, "the model")
-    if options.source == "lookup":
+    if not found:
         return graph, Drafter(Drafting("lookup", options.chain_or_tree(LOOKUP_TOKENS)))
 
-    graph, drafter = _with_weights(model, target, options)
+    graph, drafter = _with_weights(found, target, options)
     assert drafter.draft
     if drafter.drafting.is_tree:
         _require_tree_support(drafter.draft, f"the drafter {options.source}")
@@ -37,19 +54,14 @@ def import_drafter(model: str, target: Imported, options: DraftOptions) -> tuple
     return replace(graph, keeps_all_pages=has_window), drafter
 
 
-def _with_weights(model: str, target: Imported, options: DraftOptions) -> tuple[Graph, Drafter]:
+def _with_weights(found: Path | HuggingFaceModel, target: Imported, options: DraftOptions) -> tuple[Graph, Drafter]:
+    if isinstance(found, Path):
+        return target.graph, _import_decoder(target, options)
     if options.source == "mtp":
-        found = find_model(model, options.random_weights)
-        if isinstance(found, Path):
-            raise UnsupportedError("--draft mtp needs the model's Hugging Face folder; an export leaves that head out")
         from mpkc.frontend.drafters.heads import import_mtp
 
         return import_mtp(found.folder, target.graph, options)
-    try:
-        found = find_model(options.source, options.random_weights)
-    except ModelFileError as error:
-        raise ModelFileError(f"--draft takes lookup, mtp or a model, and {error}") from error
-    if isinstance(found, HuggingFaceModel) and (config := read_head_config(found.folder, options.source)):
+    if config := read_head_config(found.folder, options.source):
         from mpkc.frontend.drafters.heads import import_dflash, import_eagle3
 
         if isinstance(config, DFlashConfig):
