@@ -16,3 +16,7 @@ add_executable(complete_text main.cpp)
 target_compile_features(complete_text PRIVATE cxx_std_17)
 target_link_libraries(complete_text PRIVATE mpkc::model tokenizers::tokenizers)
 target_compile_definitions(complete_text PRIVATE "MODEL_FOLDER=\"${model_FOLDER}\"")
+
+# The installed program uses the model's folder where it is.
+set_target_properties(complete_text PROPERTIES INSTALL_RPATH "${model_FOLDER}")
+install(TARGETS complete_text)

@@ -15,3 +15,7 @@ else()
   find_package(CUDAToolkit REQUIRED)
   target_link_libraries(plain_graph PRIVATE CUDA::cudart)
 endif()
+
+# The installed program uses the model's folder where it is.
+set_target_properties(plain_graph PROPERTIES INSTALL_RPATH "${model_FOLDER}" INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS plain_graph)

@@ -11,3 +11,7 @@ mpkc_add_model(own MODEL "${MODEL}" OPTIONS ${OPTIONS})
 add_executable(two_models main.cpp)
 target_link_libraries(two_models PRIVATE mpkc::own)
 target_compile_definitions(two_models PRIVATE "OWN_FOLDER=\"${own_FOLDER}\"")
+
+# The installed program uses the model's folder where it is, in the build tree.
+set_target_properties(two_models PROPERTIES INSTALL_RPATH "${own_FOLDER}")
+install(TARGETS two_models)

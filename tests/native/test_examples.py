@@ -1,4 +1,4 @@
-"""The CMake projects in examples/, built as a user builds them."""
+"""The CMake projects in examples/, built and installed as a user does it."""
 
 import json
 import os
@@ -24,7 +24,8 @@ def built(example, tmp_path, build_name="the build", **variables):
     definitions = [f"-D{name}={value}" for name, value in variables.items()]
     output_of("cmake", "-S", EXAMPLES / example, "-B", build, "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror", *definitions)
     output_of("cmake", "--build", build)
-    return build / example
+    output_of("cmake", "--install", build, "--prefix", tmp_path / "installed")
+    return tmp_path / "installed/bin" / example
 
 
 def test_stream_tokens_from_a_folder_that_has_moved(decoder, decoder_folder, tmp_path):
