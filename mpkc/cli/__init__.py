@@ -22,7 +22,7 @@ from mpkc.errors import MpkcError
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
-            with reporting():
+            with reporting(context.params["verbose"]):
                 return super().invoke(context)
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
@@ -42,5 +42,6 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="mpkc")
-def main() -> None:
+@click.option("-v", "--verbose", is_flag=True, help="Print each step of the work on a line of its own, as a log needs.")
+def main(verbose: bool) -> None:
     """Compiles an exported PyTorch or ONNX model into one persistent CUDA kernel, and runs it."""

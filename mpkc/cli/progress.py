@@ -1,4 +1,4 @@
-"""Shows notices, which are logged as warnings, and on a terminal the running step, which is logged as info."""
+"""Shows notices, which are logged as warnings, and the running step, which is logged as info."""
 
 import logging
 import sys
@@ -26,8 +26,12 @@ def _display() -> "Progress":
 class _Reporter(logging.Handler):
     progress: "Progress | None" = None
 
+    def __init__(self, is_verbose: bool) -> None:
+        super().__init__()
+        self.is_verbose = is_verbose
+
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno > logging.INFO:
+        if self.is_verbose or record.levelno > logging.INFO:
             click.echo(f"mpkc: {record.getMessage()}", file=sys.stderr)  # The display keeps this above itself.
         else:
             self.progress = self.progress or _display()
@@ -41,11 +45,12 @@ class _Reporter(logging.Handler):
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
-    log, reporter = logging.getLogger("mpkc"), _Reporter()
+def reporting(is_verbose: bool) -> Iterator[None]:
+    """Steps get a line each if `is_verbose`. Otherwise only a terminal shows them, each in place of the last."""
+    log, reporter = logging.getLogger("mpkc"), _Reporter(is_verbose)
     level = log.level
     log.addHandler(reporter)
-    log.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
+    log.setLevel(logging.INFO if is_verbose or sys.stderr.isatty() else logging.WARNING)
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from commands import fail, invoke, succeed
 from huggingface_hub.utils import are_progress_bars_disabled
-from models import TOLERANCE, save_onnx, sequential, worst_error
+from models import TOLERANCE, save_onnx, save_pt2, sequential, worst_error
 from torch import nn
 
 
@@ -121,6 +121,16 @@ def test_a_terminal_shows_the_steps_and_then_clears_them(decoder_file, tmp_path)
     os.close(ours)
     assert all(step in shown for step in (b"reading", b"ordering", b"writing the weights", b"compiled as bf16"))
     assert shown.endswith(b"\x1b[2K")  # erases the line
+
+
+def test_a_log_gets_the_steps_on_request_and_hears_of_the_emulator(tmp_path, monkeypatch):
+    monkeypatch.setattr("mpkc.target.find_gpu", lambda _: None)
+    path = save_pt2(sequential(nn.Linear(8, 8)), tmp_path)
+    lines = invoke(
+        "--verbose", "compile", path, "-o", tmp_path / "out", "--arch=auto", "--no-build"
+    ).stderr.splitlines()
+    assert "will run on the CPU emulator" in lines[0]
+    assert (lines[1], lines[-1]) == (f"mpkc: reading {path}", "mpkc: writing the weights")
 
 
 def test_doctor_says_what_is_missing_and_how_to_get_it(tmp_path, monkeypatch):
