@@ -21,7 +21,7 @@ from artifacts import NAMES, config_of, parse_for_gpu, print_heading, print_row
 import mpkc
 
 VOCABULARY, DRAFTER_LAYERS, LEARNING_RATE = 8192, 2, 6e-4
-BATCH, LENGTH = 32, 512
+BATCH, LENGTH = 16, 512
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 32, 128, 256
 ROUNDINGS: tuple[Literal["fp8", "int4"] | None, ...] = (None, "fp8", "int4")
 TEMPERATURES = (0.0, 1.0)
