@@ -36,10 +36,14 @@ rng = random.Random(0)
 
 
 def add_tokenizer(folder: Path) -> None:
-    """Gives the folder a tokenizer of Qwen3's size, trained on Python's library, so that the tokens have real text."""
+    """Gives the folder a tokenizer of Qwen3's size, so that the tokens have real text.
+
+    It is trained on Python's library and on the installed packages, because the library alone has too few words.
+    """
     if not (trained := folder.parent / "tokenizer.json").exists():
         tokenizer = tokenizers.ByteLevelBPETokenizer()
-        texts = (path.read_text(errors="replace") for path in LIBRARY.rglob("*.py"))
+        paths = sorted({*LIBRARY.rglob("*.py"), *Path(sysconfig.get_path("purelib")).rglob("*.py")})
+        texts = (path.read_text(errors="replace") for path in paths)
         tokenizer.train_from_iterator(texts, ORDINARY_TOKENS, min_frequency=1, show_progress=False)
         assert tokenizer.get_vocab_size() == ORDINARY_TOKENS
         tokenizer.add_special_tokens(CONTROL_TOKENS)
