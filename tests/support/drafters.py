@@ -117,9 +117,11 @@ def in_speculators_format(kind, layer_config, tokens, **fields):
 
 
 class DFlash(Head):
-    def __init__(self, target, block=5, speculators=False, draft_vocabulary=None, sample_from_anchor=False):
+    def __init__(
+        self, target, block=5, speculators=False, draft_vocabulary=None, sample_from_anchor=False, taps=(3, 1)
+    ):
         super().__init__(target, draft_vocabulary)
-        self.block, self.taps, self.mask_token, self.first_row = block, (3, 1), 2, 0 if sample_from_anchor else 1
+        self.block, self.taps, self.mask_token, self.first_row = block, taps, 2, 0 if sample_from_anchor else 1
         shapes = {"fc": (self.width, 2 * self.width), "hidden_norm": (self.width,), "norm": (self.width,)}
         for layer in ("layers.0", "layers.1"):
             shapes |= layer_shapes(layer, self.width, self.width)

@@ -190,7 +190,9 @@ def save_quantised(folder, name, family="llama", plain=(), **sizes):
         else:
             stored[key] = tensor
     save_checkpoint(folder, dequantised)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     reference.load_state_dict({key: tensor.clone() for key, tensor in reference.state_dict().items()}, assign=True)
     (folder / "model.safetensors").unlink()
     save_checkpoint(folder, stored, FORMATS[name].config)
