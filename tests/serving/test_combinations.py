@@ -137,7 +137,7 @@ def assert_right(target, in_16_bits, prompt, generation):
         for model in (target, in_16_bits)
     )
     for token, ours, row, theirs in zip(generation.tokens, generation.logprobs, rows, their_rows, strict=True):
-        limit = TOLERANCE[in_16_bits.dtype] * row.std() + 2 * np.abs(theirs - row).max()
+        limit = float(TOLERANCE[in_16_bits.dtype] * row.std() + 2 * np.abs(theirs - row).max())
         assert [ours.logprob, *ours.top.values()] == pytest.approx(row[[token, *ours.top]], abs=limit)
 
 
@@ -157,13 +157,7 @@ def test_a_combination_is_right_or_refused_when_compiling(seed, compile_model, t
         return
     folder = compile_model(tmp_path, tmp_path / "out", **options)
     speculate = rng.choice(["always", "always", "auto"]) if options["draft"] else "never"
-    loading = {
-        "kv_positions": CONTEXT + PAGE,
-        "fit_context": True,
-        "fill": "nan",
-        "jitter_seed": seed + 1,
-        "deadline": 60,
-    }
+    loading = {"kv_positions": CONTEXT + PAGE, "fill": "nan", "jitter_seed": seed + 1, "deadline": 60}
     in_16_bits = copy.deepcopy(target).to(torch.float16 if options["dtype"] == "fp16" else torch.bfloat16)
     with mpkc.load(folder, speculate=speculate, **loading) as ours:
         for prompt, generation in mixed_load(rng, ours):
