@@ -184,7 +184,7 @@ def save_quantised(folder, name, family="llama", plain=(), **sizes):
     make_model(family, torch.bfloat16, **SIZES | sizes).save_pretrained(folder)
     stored, dequantised = {}, load_file(folder / "model.safetensors")
     for key, tensor in dequantised.items():
-        if (layer := key.removesuffix(".weight")).endswith("_proj") and not layer.endswith(plain):
+        if (layer := key.removesuffix(".weight")).endswith("_proj") and not layer.endswith(plain) and tensor.ndim == 2:
             parts, dequantised[key] = FORMATS[name].make(tuple(tensor.shape))
             stored |= {f"{layer}.{suffix}": part for suffix, part in parts.items()}
         else:
