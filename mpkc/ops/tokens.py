@@ -40,7 +40,6 @@ class SampleSettings(Settings):
     tiles: int  # The head has this many tiles.
     workers: int
     tiles_sample: bool  # The head is a linear, whose tiles may each sample a candidate.
-    is_prefill: bool  # The head has stored whole rows of logits, and no candidates.
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,6 @@ class Sample(Operator):
 
     input: Activation
     is_published: bool = False  # The logits come from a Publish rather than a linear.
-    wide: bool = False  # The operator runs among the kernels of a prefill step.
 
     @property
     def layout(self) -> Layout | None:
@@ -148,7 +146,7 @@ class Sample(Operator):
 
     def settings(self, rows: int, workers: int) -> Settings:
         tiles = 1 if self.is_published else len(split_columns(self.input.width, GROUP_ROWS, workers))
-        return SampleSettings(tiles=tiles, workers=workers, tiles_sample=not self.is_published, is_prefill=self.wide)
+        return SampleSettings(tiles=tiles, workers=workers, tiles_sample=not self.is_published)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]

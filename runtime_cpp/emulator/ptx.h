@@ -39,6 +39,7 @@ inline void require_alignment(uintptr_t value, int bytes, const char* instructio
 namespace mpkc::ptx {
 
 int thread_index();
+inline bool never() { return false; }
 int block_index();
 void* shared_memory();
 uint32_t shared_address(const void* p);

@@ -28,7 +28,7 @@ from mpkc.ops.prefill_linear import StreamKLinear, StreamKSum, WideLinear, round
 from mpkc.ops.routing import Route
 from mpkc.ops.row_attention import LargeAppend, LargeHeads
 from mpkc.ops.scan import Scan
-from mpkc.ops.tokens import Embed, Publish, Sample
+from mpkc.ops.tokens import Embed, Publish
 from mpkc.ops.wide import Gather, Wide, WideElementwise, WideEmbed, WideNorm
 from mpkc.passes.graph.choose_matmuls import MatmulChooser
 from mpkc.passes.graph.poll_inputs import poll_inputs
@@ -101,7 +101,7 @@ class _PrefillKernels:
                     self._add(operator.for_prefill())
                 case HeadLinear() | LargeAppend() | LargeHeads() | LoadFeatures() | StoreFeatures():
                     self._add(replace(operator, wide=True))
-                case ExpressionOperator() | Publish() | Sample() | Input() | Output():
+                case ExpressionOperator() | Publish() | Input() | Output():
                     self._add(replace(operator, wide=True))
                 case _:
                     # `Graph.verify` refuses an operator with no prefill form, unless its kernel takes either layout.

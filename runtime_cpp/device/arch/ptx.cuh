@@ -52,6 +52,14 @@ MPKC_DEVICE int thread_index() {
   __builtin_assume(index >= 0 && index < 1024);
   return index;
 }
+// Returns false, which only ptxas finds out. A `goto` under it gives the loop over all tasks a second entry, so that
+// nvcc's optimiser sees no loop there. Otherwise it would analyse that whole loop again after each small one that it
+// unrolls, and take twice as long.
+MPKC_DEVICE bool never() {
+  uint32_t zero;
+  asm("mov.u32 %0, 0;" : "=r"(zero));
+  return zero;
+}
 MPKC_DEVICE int block_index() { return blockIdx.x; }
 MPKC_DEVICE void* shared_memory() {
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];  // wgmma needs this alignment.

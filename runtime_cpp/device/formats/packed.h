@@ -69,17 +69,23 @@ class UnitUnpacker {
     add_nibbles(unit.nibbles[lane], 0x87878787u);
   }
 
-  // About one unit in five has an escape, and one in forty has several. The first came with the head.
+  // About one unit in five has an escape, and one in forty has several. The first came with the head. A kernel has this
+  // code some hundred times, so each special case in it adds seconds to every compile.
   MPKC_ANYWHERE void add_escapes(const PackedUnit& unit, int lane, const Spills& spills) {
     if (__builtin_expect(!(start_ & 0xFF00), 1)) return;
-    if (__builtin_expect((start_ & 0xFF00) == 0x100, 1)) return add_escape(start_ >> 16, lane);
-    const uint32_t count = start_ >> 8 & 0xFF;
-    if (count >= PackedUnit::kSpilled) {
+    uint32_t count = start_ >> 8 & 0xFF;
+    if (__builtin_expect(count >= PackedUnit::kSpilled, 0)) {
       const uint32_t index = unit.escapes[1] | uint32_t(unit.escapes[2]) << 16;
-      add_nibbles(spills.pool[index < spills.last ? index : spills.last].lanes[lane], 0x78787878u);
+      return add_nibbles(spills.pool[index < spills.last ? index : spills.last].lanes[lane], 0x78787878u);
     }
+    // The loop ends by a moving bit, because ptxas 13.0 would copy the first turn out of one that ends by its count.
+    uint32_t escape = start_ >> 16, bit = 1u << count;
     MPKC_NO_UNROLL
-    for (uint32_t left = count & PackedUnit::kMaxEscapes; left; --left) add_escape(unit.escapes[left - 1], lane);
+    do {
+      add_escape(escape, lane);
+      escape = unit.escapes[--count];
+      bit >>= 1;
+    } while (bit > 1);
   }
 
   MPKC_ANYWHERE Words4 block(int index) const {

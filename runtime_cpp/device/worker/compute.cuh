@@ -102,19 +102,16 @@ class Compute {
   // `Queue` is a launch policy of jit/policy.cuh, which says in what order the tasks of a step come.
   template <class Program, class Queue>
   MPKC_DEVICE void run() {
-    for (typename Queue::ComputeSide queue;; ++step) {
+    typename Queue::ComputeSide queue;
+    if (ptx::never()) goto task_ended;
+    for (;; ++step) {
       ptx::barrier_meet<kGateBarrier, kControlledThreads>();
       if (rows() == 0) return;
       spare_registers();
       for (queue.begin_step(*this, cursor_); queue.may_have_task(); queue.advance()) {
         if (!queue.await_task(shared)) break;
-        const Task& task = queue.begin_task(shared, cursor_);
-        if constexpr (ArchTraits::kSparesRegisters) {
-          spare_registers();
-        } else {
-          locate();
-        }
-        Program::dispatch(task.variant, [&](auto kind) MPKC_INLINE { decltype(kind)::run(task, *this); });
+        run_task<Program>(queue.begin_task(shared, cursor_));
+      task_ended:
         queue.end_task(cursor_);
         report_done();
       }
@@ -132,6 +129,19 @@ class Compute {
   uint32_t step = 0;
 
  private:
+  template <class Program>
+  MPKC_DEVICE void run_task(const Task& task) {
+    Program::dispatch(task.variant, [&](auto kind) MPKC_INLINE {
+      // If the index were read before the dispatch, the compiler would work out there what any task derives from it.
+      if constexpr (ArchTraits::kSparesRegisters) {
+        spare_registers();
+      } else {
+        locate();
+      }
+      decltype(kind)::run(task, *this);
+    });
+  }
+
   RingCursor cursor_;
 };
 

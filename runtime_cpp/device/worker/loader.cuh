@@ -115,24 +115,19 @@ class Loader {
   template <class Program, class Source>
   MPKC_DEVICE void run(bool is_second) {
     const Source source(is_second);
+    Task next = {};
+    uint32_t i = 0;
+    if (ptx::never()) goto task_ended;
     for (generation_ = 2;
          wait_until(shared_, [&] { return ptx::flag_acquire(&shared_.generation) >= generation_; }) && !halted();
          generation_ += 2) {
       next_ = source.first_cursor(shared_);
       planned_ = step_ = shared_.generation_step;
       reserved_ = 0;
-      Task next = *queued(0);
-      for (uint32_t i = 0; source.await_task(*this, i); ++i) {
-        descriptor_ = source.descriptor(*this, i);
-        const bool is_handed = source.is_handed_tasks();
-        const Task task = is_handed ? source.handed_task(shared_) : next;
-        if (!is_handed) next = *queued(i + 1 < shared_.queue_length ? i + 1 : 0);
-        jitter(launch, i);
-        task_stages_ = 0;
-        if (__builtin_expect(launch.no_run_ahead, 0) && !(await_plan() && await_inputs())) break;
-        if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_begun);
-        Program::dispatch(task.variant, [&](auto kind) MPKC_INLINE { decltype(kind)::load(task, *this); });
-        if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_ended);
+      next = *queued(0);
+      for (i = 0; source.await_task(*this, i); ++i) {
+        if (!load_task<Program>(source, i, next)) break;
+      task_ended:
         source.end_task(shared_);
       }
       drain();
@@ -146,6 +141,23 @@ class Loader {
  private:
   template <bool kHasJit>
   friend class LoaderSource;
+
+  // `next` is the copy of the task's descriptor, and is left as that of the task after it. This returns false if the
+  // loader has been stopped before the task began.
+  template <class Program, class Source>
+  MPKC_DEVICE bool load_task(const Source& source, uint32_t index, Task& next) {
+    descriptor_ = source.descriptor(*this, index);
+    const bool is_handed = source.is_handed_tasks();
+    const Task task = is_handed ? source.handed_task(shared_) : next;
+    if (!is_handed) next = *queued(index + 1 < shared_.queue_length ? index + 1 : 0);
+    jitter(launch, index);
+    task_stages_ = 0;
+    if (__builtin_expect(launch.no_run_ahead, 0) && !(await_plan() && await_inputs())) return false;
+    if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_begun);
+    Program::dispatch(task.variant, [&](auto kind) MPKC_INLINE { decltype(kind)::load(task, *this); });
+    if (is_traced(launch, step_)) stamp(launch, descriptor_->index, &TaskTimes::load_ended);
+    return true;
+  }
 
   MPKC_DEVICE bool halted() const { return ptx::flag_peek(&shared_.halted); }
   // The controller ends the generation when the next step has another graph, and when it halts.

@@ -60,6 +60,7 @@ void Session::load(const std::string& folder, const mpkc_options& options) {
   common_.window_table_offset = window_reach_ ? kMaxRequests * pages_per_slot() : 0;
   common_.max_context = std::min<uint64_t>(blob.model.max_context, uint64_t(kv_pages_) * kKvPagePositions);
   common_.vocabulary = blob.model.vocabulary;
+  common_.max_decode_rows = kernel.max_decode_rows;
 
   describe_drafter(options);
   allocate_buffers(folder, options);

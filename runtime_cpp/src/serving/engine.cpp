@@ -176,7 +176,6 @@ void Engine::launch(uint32_t max_rounds) {
   arguments.max_batch = session_.kernel.max_batch;
   // In one step, each request may read one entry of the pool of states and write another.
   if (session_.states()) arguments.max_batch = std::min<int32_t>(arguments.max_batch, session_.states() / 2);
-  arguments.max_decode_rows = session_.kernel.max_decode_rows;
   arguments.step_rows = step_rows_;
   mailbox().ended_well = mailbox().abort = 0;
   background_.launch(session_.kernel, session_.blocks(), arguments);

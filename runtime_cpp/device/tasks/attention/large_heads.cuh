@@ -30,14 +30,15 @@ struct LargeHeads : LoadsNothing {
     MPKC_NO_UNROLL
     for (int i = 0; i < plan.segment_count; ++i) blocks += blocks_of(plan.segments[i]);
     const int max_splits = max(Op::kHeadTasks / blocks, 1);
-    self.await_inputs();
+    const int first_item = task.tile % Op::kHeadTasks;
+    if (first_item >= blocks * max_splits) return self.await_inputs();
     int segment = 0, first_block = 0;
     MPKC_NO_UNROLL
-    for (int item = task.tile % Op::kHeadTasks; item < blocks * max_splits; item += Op::kHeadTasks) {
+    for (int item = first_item; item < blocks * max_splits; item += Op::kHeadTasks) {
       for (; item / max_splits >= first_block + blocks_of(plan.segments[segment]); ++segment)
         first_block += blocks_of(plan.segments[segment]);
       const Block block = {task, self, plan.segments[segment], (item / max_splits - first_block) * size, size};
-      block.run(item % max_splits, max_splits);
+      block.run(item % max_splits, max_splits, item == first_item);
     }
   }
 
@@ -63,30 +64,35 @@ struct LargeHeads : LoadsNothing {
     const Segment& segment;
     int first_query, size;
 
-    MPKC_DEVICE void run(int split, int max_splits) const {
+    // The task's first block waits for the event, and meanwhile brings its first two pages into L2.
+    MPKC_DEVICE void run(int split, int max_splits, bool is_first) const {
       const int first_page = Cache::first_seen_from(kv_index_of(segment, row_of(0))) / kKeys;
       const int end = kv_index_of(segment, row_of(kQueries - 1)) + 1, pages = ceil_div(end, kKeys) - first_page;
       // Merging a split costs about a quarter of a page, so the best count grows as the root of the context.
       int splits = 1;
       while (splits < min(max_splits, pages / 2) && splits * splits < 4 * pages) ++splits;
-      if (split >= splits) return;
+      const bool has_work = split < splits;
+      split = min(split, splits - 1);
       const int own_first = first_page + pages * split / splits, own_end = first_page + pages * (split + 1) / splits;
       const auto page_at = [&](int page) {
         return Cache::page_of(self.launch, segment.slot, min(page, own_end - 1) * kKeys);
       };
       int entry = page_at(own_first), next_entry = page_at(own_first + 1);
-      prefetch(entry);
+      if (has_work) prefetch(entry);
+      if (has_work && next_entry != entry) prefetch(next_entry);
+      if (is_first) self.await_inputs();
+      if (!has_work) return;
       load_queries();
       Softmax softmax;
       MPKC_NO_UNROLL
       for (int page = own_first; page < own_end; ++page) {
         const uint16_t* rows = Rows::row_at(task, entry, kv_head(), 0);
-        if (page + 1 < own_end) prefetch(next_entry);
         entry = next_entry;
         next_entry = page_at(page + 2);
         // The rows past the context's end may hold NaN, which a weight of zero wouldn't hide, so they repeat its last.
         const auto row_at = [&](int key) { return rows + min(key, end - 1 - page * kKeys) * Rows::kRowElements; };
         score(page, row_at(self.warp * 8 + self.lane / 4));
+        if (page + 2 < own_end) prefetch(next_entry);
         self.sync();
         if (self.warp * 64 < kValueDim) add_values(page, row_at, softmax);
       }

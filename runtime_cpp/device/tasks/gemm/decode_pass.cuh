@@ -23,14 +23,13 @@ namespace mpkc {
 // DecodePassSettings in mpkc/ops/linear.py describes the settings of Op.
 // With kLateWeights they come after the input, as an expert's do.
 template <class Op, int kMatrices = 1, bool kLateWeights = false,
-          bool kHoldsCodes = Op::kWeightFormat == WeightFormat::kQuantised>
+          template <class, class, int> class RoundKind = FastestRound>
 struct DecodePass {
   using T = typename Op::Type;
   using Operands = EpilogueOperands<Op>;
   using Weights = PassWeights<Op, kMatrices>;
   template <int kGroups>
-  using RoundOf =
-      std::conditional_t<kHoldsCodes, QuantisedRound<Op, Weights, kGroups>, DecodedRound<Op, Weights, kGroups>>;
+  using RoundOf = RoundKind<Op, Weights, kGroups>;
   static constexpr int kRoundCells = RoundOf<1>::kMaxCells;
   // Where the registers don't hold a round and the input at once, the weights wait in the ring.
   static constexpr bool kCopiesInputFirst = (kLateWeights && Op::kM == 1) || Op::kM > ArchTraits::kMaxMWithWeightsHeld;

@@ -1,11 +1,13 @@
 // A round holds the weights of some groups and chunks in a warp's registers, and multiplies them by the warp's copy of
-// the input. There are two kinds, which provide:
+// the input. There are three kinds, which provide:
 //   kMaxCells       how many (group, chunk) pairs the registers hold;
 //   Sums            a pass's accumulators;
 //   take            moves the weights from the ring to registers;
 //   multiply        adds their products. `input` is the first chunk's slots, one for each token;
 //   for_each_sum    visits a lane's (token, weight row, sum).
 #pragma once
+
+#include <type_traits>
 
 #include "device/formats/quantised_matrix.cuh"
 
@@ -109,6 +111,49 @@ struct DecodedRound {
   }
 };
 
+// For up to 4 tokens the same fragments are operand A, which halves the mma. A block's 32 columns are folded: the upper
+// 8 rows of A have its first and third quarter, and the lower 8 rows the others. Each token has a column of B for
+// either set, so its product is the sum of two elements of the result, which lie in one lane.
+template <class Op, class Weights, int kGroups>
+struct FoldedRound : DecodedRound<Op, Weights, kGroups> {
+  using Base = DecodedRound<Op, Weights, kGroups>;
+  using Base::kChains;
+  using Base::kM;
+  using typename Base::Sums;
+
+  template <int kChunks>
+  static MPKC_DEVICE void multiply(Compute& self, int first, const uint8_t* input,
+                                   const typename Base::template Held<kChunks>& weights, Sums& sums) {
+    // One ldmatrix holds the B fragments of two blocks; tokens past kM repeat earlier ones.
+    input += self.lane / 2 % kM * kSlotBytes + self.lane % 2 * 16 + self.lane / 8 * 32;
+    MPKC_UNROLL
+    for (int c = 0; c < kChunks; ++c) {
+      Words4 tokens = {};
+      MPKC_UNROLL
+      for (int b = 0; b < kUnitBlocks; ++b) {
+        if (!Weights::template has_chunk<kChunks>(first, c) || !Weights::has_block(self, first + c, b)) break;
+        if (b % 2 == 0) tokens = ptx::load_matrices(input + c * kM * kSlotBytes + b * kBlockColumns * 2);
+        MPKC_UNROLL
+        for (int g = 0; g < kGroups; ++g) {
+          ptx::mma(typename Op::Type{}, sums[g][b % kChains], weights[c][g][b], b % 2 ? tokens.z : tokens.x,
+                   b % 2 ? tokens.w : tokens.y);
+        }
+      }
+    }
+  }
+
+  template <class Visit>
+  static MPKC_DEVICE void for_each_sum(int lane, const Sums& sums, Visit visit) {
+    MPKC_UNROLL
+    for (int g = 0; g < kGroups; ++g) {
+      float sum = sums[g][0][0] + sums[g][0][3];
+      MPKC_UNROLL
+      for (int chain = 1; chain < kChains; ++chain) sum += sums[g][chain][0] + sums[g][chain][3];
+      visit(lane % 4, g * kGroupRows + lane / 4, sum);
+    }
+  }
+};
+
 // The weights wait as codes. Below 12 bits, instructions bound a step as much as bytes do, so two groups are operand A,
 // which halves the mma for up to 8 tokens. A scale multiplies the float32 sum of its run, so no weight is rounded.
 template <class Op, class Weights, int kGroups>
@@ -205,5 +250,10 @@ struct QuantisedRound {
     }
   }
 };
+
+template <class Op, class Weights, int kGroups>
+using FastestRound = std::conditional_t<
+    Op::kWeightFormat == WeightFormat::kQuantised, QuantisedRound<Op, Weights, kGroups>,
+    std::conditional_t<Op::kM <= 4, FoldedRound<Op, Weights, kGroups>, DecodedRound<Op, Weights, kGroups>>>;
 
 }  // namespace mpkc

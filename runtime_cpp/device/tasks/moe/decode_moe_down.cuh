@@ -74,7 +74,7 @@ struct OneTokenMoeDown {
 template <class Op>
 struct BatchMoeDown {
   using T = typename Op::Type;
-  using Pass = DecodePass<Op, /*kMatrices=*/1, /*kLateWeights=*/false, /*kHoldsCodes=*/false>;
+  using Pass = DecodePass<Op, /*kMatrices=*/1, /*kLateWeights=*/false, DecodedRound>;
   using Weights = typename Pass::Weights;
 
   static MPKC_DEVICE void load(const Task& task, Loader& loader) { load_down_tiles<Op, Pass>(task, loader); }

@@ -32,22 +32,34 @@ MPKC_DEVICE void embed_row(const Task& task, const Compute& self, int row, int t
   }
 }
 
+// Waits for the task's inputs, and returns its tokens. A prompt lies in host memory, where the reads of one line take a
+// microsecond each, one after another. So one load of a warp serves 32 tokens.
+MPKC_DEVICE const int32_t* await_tokens(const Task& task, Compute& self) {
+  static_assert(kMaxPrefillTokens * sizeof(int32_t) <= sizeof(Shared::warp_scratch));
+  int32_t* const tokens = self.scratch<int32_t>(0);
+  self.await_inputs();
+  MPKC_NO_UNROLL
+  for (int row = task.row + self.thread; row < self.row_end(task); row += kComputeThreads)
+    tokens[row - task.row] = token_of(segment_of_row(self.shared.plan, row), row);
+  self.sync();
+  return tokens;
+}
+
 template <class Op>
 struct Embed : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    self.await_inputs();
-    if (int(task.row) >= self.rows()) return;
-    embed_row<Op, false, kComputeThreads>(task, self, task.row,
-                                          token_of(segment_of_row(self.shared.plan, task.row), task.row));
+    const int32_t* const tokens = await_tokens(task, self);
+    if (int(task.row) < self.rows()) embed_row<Op, false, kComputeThreads>(task, self, task.row, tokens[0]);
   }
 };
 
 template <class Op>
 struct PrefillEmbed : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
-    for_each_row(task, self, self.rows(), [&](int row) {
-      embed_row<Op, true, 32>(task, self, row, token_of(segment_of_row(self.shared.plan, row), row));
-    });
+    const int32_t* const tokens = await_tokens(task, self);
+    MPKC_NO_UNROLL
+    for (int row = task.row + self.warp; row < self.row_end(task); row += kComputeWarps)
+      embed_row<Op, true, 32>(task, self, row, tokens[row - task.row]);
   }
 };
 

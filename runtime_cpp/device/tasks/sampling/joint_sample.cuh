@@ -15,7 +15,8 @@ struct JointSample : LoadsNothing {
     if (self.launch.ranks.rank == 0) return Sample<Op>::run(task, self, [](auto&&... row) { return collect(row...); });
     self.await_inputs();
     Sample<Op>::for_each_output(task, self, [&](int output, const Segment&) {
-      const Candidate best = Op::kIsPrefill ? Candidate{} : Sample<Op>::best_of_tiles(task, self, output);
+      const Candidate best =
+          Sample<Op>::is_prefill_step(self) ? Candidate{} : Sample<Op>::best_of_tiles(task, self, output);
       Exchange::Offers& offers = self.launch.ranks.exchange->offers[output];
       if (self.thread != 0 || self.has_halted()) return;
       at_rank(self.launch, offers.best, 0)[self.launch.ranks.rank] = best.key;

@@ -20,6 +20,7 @@ struct Sample : LoadsNothing {
   // `complete(self, output, logits, best)` adds what other ranks have of a row.
   template <class Complete>
   static MPKC_DEVICE void run(const Task& task, Compute& self, Complete complete) {
+    const bool is_prefill = is_prefill_step(self);
     uint32_t rows_done = 0;
     // Returns the row's token, if the request may go on after it, and otherwise a negative number.
     const auto choose = [&](int output, const Segment& segment) MPKC_INLINE -> int {
@@ -35,10 +36,10 @@ struct Sample : LoadsNothing {
       const int position = segment.position + segment.rows - segment.outputs + depth;
       float* const row =
           kSpeculates && !segment.logits ? nullptr : segment.logits + int64_t(within) * self.launch.vocabulary;
-      Candidate best = complete(self, output, row, Op::kIsPrefill ? Candidate{} : best_of_tiles(task, self, output));
+      Candidate best = complete(self, output, row, is_prefill ? Candidate{} : best_of_tiles(task, self, output));
       Logits logits(self, row, self.launch.vocabulary);
-      if (Op::kIsPrefill || needs_logits) summarise(task, output, logits);
-      if (Op::kIsPrefill) best = logits.best;
+      if (is_prefill || needs_logits) summarise(task, output, logits);
+      if (is_prefill) best = logits.best;
       Choice& choice = self.launch.serving->choices[segment.slot];
       if (!best.finite() || best.token() >= uint32_t(self.launch.vocabulary)) {
         if (self.thread == 0) ptx::atomic_max(&choice.not_finite, ~uint64_t(position));
@@ -63,6 +64,12 @@ struct Sample : LoadsNothing {
       }
     });
     if (rows_done == 0) self.await_inputs();
+  }
+
+  // A prefill step's head stores whole rows of logits, and no candidates. This is not a setting, because a second copy
+  // of this large task would add seconds to every compile.
+  static MPKC_DEVICE bool is_prefill_step(const Compute& self) {
+    return int(self.launch.graphs[self.shared.plan.graph].rows) > self.launch.max_decode_rows;
   }
 
   template <class Visit>
@@ -118,7 +125,8 @@ struct Sample : LoadsNothing {
   }
 
   static MPKC_DEVICE void summarise(const Task& task, int output, Logits& logits) {
-    if (Op::kIsPrefill || !Op::kTilesSample || logits.self.launch.ranks.count > 1) return logits.summarise();
+    if (!Op::kTilesSample || is_prefill_step(logits.self) || logits.self.launch.ranks.count > 1)
+      return logits.summarise();
     logits.summarise_tiles(Op::kTiles, candidate_at(task, output, min(logits.self.thread, Op::kTiles - 1)));
   }
 
@@ -149,7 +157,7 @@ struct Sample : LoadsNothing {
     } else {
       if (sampling.mask && !adjustments.has_mask_for(index)) return Choice::kMaskWasLate;
       if (sampling.adjusts_logits()) adjustments.apply(logits);
-      const bool is_by_tiles = Op::kTilesSample && !Op::kIsPrefill && Sampler::is_by_tiles(self.launch, segment);
+      const bool is_by_tiles = Op::kTilesSample && !is_prefill_step(self) && Sampler::is_by_tiles(self.launch, segment);
       // A worker that has halted may find anything in the candidates.
       const auto in_vocabulary = [&](uint32_t chosen) { return int(min<uint32_t>(chosen, logits.count - 1)); };
       const int first_winner = is_by_tiles ? in_vocabulary(best_of_tiles(task, self, output, Op::kTiles).token()) : -1;

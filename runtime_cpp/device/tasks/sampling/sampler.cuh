@@ -30,7 +30,7 @@ class Sampler {
     const float uniform = (mix(mix(token ^ uint32_t(stream_)) + uint32_t(stream_ >> 32)) + 0.5f) * 0x1p-32f;
     // Small noise wins, and there the logarithm of 1 - u has too few digits.
     const float noise =
-        uniform < 0x1p-6f ? uniform * (1 + uniform * (0.5f + uniform / 3)) * kLog2E : -ptx::log2(1 - uniform);
+        uniform < 0x1p-6f ? uniform * (1 + uniform * (0.5f + uniform * (1.0f / 3))) * kLog2E : -ptx::log2(1 - uniform);
     return Candidate::ranked(fmaf(logit, logit_scale_, -ptx::log2(noise) * noise_scale_), token);
   }
 
