@@ -103,7 +103,8 @@ class Compute {
   template <class Program, class Queue>
   MPKC_DEVICE void run() {
     typename Queue::ComputeSide queue;
-    if (ptx::never()) goto task_ended;
+    // Where registers are few, this jump would make the kernel spill.
+    if (!ArchTraits::kSparesRegisters && ptx::never()) goto task_ended;
     for (;; ++step) {
       ptx::barrier_meet<kGateBarrier, kControlledThreads>();
       if (rows() == 0) return;
@@ -142,7 +143,7 @@ class Compute {
     });
   }
 
-  RingCursor cursor_;
+  RingCursor cursor_ = RingCursor::of(false, 0);
 };
 
 template <class T = uint16_t>
