@@ -186,7 +186,7 @@ class Model(ModelHandle):
         **options: Unpack[Options],
     ) -> ChatAnswer:
         """Answers a chat in text. By default it samples as the model's publisher recommends, until the answer ends."""
-        prompt = self.tokenizer.encode_chat(messages, tools, chat_template_kwargs, options.get("cache_salt"))
+        prompt = self.tokenizer.packed_chat(messages, tools, chat_template_kwargs, options.get("cache_salt"))
         count = self.max_context if max_new_tokens is None else max_new_tokens
         request = Request(prompt, count, **{**self.sampling_defaults, **options})
         return ChatAnswer(self, self._pump, checked_request(self, request))

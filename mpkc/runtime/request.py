@@ -1,5 +1,6 @@
 """Defines a request to a decoder, and checks its fields."""
 
+from array import array
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
@@ -89,7 +90,7 @@ def checked_request(model: ModelHandle, request: Request) -> Request:
     stop_tokens = list(request.stop_tokens) if isinstance(request.stop_tokens, Set) else request.stop_tokens
     grammar = _grammar(model, request)
     return Request(
-        tokens=as_tokens(request.tokens, "prompt's tokens"),
+        tokens=_packed(request.tokens),
         max_new_tokens=as_integer("max_new_tokens", request.max_new_tokens),
         stop_tokens=as_tokens(stop_tokens, "stop_tokens"),
         # A grammar that is complete allows nothing but the end of the text.
@@ -109,6 +110,12 @@ def checked_request(model: ModelHandle, request: Request) -> Request:
         grammar=grammar,
         cache_salt=None if request.cache_salt is None else as_text("cache_salt", request.cache_salt),
     )
+
+
+def _packed(tokens: Tokens) -> "array[int]":
+    """An array of int32 needs no check, and no Python object for each token. A long prompt's would delay its answer."""
+    is_packed = isinstance(tokens, array) and tokens.typecode == "i"
+    return array("i", tokens if is_packed else as_tokens(tokens, "prompt's tokens"))
 
 
 def stop_strings(given: str | Iterable[str]) -> tuple[str, ...]:

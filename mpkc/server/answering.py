@@ -15,10 +15,15 @@ from mpkc.server.exchange import Delta, Exchange
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
+# A prompt of this size is encoded in about 20 ms at most.
+_MAX_QUICK_BODY_BYTES = 1 << 16
+
+
 class Answering(Response):
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, body_bytes: int) -> None:
         super().__init__()
         self._exchange = exchange
+        self._is_quick = body_bytes <= _MAX_QUICK_BODY_BYTES and not exchange.may_compile_grammar()
         self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,13 +64,22 @@ class Answering(Response):
         await response(scope, receive, send)
 
     async def _deltas(self) -> AsyncGenerator[list[Delta], None]:
-        """Yields all that has come since the last time, so a busy server sends fewer and larger pieces."""
+        """Yields all that has come since the last time, so a busy server sends fewer and larger pieces.
+
+        The first list is empty, and says that the model has accepted the requests.
+        """
         exchange, service = self._exchange, self._exchange.service
         service.require_health()
+        # Waking another thread and being woken by it would delay the first token, for nobody's gain.
+        prepares_here = self._is_quick and service.is_idle
         with service.room_for(exchange.choice_count):
-            await asyncio.to_thread(exchange.prepare)
+            if prepares_here:
+                exchange.prepare()
+            else:
+                await asyncio.to_thread(exchange.prepare)
             with service.model.submit_async(choice.request for choice in exchange.choices) as updates:
                 try:
+                    yield []
                     while batch := await updates.next_batch():
                         deltas = []
                         for update in batch:
@@ -80,7 +94,7 @@ class Answering(Response):
     async def _stream(self, batches: AsyncGenerator[list[Delta], None], send: Send) -> None:
         exchange, options = self._exchange, self._exchange.body.stream_options
         async for deltas in batches:
-            # The status waits for the first token, so that an early failure still gets its own.
+            # The headers go out while the prompt runs. A refused request has raised its error before that.
             if not self._has_started:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             choices = filter(None, map(exchange.describe, deltas))

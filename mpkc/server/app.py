@@ -41,12 +41,12 @@ def make_app(model: Model, settings: Settings, is_on_loopback: bool) -> FastAPI:
         app.add_exception_handler(kind, _report)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatRequest) -> Response:
-        return Answering(ChatCompletion(service, body))
+    async def chat_completions(body: ChatRequest, request: Request) -> Response:
+        return Answering(ChatCompletion(service, body), len(await request.body()))
 
     @app.post("/v1/completions")
-    async def completions(body: CompletionRequest) -> Response:
-        return Answering(Completion(service, body))
+    async def completions(body: CompletionRequest, request: Request) -> Response:
+        return Answering(Completion(service, body), len(await request.body()))
 
     @app.get("/v1/models")
     async def models() -> Response:

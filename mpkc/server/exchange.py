@@ -56,9 +56,12 @@ class Exchange(ABC):
             "model": service.settings.name,
         }
 
+    def may_compile_grammar(self) -> bool:
+        return bool(self.body.response_format or self.body.structured_outputs)
+
     @abstractmethod
     def prepare(self) -> None:
-        """Adds the choices. It may take long, so it runs on another thread."""
+        """Adds the choices. It may take long, and may run on another thread."""
 
     @abstractmethod
     def describe(self, delta: Delta) -> dict[str, Any] | None:

@@ -49,6 +49,8 @@ def run_server(model: Model, settings: Settings, listener: socket.socket) -> Non
         lifespan="off",
         ws="none",
         server_header=False,
+        proxy_headers=False,
+        http="h11",  # Unlike httptools, it limits the size of the headers.
         timeout_graceful_shutdown=ceil(settings.drain_timeout),
     )
     server = uvicorn.Server(config)

@@ -43,6 +43,10 @@ class Service:
             if not isinstance(error, DeadlineError):
                 self._failure = error
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._choices
+
     @contextmanager
     def room_for(self, choices: int) -> Iterator[None]:
         if choices > (limit := min(MAX_CHOICES, self._capacity)):

@@ -128,7 +128,8 @@ class LoadedModel {
   }
 
   // The arrays among the fields are contiguous. The caller keeps those that polls write alive.
-  uint64_t submit(const Tokens& tokens, const Tokens& stops, const py::kwargs& given) {
+  uint64_t submit(const py::array_t<int32_t, py::array::c_style>& tokens, const Tokens& stops,
+                  const py::kwargs& given) {
     mpkc_request request = {};
     request.tokens = tokens.data();
     request.token_count = tokens.size();

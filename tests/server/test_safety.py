@@ -144,8 +144,10 @@ def test_a_key_is_needed_no_prompt_is_logged_and_sigterm_drains(chat_folder):
 
 @pytest.mark.usefixtures("_slow_answers")
 @pytest.mark.parametrize(("error", "later"), [(DeadlineError("stuck"), 200), (DeviceError("lost"), 503)])
-@pytest.mark.parametrize("good_polls", [0, 1])
-def test_a_kernel_fault_fails_its_request_and_decides_the_health(error, later, good_polls, chat_folder, monkeypatch):
+@pytest.mark.parametrize(("good_polls", "stream"), [(0, True), (1, True), (1, False)])
+def test_a_kernel_fault_fails_its_request_and_decides_the_health(
+    error, later, good_polls, stream, chat_folder, monkeypatch
+):
     app = make_app(mpkc.load(chat_folder), Settings(NAME, None, (), (), 4, 5000, 30, 30), is_on_loopback=False)
     poll, outcomes = mpkc.Generation.poll, [True] * good_polls
 
@@ -158,9 +160,9 @@ def test_a_kernel_fault_fails_its_request_and_decides_the_health(error, later, g
     with TestClient(app) as client:
         with monkeypatch.context() as patch:
             patch.setattr(mpkc.Generation, "poll", failing_poll)
-            response = client.post("/v1/completions", json=LONG | {"stream": True})
+            response = client.post("/v1/completions", json=LONG | {"stream": stream})
         assert f'"message":"{error}","type":"server_error"' in response.text
-        assert good_polls or response.status_code == 500
+        assert response.status_code == (200 if stream else 500)
         assert client.get("/health").status_code == client.post("/v1/completions", json=SHORT).status_code == later
 
 

@@ -43,7 +43,7 @@ def test_streamed_text_is_the_text_of_the_whole_answer(layout, tmp_path):
     tokenizer = Tokenizer.from_folder(save_tokenizer(tmp_path, reference))
     rng = random.Random(0)
     for _ in range(1000):
-        tokens = random_tokens(reference, rng)
+        tokens = [token for _ in range(rng.choice([1, 1, 8])) for token in random_tokens(reference, rng)]
         split = rng.randrange(len(tokens) + 1)
         prompt, answer = tokens[:split], tokens[split:]
         stream = tokenizer.detokenizer(prompt)

@@ -12,10 +12,13 @@ import codecs
 import re
 from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 # A decoder treats the start of the text specially, and joins a piece to the one before it.
 _CONTEXT_PIECES = 4
+# The context lies within this many of a prompt's last tokens, even if each is one byte of a four-byte character.
+_PROMPT_TAIL = 32
 _TOKEN_IDS = range(2**32)
 _BYTE_FALLBACK_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -77,7 +80,8 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # Each entry is a group of pieces that spells whole characters.
         self._context: deque[list[str]] = deque(maxlen=_CONTEXT_PIECES)
-        for token in prompt:
+        spelt = (token for token in reversed(prompt) if vocabulary.piece(token, shown) is not None)
+        for token in reversed(list(islice(spelt, _PROMPT_TAIL))):
             self._context.extend(self._respell(token))
         # If the prompt ends inside a character that the answer doesn't complete, the U+FFFD belongs to the prompt.
         unfinished_bytes, _ = self._utf8.getstate()

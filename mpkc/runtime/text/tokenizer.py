@@ -2,6 +2,7 @@
 
 import json
 import re
+from array import array
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -102,6 +103,16 @@ class Tokenizer:
         cache_salt: str | None = None,
     ) -> list[int]:
         """Renders and encodes a chat. Only the template writes control tokens; one inside a message stays text."""
+        return self.packed_chat(messages, tools, chat_template_kwargs, cache_salt).tolist()
+
+    def packed_chat(
+        self,
+        messages: Messages,
+        tools: Tools | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
+        cache_salt: str | None,
+    ) -> "array[int]":
+        """Works like `encode_chat`, and returns the tokens as int32."""
         given = messages, tools, dict(as_named("chat_template_kwargs", chat_template_kwargs))
         try:
             hidden = self._control_tokens.hide(given)
@@ -110,7 +121,7 @@ class Tokenizer:
         text = self.template.render(*hidden)
         _require_text(messages)
         if hidden != given:
-            return self._control_tokens.encode(text, _encode)
+            return array("i", self._control_tokens.encode(text, _encode))
         salt = None if cache_salt is None else as_text("cache_salt", cache_salt)
         return self._turns.encode(text, salt, lambda part: self.encode(part, False))
 

@@ -29,29 +29,29 @@ class TurnCache:
         self._parts = OrderedDict[tuple[str | None, str], "array[int]"]()
         self._characters = 0
 
-    def encode(self, text: str, salt: str | None, encode: Callable[[str], list[int]]) -> list[int]:
+    def encode(self, text: str, salt: str | None, encode: Callable[[str], list[int]]) -> "array[int]":
         """Only calls with the same salt share parts, so that a call's time says nothing about another tenant's."""
         starts = [0]
         for match in self._pattern.finditer(text):
             if match[0] in self._borders and match.start() - starts[-1] >= _MIN_CHARACTERS:
                 starts.append(match.start())
-        tokens: list[int] = []
+        tokens = array("i")
         for start, end in pairwise([*starts, len(text)]):
             key = salt, text[start:end]
-            tokens += self._find(key) or self._add(key, encode(key[1]))
+            tokens += self._find(key) or self._add(key, array("i", encode(key[1])))
         return tokens
 
-    def _find(self, key: tuple[str | None, str]) -> list[int]:
+    def _find(self, key: tuple[str | None, str]) -> "array[int] | None":
         with self._lock:
             if key not in self._parts:
-                return []
+                return None
             self._parts.move_to_end(key)
-            return self._parts[key].tolist()
+            return self._parts[key]
 
-    def _add(self, key: tuple[str | None, str], tokens: list[int]) -> list[int]:
+    def _add(self, key: tuple[str | None, str], tokens: "array[int]") -> "array[int]":
         with self._lock:
             if len(key[1]) >= _MIN_CHARACTERS and key not in self._parts:
-                self._parts[key] = array("I", tokens)
+                self._parts[key] = tokens
                 self._characters += _size_of(key)
             while self._characters > _MAX_CHARACTERS:
                 self._characters -= _size_of(self._parts.popitem(last=False)[0])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mpkc.runtime.logprobs import Logprob
-from mpkc.runtime.request import Request
+from mpkc.runtime.request import Request, Tokens
 from mpkc.runtime.text import channels
 from mpkc.server.chat import call_readers, formats
 from mpkc.server.chat.call_readers import Functions, ToolCall
@@ -36,11 +36,14 @@ class ChatCompletion(Exchange):
         self._calls: CallFormat | None = None
         self._parsers: list[AnswerParser | ChannelParser] = []
 
+    def may_compile_grammar(self) -> bool:
+        return super().may_compile_grammar() or bool(self.body.tools)
+
     def prepare(self) -> None:
         body, tokenizer = self.body, self.service.tokenizer
         functions = functions_of(body.tools)
         messages = for_template(body.messages, self._template)
-        prompt = tokenizer.encode_chat(messages, body.tools or None, self._template_variables(), body.cache_salt)
+        prompt = tokenizer.packed_chat(messages, body.tools or None, self._template_variables(), body.cache_salt)
         reasoning, is_reasoning = self._reasoning_after(prompt)
         content = format_rule(body)
         self._calls, call_rules = self._call_handling(functions, has_format=bool(content))
@@ -73,7 +76,7 @@ class ChatCompletion(Exchange):
             raise ApiError(400, "the model's chat template has no setting for reasoning_effort", "reasoning_effort")
         return variables | self.body.chat_template_kwargs
 
-    def _reasoning_after(self, prompt: list[int]) -> tuple[ReasoningFormat | None, bool]:
+    def _reasoning_after(self, prompt: Tokens) -> tuple[ReasoningFormat | None, bool]:
         """Returns the format if the answer may reason, and whether the prompt has opened the reasoning."""
         if not (found := formats.reasoning_format(self._template)):
             return None, False
