@@ -1,4 +1,4 @@
-"""Prints the tables of "Serving" in docs/performance.md: times through HTTP, latencies under load, and memory."""
+"""Prints the tables of "Serving" in docs/performance.md: times through HTTP, and latencies under load."""
 
 import asyncio
 import json
@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.request import urlopen
 
 import numpy as np
 import tokenizers
@@ -53,9 +52,18 @@ def add_tokenizer(folder: Path) -> None:
 
 
 @contextmanager
-def serving(folder: Path) -> Iterator[int]:
+def serving(folder: Path, *options: str, kv_positions: int = KV_POSITIONS) -> Iterator[int]:
     """Yields the port."""
-    command = [sys.executable, "-m", "mpkc", "serve", str(folder), "--port=0", f"--kv-positions={KV_POSITIONS}"]
+    command = [
+        sys.executable,
+        "-m",
+        "mpkc",
+        "serve",
+        str(folder),
+        "--port=0",
+        f"--kv-positions={kv_positions}",
+        *options,
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:
@@ -138,32 +146,8 @@ async def under_load(port: int, clients: int) -> list[str]:
     return ["{:.1f}, {:.1f}".format(*np.percentile(values, [50, 99])) for values in series]
 
 
-async def soak(port: int, requests: int) -> str:
-    """Half of the clients leave early. Returns the server's memory after each fifth of the requests."""
-    stems, megabytes = [random_prompt(200) for _ in range(20)], []
-    kinds: list[dict[str, Any]] = [{}, {"temperature": 1, "top_p": 0.9, "n": 2}, {"presence_penalty": 1, "logprobs": 2}]
-
-    async def client(turns: Iterator[int]) -> None:
-        for _ in turns:
-            prompt = rng.choice(stems)[: rng.randrange(200)] + random_prompt(rng.randint(1, 70))
-            fields = rng.choice(kinds)
-            await stream(port, rng.choice([None, None, None, 0, 1, 3]), prompt=prompt, max_tokens=6, **fields)
-
-    for _ in range(5):
-        turns = iter(range(requests // 5))
-        await asyncio.gather(*(client(turns) for _ in range(64)))
-        await asyncio.sleep(0.2)
-        with urlopen(f"http://127.0.0.1:{port}/metrics") as response:
-            metrics = dict(re.findall(r"^(\S+) (\S+)$", response.read().decode(), re.MULTILINE))
-        assert float(metrics["mpkc:kv_cache_usage_perc"]) == float(metrics["mpkc:num_requests_running"]) == 0
-        megabytes.append(f"{float(metrics['process_resident_memory_bytes']) / 1e6:.0f}")
-    return ", ".join(megabytes)
-
-
 def main() -> None:
-    parser = make_parser(__doc__, SMALLEST_AND_LARGEST)
-    parser.add_argument("--soak", type=int, default=10000, help="the number of requests; the first model gets them")
-    options = parse_for_gpu(parser)
+    options = parse_for_gpu(make_parser(__doc__, SMALLEST_AND_LARGEST))
     loads = []
     print_heading("Model", "`mpkc bench`", "Through HTTP", "Under a schema", "A chat turn's first token")
     for name in options.models:
@@ -175,14 +159,10 @@ def main() -> None:
             times = bench, asyncio.run(per_token(port)), asyncio.run(per_token(port, response_format=SCHEMA))
             print_row(name, *(f"{value:.3f}" for value in times), asyncio.run(chat_turn(port, folder)))
             loads += [(name, clients, *asyncio.run(under_load(port, clients))) for clients in CLIENTS]
-            if options.soak and name == options.models[0]:
-                memory = asyncio.run(soak(port, options.soak))
     print()
     print_heading("Model", "Clients", "First token", "A request's time per token", "Between two chunks")
     for row in loads:
         print_row(*row)
-    if options.soak:
-        print(f"\nResident memory in MB, through {options.soak:,} requests: {memory}")
 
 
 if __name__ == "__main__":
