@@ -1,4 +1,4 @@
-"""Packs and widens every tensor of a published model with the kernel's own code, and fails if a bit changes."""
+"""Packs and decodes every tensor of a published model with the kernel's own code, and fails if a bit changes."""
 
 import argparse
 import sys
@@ -19,8 +19,8 @@ def main() -> int:
     exact, sizes, escapes = [], [], []
     for weight in (tensor for path in folder.glob("*.safetensors") for tensor in read_weights(path).values()):
         bits = weight.read().astype(DTYPES["BF16"]).reshape(weight.matrix_shape).view(np.uint16)
-        widened, counts = _runtime.pack_and_widen(bits)
-        exact.append(np.array_equal(widened, bits))
+        decoded, counts = _runtime.pack_and_decode(bits)
+        exact.append(np.array_equal(decoded, bits))
         if len(weight.shape) > 1:
             sizes.append(bits.size)
             escapes.append(counts)

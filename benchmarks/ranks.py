@@ -52,7 +52,10 @@ def time_splits(name: str, compiled: Path | None) -> None:
 def compare(name: str, compiled: Path | None) -> bool:
     """Random weights follow from their names, so both builds have the same."""
     random, vocabulary = np.random.default_rng(0), config_of(name)["vocab_size"]
-    batches = {"narrow": random.integers(vocabulary, size=(4, 4)), "wide": random.integers(vocabulary, size=(2, 150))}
+    batches = {
+        "decode": random.integers(vocabulary, size=(4, 4)),
+        "prefill": random.integers(vocabulary, size=(2, 150)),
+    }
     results = []
     for folder in (artifact(name, compiled), split(name, compiled, 2)):
         with mpkc.load(folder, kv_positions=MAX_CONTEXT, deadline=60) as model:

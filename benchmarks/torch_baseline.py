@@ -83,8 +83,8 @@ def make_layer(s: Shape, quantize: str | None) -> Weights:
     }
 
 
-def norm(x: Tensor, gain: Tensor) -> Tensor:
-    return F.rms_norm(x, gain.shape, gain, 1e-6)
+def norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, 1e-6)
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
@@ -118,8 +118,8 @@ def block(s: Shape, w: Weights, x: Tensor, keys: Tensor, values: Tensor, rope: T
     return x + mlp(s, w, norm(x, w["mlp_norm"]))
 
 
-def head(x: Tensor, gain: Tensor, table: Tensor) -> Tensor:
-    return F.linear(norm(x, gain), table).argmax(-1)
+def head(x: Tensor, norm_weight: Tensor, table: Tensor) -> Tensor:
+    return F.linear(norm(x, norm_weight), table).argmax(-1)
 
 
 class Baseline:
@@ -132,7 +132,7 @@ class Baseline:
         self.any_length = any_length
         self.block, self.head = (torch.compile(f, fullgraph=True, dynamic=False) for f in (block, head))
         self.layers = [make_layer(s, quantize) for _ in range(s.layers)]
-        self.table, self.gain = random(s.vocabulary, s.hidden), 1 + random(s.hidden)
+        self.table, self.norm_weight = random(s.vocabulary, s.hidden), 1 + random(s.hidden)
 
     def make_step(self, batch: int, context: int, new: int) -> Callable[[], None]:
         """`new` is 1, or the whole context."""
@@ -150,7 +150,7 @@ class Baseline:
                     for tensor, dimension in ((x, 0), (keys, 2), (values, 2), (rope, 1), (at, 0)):
                         torch._dynamo.maybe_mark_dynamic(tensor, dimension)
                 x = self.block(s, w, x, keys, values, rope, at)
-            tokens[last] = self.head(x[last], self.gain, self.table)
+            tokens[last] = self.head(x[last], self.norm_weight, self.table)
 
         return step
 

@@ -115,7 +115,7 @@ def compile(
     if max_context is not None:
         require_range("--max-context", max_context, 1, MAX_CONTEXT)
     if prefill_rows is not None:
-        require_range("--prefill-rows", prefill_rows, _runtime.PANEL_ROWS, _runtime.MAX_WIDE_ROWS)
+        require_range("--prefill-rows", prefill_rows, _runtime.PANEL_ROWS, _runtime.MAX_PREFILL_TOKENS)
     if tp not in RANK_COUNTS:
         raise InputError(f"--tp must be 1, 2, 4 or 8, not {tp}")
     draft_source = None if draft is None else os.fspath(draft)

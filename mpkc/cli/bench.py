@@ -92,7 +92,7 @@ def _table(trace: dict[str, Any]) -> str:
     lines = [
         f"\nThe traced step took {trace['step_us']:,.1f} microseconds.",
         f"{'':29}{'a task, mean':>20}{'on the critical path':>30}",
-        f"{'operator':22}{'count':>7}{'wait':>10}{'compute':>10}{'hand-over':>12}{'compute':>10}{'share':>8}  first of",
+        f"{'operator':22}{'count':>7}{'wait':>10}{'compute':>10}{'sync':>12}{'compute':>10}{'share':>8}  first of",
     ]
     for row in trace["operators"]:
         share = (row["path_hand_over_us"] + row["path_compute_us"]) / (trace["step_us"] or 1)

@@ -30,8 +30,8 @@ DEFAULTS = ("max_new_tokens", "ignore_eos", "temperature", "top_k", "top_p", "se
 @click.option("--max-new-tokens", default=32, help="For each request that doesn't say, as are the next five.")
 @click.option("--ignore-eos", is_flag=True, help="Go on past the model's end-of-text tokens.")
 @click.option("--temperature", default=0.0, help="0 takes the best token.")
-@click.option("--top-k", default=0, help="Draw from this many tokens; 0 for all.")
-@click.option("--top-p", default=1.0, help="Draw from the most likely tokens that hold this share.")
+@click.option("--top-k", default=0, help="Sample from this many tokens; 0 for all.")
+@click.option("--top-p", default=1.0, help="Sample from the most likely tokens that hold this share.")
 @click.option("--seed", type=int, help="Of the first request; the next count up.  [default: random; 0 for a file]")
 @json_option
 @click.option("--timings", is_flag=True, help="Print JSON, with each request's times.")

@@ -130,7 +130,7 @@ class _Printer:
         if isinstance(tensor, Activation) and tensor in (offsets := _copy_offsets(self.operator)):
             return f"const auto x{slot} = at.copy_at<{element}>({offsets[tensor]});"
         if isinstance(tensor, Activation) and not tensor.rows:
-            in_panels = self.operator.wide and tensor.element != "fp32"
+            in_panels = self.operator.is_prefill and tensor.element != "fp32"
             element, access = f"{element}, {tensor.width}", "panel_row" if in_panels else "row_of"
         elif isinstance(tensor, Activation) and tensor.port:
             access = "port"

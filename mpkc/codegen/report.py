@@ -13,7 +13,7 @@ from mpkc.ops.elementwise import Elementwise
 from mpkc.ops.experts import ExpertLinear
 from mpkc.ops.generated import Generated
 from mpkc.ops.norm import Norm
-from mpkc.ops.wide import Wide
+from mpkc.ops.prefill_rows import PrefillOperator
 from mpkc.passes.graph import fuse_formulas, fuse_norms
 
 REPORT = "report.json"
@@ -60,7 +60,7 @@ def _obstacle(
 ) -> str | None:
     """Says why a norm or elementwise operator has tasks of its own instead of being fused."""
     if isinstance(operator, Norm):
-        if isinstance(operator, Wide):
+        if isinstance(operator, PrefillOperator):
             return "no matmul can carry it, and with many rows each tile of a linear would compute it again"
         return fuse_norms.obstacle(operator, users[operator.output], graph)
     if isinstance(operator, Elementwise):

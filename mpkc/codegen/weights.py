@@ -32,7 +32,7 @@ class Placement:
 
 
 def write_weights(path: Path, graphs: Sequence[Graph], dtype: str, random: bool) -> dict[Weight, Placement]:
-    norm_weights = {vector for graph in graphs for operator in graph.operators for vector in operator.gains()}
+    norm_weights = {vector for graph in graphs for operator in graph.operators for vector in operator.norm_weights()}
     constants = list(dict.fromkeys(constant for graph in graphs for constant in graph.constants()))
     tables = {piece.weight for constant in constants if constant.kind == "table" for piece in constant.pieces}
     placements = {}

@@ -150,7 +150,7 @@ class Operator(ABC):
         """Returns the size of the buffer for one of its outputs."""
         return output.size_in_bytes(rows)
 
-    def gains(self) -> list[Constant]:
+    def norm_weights(self) -> list[Constant]:
         """Returns the vectors that scale rather than shift, so that random weights keep them near one."""
         return []
 
@@ -207,7 +207,7 @@ class FormulaOperator(Operator):
         whole = [(value, tile._replace(column=0, columns=value.width)) for value in self.whole_inputs()]
         return whole + [(value, tile) for value in tensors_of(self.formula)]
 
-    def gains(self) -> list[Constant]:
+    def norm_weights(self) -> list[Constant]:
         scalings = [part for part in walk(self.formula) if isinstance(part, Call) and part.function in ("mul", "div")]
         return [argument for call in scalings for argument in call.arguments if isinstance(argument, Constant)]
 

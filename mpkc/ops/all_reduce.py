@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mpkc._runtime import MAX_RANKS, MAX_WIDE_ROWS, MAX_WORKERS
+from mpkc._runtime import MAX_PREFILL_TOKENS, MAX_RANKS, MAX_WORKERS
 from mpkc.ir.formula import evaluate
 from mpkc.ir.operator import EpilogueSettings, FormulaOperator, NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.tgraph import Exchange
 from mpkc.ir.values import Activation, Layout, Operand, Workspace
+from mpkc.ops.prefill_rows import PrefillOperator
 from mpkc.ops.tokens import Sample
-from mpkc.ops.wide import Wide
 from mpkc.support.arrays import Array
 
 
@@ -48,8 +48,8 @@ class Put(Operator):
     whole: bool = False  # Its events cover the whole operator.
 
     @property
-    def wide(self) -> bool:
-        return isinstance(self.matmul, Wide)
+    def is_prefill(self) -> bool:
+        return isinstance(self.matmul, PrefillOperator)
 
     @property
     def exchange(self) -> Exchange:
@@ -76,10 +76,10 @@ class Put(Operator):
         return [(self.matmul.output, self.awaited(tile))]
 
     def awaited(self, tile: Region) -> Region:
-        return Region(0, MAX_WIDE_ROWS, 0, self.output.width) if self.whole else tile
+        return Region(0, MAX_PREFILL_TOKENS, 0, self.output.width) if self.whole else tile
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return PutSettings(ranks=self.ranks, width=self.output.width, in_panels=self.wide)
+        return PutSettings(ranks=self.ranks, width=self.output.width, in_panels=self.is_prefill)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.matmul.output]
@@ -122,7 +122,9 @@ class RankSum(FormulaOperator):
 
     def settings(self, rows: int, workers: int) -> Settings:
         tiles = len(self.tiles(rows, workers)) if self.put.whole else 0
-        return RankSumSettings(self.epilogue_settings(), ranks=self.put.ranks, in_panels=self.put.wide, all_tiles=tiles)
+        return RankSumSettings(
+            self.epilogue_settings(), ranks=self.put.ranks, in_panels=self.put.is_prefill, all_tiles=tiles
+        )
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return evaluate(self.formula, values, (values[self.put.output],))

@@ -32,7 +32,7 @@ def new_kv(tile: Region, kv_head: int, first: int = 0, count: int = HEAD_COLUMNS
 
 
 def all_kv(kv_head: int) -> Region:
-    return cached_kv(kv_head)._replace(rows=1 + _runtime.MAX_WIDE_ROWS)
+    return cached_kv(kv_head)._replace(rows=1 + _runtime.MAX_PREFILL_TOKENS)
 
 
 def first_keys(positions: Array, window: int, is_chunked: bool) -> Array:
@@ -167,7 +167,7 @@ class Attention(Operator):
         parts = self._head_tiles * (MAX_KV_SPLITS + _runtime.MAX_ROWS)
         partials = Workspace(self.output.name, "activation", parts * self._max_queries * (self.padded_dim + 8) * 4)
         counts = Workspace(self.output.name, "counts", self._head_tiles * _runtime.MAX_ROWS * 4)
-        query_norm, key_norm = self.gains() or (None, None)
+        query_norm, key_norm = self.norm_weights() or (None, None)
         return {
             "cache": self.cache,
             "input": self.projections,
@@ -190,14 +190,14 @@ class Attention(Operator):
             "input": self.projections,
             "output": queries,
             "rotary_table": self.table,
-            "query_norm_weight": self.gains()[:1],
-            "key_norm_weight": self.gains()[1:],
+            "query_norm_weight": self.norm_weights()[:1],
+            "key_norm_weight": self.norm_weights()[1:],
         }
 
     def polled_inputs(self) -> list[Activation]:
         return self.inputs() if self.polls else []
 
-    def gains(self) -> list[Constant]:
+    def norm_weights(self) -> list[Constant]:
         return [norm.gain for norm in self.norms]
 
     def tiles(self, rows: int, workers: int) -> list[Region]:

@@ -37,7 +37,7 @@ class ChunkedScan(Scan):
         if not rule or rule.group % WARP_COLUMNS:
             return None
         recurrence = scan.column, scan.element, scan.update, scan.readout
-        return ChunkedScan(scan.name, scan.output, scan.sources, *recurrence, rule, wide=True)
+        return ChunkedScan(scan.name, scan.output, scan.sources, *recurrence, rule, is_prefill=True)
 
     def functions(self) -> list[Function]:
         rule, column = self.rule, (self.column,)

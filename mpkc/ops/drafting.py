@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mpkc._runtime import KV_PAGE_POSITIONS, MAX_WIDE_ROWS
+from mpkc._runtime import KV_PAGE_POSITIONS, MAX_PREFILL_TOKENS
 from mpkc.ir.drafting import DRAFTER_MODEL
 from mpkc.ir.operator import NamedOperands, Operator, Settings, StateAccess, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Cache, Constant, Layout, row_stride
 from mpkc.ops.generated import THREADS
-from mpkc.ops.wide import row_tiles
+from mpkc.ops.prefill_rows import row_tiles
 from mpkc.support.arrays import Array, ceil_div
 
 PIECE_BYTES = 16
@@ -45,7 +45,7 @@ class FeatureSettings(Settings):
 class _FeatureOperator(_Unevaluated):
     header = "drafting/features"
 
-    wide: bool = field(default=False, kw_only=True)
+    is_prefill: bool = field(default=False, kw_only=True)
     is_drafters: bool = field(default=False, kw_only=True)  # The drafter stores its own output.
 
     @property
@@ -54,7 +54,7 @@ class _FeatureOperator(_Unevaluated):
 
     @property
     def layout(self) -> Layout | None:
-        return "panels" if self.wide else "row_major"
+        return "panels" if self.is_prefill else "row_major"
 
     @property
     def cache(self) -> Cache:
@@ -67,10 +67,10 @@ class _FeatureOperator(_Unevaluated):
         return [Region(first, count, 0, self.output.width) for first, count in row_tiles(rows, workers)]
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return FeatureSettings(self.features.width, self.wide, self.is_drafters)
+        return FeatureSettings(self.features.width, self.is_prefill, self.is_drafters)
 
     def fault(self) -> str | None:
-        return "its features are not in 16 bits" if self.wide and self.features.element != "model" else None
+        return "its features are not in 16 bits" if self.is_prefill and self.features.element != "model" else None
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class LoadFeatures(_FeatureOperator):
     kernel = "LoadFeatures"
 
     def state_accesses(self, tile: Region) -> list[StateAccess]:
-        return [StateAccess(self.cache, Region(-1, 1 + MAX_WIDE_ROWS, 0, 1), writes=False)]
+        return [StateAccess(self.cache, Region(-1, 1 + MAX_PREFILL_TOKENS, 0, 1), writes=False)]
 
 
 @dataclass(frozen=True)

@@ -51,11 +51,11 @@ class _Copy(Operator):
     header = "rowwise/elementwise"
 
     port: int
-    wide: bool = field(default=False, kw_only=True)  # An activation of 16 bits lies in panels.
+    is_prefill: bool = field(default=False, kw_only=True)  # An activation of 16 bits lies in panels.
 
     @property
     def layout(self) -> Layout | None:
-        return "panels" if self.wide else "row_major"
+        return "panels" if self.is_prefill else "row_major"
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return _column_tiles(self.output.width, rows, workers)
@@ -64,7 +64,10 @@ class _Copy(Operator):
         (buffer,) = self.operands()
         is_float32 = isinstance(buffer, Activation) and buffer.element == "fp32"
         return CopySettings(
-            width=self.output.width, port=self.port, float_buffer=is_float32, in_panels=self.wide and not is_float32
+            width=self.output.width,
+            port=self.port,
+            float_buffer=is_float32,
+            in_panels=self.is_prefill and not is_float32,
         )
 
 

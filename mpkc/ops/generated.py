@@ -49,7 +49,7 @@ class ExpressionOperator(Operator):
     """Its operands are its output, then its sources. An index counts within a row of a step, or a whole tensor."""
 
     sources: tuple[Activation | Constant, ...]
-    wide: bool = field(default=False, kw_only=True)  # Its 16-bit activations lie in panels.
+    is_prefill: bool = field(default=False, kw_only=True)  # Its 16-bit activations lie in panels.
     polls: bool = field(default=False, kw_only=True)
 
     @abstractmethod
@@ -57,7 +57,7 @@ class ExpressionOperator(Operator):
 
     @property
     def layout(self) -> Layout | None:
-        return "panels" if self.wide else "row_major"
+        return "panels" if self.is_prefill else "row_major"
 
     def named_operands(self) -> NamedOperands:
         return {"output": self.output, "sources": self.sources}
@@ -164,11 +164,11 @@ class Generated(ExpressionOperator):
         extent = self.outer.extent
         size = math.gcd(extent, 32 * THREAD_LOADS)
         if self.inner.extent > 1 or size < 32 or any(part.op == "reduce" for part in parts_of([self.value])):
-            return replace(self, wide=True)
+            return replace(self, is_prefill=True)
         outer, inner = index.loop_variable("outer", extent // size), index.loop_variable("inner", size)
         at = index.total([(outer, size), (inner, 1)])
         value, place = (expression.substitute(root, self.outer, at) for root in (self.value, self.place))
-        return replace(self, outer=outer, inner=inner, value=value, place=place, wide=True)
+        return replace(self, outer=outer, inner=inner, value=value, place=place, is_prefill=True)
 
     def lanes(self) -> int:
         shared = [part for part in parts_of([self.value]) if part.op == "reduce" and part.free <= {self.outer}]
@@ -182,7 +182,7 @@ class Generated(ExpressionOperator):
         if longest >= 4 * THREADS and self.outer.extent <= (THREADS if self.output.rows else 2):
             return THREADS
         # A prefill step has items enough for all threads, so each takes more elements of one.
-        wanted = max(ceil_div(longest, THREAD_LOADS), min(longest, 8)) if self.wide else longest
+        wanted = max(ceil_div(longest, THREAD_LOADS), min(longest, 8)) if self.is_prefill else longest
         return min(1 << (wanted - 1).bit_length(), 32)
 
     def tiles(self, rows: int, workers: int) -> list[Region]:

@@ -38,11 +38,11 @@ class HeadLinear(Operator):
     matrices: Constant
     heads: int
     is_transposed: bool
-    wide: bool = field(default=False, kw_only=True)
+    is_prefill: bool = field(default=False, kw_only=True)
 
     @property
     def layout(self) -> Layout | None:
-        return "panels" if self.wide else "row_major"
+        return "panels" if self.is_prefill else "row_major"
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -67,7 +67,9 @@ class HeadLinear(Operator):
         return NOMINAL_COST + 2 * tile.columns * self.sizes[0]
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return HeadLinearSettings(self.heads, *self.sizes, self.is_transposed, self._chunk_columns(rows), self.wide)
+        return HeadLinearSettings(
+            self.heads, *self.sizes, self.is_transposed, self._chunk_columns(rows), self.is_prefill
+        )
 
     def traits(self) -> list[str]:
         return [f"{self.heads} heads of {self.sizes[1]}x{self.sizes[0]}"]

@@ -130,8 +130,8 @@ class Linear(FormulaOperator):
     def polled_inputs(self) -> list[Activation]:
         return self.inputs() if self.polls else []
 
-    def gains(self) -> list[Constant]:
-        return super().gains() + ([self.norm.gain] if self.norm else [])
+    def norm_weights(self) -> list[Constant]:
+        return super().norm_weights() + ([self.norm.gain] if self.norm else [])
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         # Up to 16 rows share a tile, because cutting them would load its weights again.
@@ -213,7 +213,7 @@ class Linear(FormulaOperator):
         if self.segments > 1 and self.output.width % (self.segments * GROUP_ROWS):
             return "its segments aren't whole groups of rows"
         return (
-            "its gain has another width"
+            "its norm weight has another width"
             if self.norm and self.norm.gain.rows != self.input.width
             else self.formula_fault()
         )

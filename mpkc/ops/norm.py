@@ -20,7 +20,7 @@ def normalise(x: Array, epsilon: float, centered: bool) -> Array:
 class InputNorm:
     """Another operator applies this norm to its own input. With a bias it is a LayerNorm, and else an RMSNorm."""
 
-    gain: Constant
+    gain: Constant  # This is the norm's weight. The field's name is part of the format of operators.json.
     epsilon: float
     bias: Constant | None = None
 

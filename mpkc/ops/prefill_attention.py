@@ -9,7 +9,7 @@ from mpkc.ir.operator import NamedOperands, Settings, StateAccess, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation
 from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings, cached_kv, new_kv
-from mpkc.ops.wide import Wide, row_tiles
+from mpkc.ops.prefill_rows import PrefillOperator, row_tiles
 from mpkc.support.arrays import Array
 
 PARTIAL_HEADER_FLOATS = 32
@@ -33,7 +33,7 @@ class PrefillAttentionSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Append(Wide):
+class Append(PrefillOperator):
     """Stores an attention's new keys and values. Its output is the rotated queries, each padded to 16 dimensions."""
 
     kernel = "Append"
@@ -70,7 +70,7 @@ class Append(Wide):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WideAttention(Wide, Attention):
+class PrefillAttention(PrefillOperator, Attention):
     """Reads only its `queries`, and the cache. The tasks of a KV head divide its work by the size of each request.
 
     Where several tasks share the keys of a query, they leave partial results for a MergeAttention.
@@ -135,14 +135,14 @@ class WideAttention(Wide, Attention):
 
 
 @dataclass(frozen=True)
-class MergeAttention(Wide):
+class MergeAttention(PrefillOperator):
     """Completes its attention's output in place, from the partial results. It has no result of its own."""
 
     kernel = "MergeAttention"
     header = "attention/merge"
     pooled = True
 
-    attention: WideAttention
+    attention: PrefillAttention
 
     def named_operands(self) -> NamedOperands:
         return {"partials": self.attention.partials, "output": self.attention.output, "sinks": self.attention.sinks}

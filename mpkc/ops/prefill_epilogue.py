@@ -10,8 +10,8 @@ from mpkc.ir.values import Activation, Constant
 from mpkc.ops.attention import Attention, new_kv
 from mpkc.ops.norm import InputNorm
 from mpkc.ops.prefill_attention import AppendSettings
+from mpkc.ops.prefill_rows import PrefillOperator
 from mpkc.ops.tiling import grid_tiles
-from mpkc.ops.wide import Wide
 from mpkc.support.arrays import ceil_div
 
 TILE_WEIGHT_ROWS = 128
@@ -87,7 +87,7 @@ class ResultSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatmulEnd(Wide, FormulaOperator):
+class MatmulEnd(PrefillOperator, FormulaOperator):
     """Its tasks hold a matmul's complete products, and pass them to one of the epilogues of prefill_epilogue.cuh."""
 
     finishes: CarriedNorm | None = None
@@ -107,7 +107,7 @@ class MatmulEnd(Wide, FormulaOperator):
     def result_operands(self) -> NamedOperands:
         """What a kernel doesn't use takes no place among its operands."""
         starts, attention = self.starts, self.appends.attention if self.appends else None
-        norm_weights = attention.gains() if attention else []
+        norm_weights = attention.norm_weights() if attention else []
         return {
             "output": self.appends.queries if self.appends else self.output,
             "epilogue_operands": self.formula_operands(),
@@ -159,8 +159,8 @@ class MatmulEnd(Wide, FormulaOperator):
         parts = self.appends.overlaps(tile, attention.group * attention.head_dim, 2 * attention.head_dim)
         return [StateAccess(attention.cache, new_kv(tile, *part), writes=True) for part in parts]
 
-    def gains(self) -> list[Constant]:
-        return super().gains() + ([self.starts.norm.gain] if self.starts else [])
+    def norm_weights(self) -> list[Constant]:
+        return super().norm_weights() + ([self.starts.norm.gain] if self.starts else [])
 
     def traits(self) -> list[str]:
         carried = {"starts the next RMSNorm": self.starts, "rotates Q and K and appends the KV": self.appends}

@@ -15,8 +15,8 @@ from mpkc.ops.experts import ExpertDown, ExpertLinear, ExpertUp
 from mpkc.ops.linear import GemmSettings
 from mpkc.ops.prefill_epilogue import MatmulEnd, ResultSettings
 from mpkc.ops.prefill_linear import PrefillPassSettings
+from mpkc.ops.prefill_rows import PrefillOperator
 from mpkc.ops.routing import Router
-from mpkc.ops.wide import Wide
 from mpkc.support.arrays import Array, round_up
 
 
@@ -62,7 +62,7 @@ def _sorted_bytes(router: Router, rows: int, width: int) -> int:
 
 
 @dataclass(frozen=True)
-class MoeDispatch(Wide):
+class MoeDispatch(PrefillOperator):
     """Every worker has one of its tasks, which lists the experts' batches and moves a share of the tokens."""
 
     kernel = "MoeDispatch"
@@ -103,7 +103,7 @@ class MoeDispatch(Wide):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WideExpertLinear(Wide, ExpertLinear):
+class PrefillExpertLinear(PrefillOperator, ExpertLinear):
     """Its tasks divide the tiles of the batches that a MoeDispatch has listed in their workers."""
 
     kernel = "PrefillMoe"
@@ -148,19 +148,21 @@ class WideExpertLinear(Wide, ExpertLinear):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WideExpertUp(WideExpertLinear, ExpertUp):
+class PrefillExpertUp(PrefillExpertLinear, ExpertUp):
     routing = "follows"
 
 
 @dataclass(frozen=True, kw_only=True)
-class WideExpertDown(WideExpertLinear, ExpertDown):
+class PrefillExpertDown(PrefillExpertLinear, ExpertDown):
     """Its formula adds only the experts' bias. It evaluates to the weighted sum that a MoeCombine will take."""
 
     @staticmethod
-    def before_combining(down: ExpertDown, input: Activation, route: Activation, tile_tokens: int) -> "WideExpertDown":
+    def before_combining(
+        down: ExpertDown, input: Activation, route: Activation, tile_tokens: int
+    ) -> "PrefillExpertDown":
         terms = Activation(f"{down.output.name}.terms", down.output.width, layout="by_expert")
         formula = Call("add", (PRODUCT, down.bias)) if down.bias else PRODUCT
-        return WideExpertDown.of(
+        return PrefillExpertDown.of(
             down, output=terms, formula=formula, input=input, logits=route, tile_tokens=tile_tokens
         )
 

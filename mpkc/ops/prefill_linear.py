@@ -15,8 +15,8 @@ from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Layout
 from mpkc.ops.linear import FormatSettings, GemmSettings, Linear
 from mpkc.ops.prefill_epilogue import TILE_WEIGHT_ROWS, MatmulEnd, ResultSettings
+from mpkc.ops.prefill_rows import PrefillOperator
 from mpkc.ops.tiling import grid_tiles
-from mpkc.ops.wide import Wide
 from mpkc.support.arrays import Array, ceil_div
 
 MAX_PARTS = 8  # A thread loads all the partial sums of an output together.
@@ -65,7 +65,7 @@ def weight_tiles_of(linear: Linear) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WideLinear(MatmulEnd, Linear):
+class PrefillLinear(MatmulEnd, Linear):
     """Its tasks take whole tiles. As the head, it stores logits where requests say, and its output only orders tasks.
 
     It has a `norm` only if it finishes a carried one, and then reads that norm's values in place of `input`.
@@ -121,7 +121,7 @@ class WideLinear(MatmulEnd, Linear):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamKSum(WideLinear):
+class StreamKSum(PrefillLinear):
     """Adds the partial sums of a StreamKLinear in the order of K, and evaluates to the whole linear."""
 
     kernel = "StreamKSum"
@@ -143,7 +143,7 @@ class StreamKSum(WideLinear):
         return self.sweep_tiles(rows, workers)
 
     def cost(self, tile: Region) -> int:
-        return Wide.cost(self, tile)
+        return PrefillOperator.cost(self, tile)
 
     def settings(self, rows: int, workers: int) -> Settings:
         rounds = rounds_of(self)
@@ -162,7 +162,7 @@ class StreamKSum(WideLinear):
 
 
 @dataclass(frozen=True)
-class StreamKLinear(Wide):
+class StreamKLinear(PrefillOperator):
     """Its output is the partial sums for `total`. The step's tokens fit one tile."""
 
     kernel = "StreamKLinear"

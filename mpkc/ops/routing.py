@@ -122,15 +122,17 @@ class Route(Operator):
 
     logits: Activation
     router: Router
-    wide: bool = False  # The operator runs among the kernels of a prefill step.
+    is_prefill: bool = False  # The operator runs among the kernels of a prefill step.
 
     @staticmethod
-    def of(name: str, logits: Activation, router: Router, wide: bool) -> "Route":
-        return Route(name, Activation(f"{logits.name}.route", 2 * router.chosen, element="fp32"), logits, router, wide)
+    def of(name: str, logits: Activation, router: Router, is_prefill: bool) -> "Route":
+        return Route(
+            name, Activation(f"{logits.name}.route", 2 * router.chosen, element="fp32"), logits, router, is_prefill
+        )
 
     @property
     def layout(self) -> Layout | None:
-        return "panels" if self.wide else "row_major"
+        return "panels" if self.is_prefill else "row_major"
 
     def named_operands(self) -> NamedOperands:
         return {"router_logits": self.logits, "output": self.output, "router_table": self.router.table}
@@ -139,7 +141,7 @@ class Route(Operator):
         return row_bands(rows, self.output.width, min(workers, ceil_div(rows, TASK_ROWS)))
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return RouteSettings(self.router.settings(self.logits), in_panels=self.wide)
+        return RouteSettings(self.router.settings(self.logits), in_panels=self.is_prefill)
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return self.router.route(values[self.logits])

@@ -33,11 +33,11 @@ class RowCacheSettings(Settings):
 @dataclass(frozen=True)
 class _RowCacheOperator(Operator):
     attention: Attention
-    wide: bool = field(default=False, kw_only=True)
+    is_prefill: bool = field(default=False, kw_only=True)
 
     @property
     def layout(self) -> Layout | None:
-        return "panels" if self.wide else "row_major"
+        return "panels" if self.is_prefill else "row_major"
 
     @property
     def is_latent(self) -> bool:
@@ -66,7 +66,7 @@ class _RowCacheOperator(Operator):
             attention.value_dim,
             is_latent=self.is_latent,
             is_packed=len(attention.projections) == 1,
-            in_panels=self.wide,
+            in_panels=self.is_prefill,
             head_tasks=head_tasks,
         )
 
@@ -92,8 +92,8 @@ class ExactAppend(_RowCacheOperator):
     def state_accesses(self, tile: Region) -> list[StateAccess]:
         return [StateAccess(self.cache, new_kv(tile, tile.column // tile.columns), writes=True)]
 
-    def gains(self) -> list[Constant]:
-        return self.attention.gains()
+    def norm_weights(self) -> list[Constant]:
+        return self.attention.norm_weights()
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return self.attention.rotated(values)[0].reshape(-1, self.output.width)

@@ -93,7 +93,7 @@ class Scan(ExpressionOperator):
 
     @property
     def batch(self) -> int:
-        return PREFILL_BATCH if self.wide and self.lanes() == 1 else 1
+        return PREFILL_BATCH if self.is_prefill and self.lanes() == 1 else 1
 
     def memory(self) -> int:
         """Returns after how many tokens nothing is left of an earlier state, or 0 if that isn't proved.
@@ -136,7 +136,7 @@ class Scan(ExpressionOperator):
             length=self.element.extent,
             lanes=self.lanes(),
             batch=self.batch,
-            memory=self.memory() if self.wide and self.readout else 0,
+            memory=self.memory() if self.is_prefill and self.readout else 0,
             updates=self.update is not None,
             reads=self.readout is not None,
             polls=self.polls,

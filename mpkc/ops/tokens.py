@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpkc._runtime import MAX_WIDE_ROWS
+from mpkc._runtime import MAX_PREFILL_TOKENS
 from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import WHOLE, Region
 from mpkc.ir.values import Activation, Constant, Layout, row_stride
@@ -70,11 +70,11 @@ class Publish(Operator):
     header = "sampling/publish"
 
     input: Activation
-    wide: bool = False  # Logits of 16 bits lie in panels.
+    is_prefill: bool = False  # Logits of 16 bits lie in panels.
 
     @property
     def layout(self) -> Layout | None:
-        return "panels" if self.wide else "row_major"
+        return "panels" if self.is_prefill else "row_major"
 
     def named_operands(self) -> NamedOperands:
         return {"input": self.input, "candidates": self.output}
@@ -83,13 +83,15 @@ class Publish(Operator):
         return row_bands(rows, self.output.width, workers)
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
-        return [(self.input, tile._replace(row=0, rows=MAX_WIDE_ROWS))]
+        return [(self.input, tile._replace(row=0, rows=MAX_PREFILL_TOKENS))]
 
     def buffer_bytes(self, output: Activation, rows: int, workers: int) -> int:
         return rows * row_stride(1) * CANDIDATE_BYTES
 
     def settings(self, rows: int, workers: int) -> Settings:
-        return PublishSettings(width=self.output.width, in_panels=self.wide, float_logits=self.input.element == "fp32")
+        return PublishSettings(
+            width=self.output.width, in_panels=self.is_prefill, float_logits=self.input.element == "fp32"
+        )
 
     def evaluate(self, values: Values, feeds: Mapping[str, Array]) -> Array:
         return values[self.input]

@@ -72,7 +72,7 @@ void define_format(py::module_& module) {
   module.attr("NONE") = kNone;
   module.attr("MAX_ROWS") = kMaxRows;
   module.attr("MAX_REQUESTS") = kMaxRequests;
-  module.attr("MAX_WIDE_ROWS") = kMaxPrefillTokens;
+  module.attr("MAX_PREFILL_TOKENS") = kMaxPrefillTokens;
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_CHOSEN") = kMaxChosen;
   module.attr("MAX_RANKS") = kMaxRanks;
@@ -115,7 +115,7 @@ PYBIND11_MODULE(_runtime, module) {
   install_exit_handlers();
   define_format(module);
   PYBIND11_NUMPY_DTYPE(mpkc_task_times, begun, ready, ended, load_begun, load_ended, worker);
-  module.def("pack_and_widen", pack_and_widen);
+  module.def("pack_and_decode", pack_and_decode);
 
   using Words = std::vector<std::string>;
   module.def(

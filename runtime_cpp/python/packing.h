@@ -11,7 +11,7 @@
 namespace mpkc {
 
 // Takes the bits of a bf16 matrix. Returns what they decode to, and the escapes of each unit.
-inline pybind11::tuple pack_and_widen(const pybind11::array_t<uint16_t, pybind11::array::c_style>& matrix) {
+inline pybind11::tuple pack_and_decode(const pybind11::array_t<uint16_t, pybind11::array::c_style>& matrix) {
   const auto given = matrix.unchecked<2>();
   const int rows = given.shape(0), depth = given.shape(1), units = ceil_div(depth, kUnitColumns);
   pybind11::array_t<uint16_t> decoded({rows, depth});

@@ -53,7 +53,7 @@ def score(folder, options, *batches):
 @pytest.mark.parametrize(
     ("step_rows", "shapes"),
     [(1, [(1, 3), (3, 4)]), (None, [(2, 150), (1, 2), (1, 9), (3, 9), (1, 50)])],
-    ids=["narrow", "wide"],
+    ids=["decode", "prefill"],
 )
 def test_logits_are_right_and_repeat_under_delays(step_rows, shapes, decoder, folder, as_rank_0):
     batches = [random_tokens(*shape) for shape in shapes]

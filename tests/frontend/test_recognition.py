@@ -110,7 +110,7 @@ def test_an_unusual_decoder_is_still_one(name, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
 @pytest.mark.thorough(every=2)
-def test_unusual_pieces_run_in_narrow_and_wide_steps(dtype, compile_model, tmp_path):
+def test_unusual_pieces_run_in_decode_and_prefill_steps(dtype, compile_model, tmp_path):
     def masked(self, scores, query, key):
         return Decoder.masked(self, (scores / 3).tanh() * 2 + SLOPES * key, query, key)
 

@@ -131,10 +131,10 @@ def test_a_drafter_compiles_within_the_registers(target, tree, tmp_path):
 @pytest.mark.thorough(every=3)
 def test_a_decoder_is_right_with_the_kernel_of(design, weights, arch, large, large_file, tmp_path):
     folder = mpkc.compile(large_file, tmp_path, arch=f"{design}:{arch}", weights=weights, max_context=600)
-    narrow, wide = [(1, 3), (2, 2), (11, 2)], [(2, 37)]
+    decode, prefill = [(1, 3), (2, 2), (11, 2)], [(2, 37)]
     if arch != "host":
-        narrow, wide = [(1, 600), (3, 100), (7, 50), (16, 300)], [(1, 600), (5, 333)]
-    for step_rows, shapes in ((1, narrow), (None, wide)):
+        decode, prefill = [(1, 600), (3, 100), (7, 50), (16, 300)], [(1, 600), (5, 333)]
+    for step_rows, shapes in ((1, decode), (None, prefill)):
         calm, shaken = (mpkc.load(folder, step_rows=step_rows, fill="nan", jitter_seed=seed) for seed in (0, 1))
         for shape in shapes:
             tokens = random_tokens(*shape)

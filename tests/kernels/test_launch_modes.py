@@ -22,7 +22,7 @@ def just_in_time(folder):
 def test_a_decoder_serves_alike(launch, decoder_file, server_folder, compile_model, tmp_path):
     folder = compile_model(decoder_file, tmp_path / "out", launch=launch, **SERVER)
     for jit, aot in just_in_time(folder):
-        assert not aot if launch == "jit" else jit in ({"attention"}, {"wide_attention", "merge_attention"})
+        assert not aot if launch == "jit" else jit in ({"attention"}, {"prefill_attention", "merge_attention"})
     assert not any(jit for jit, _ in just_in_time(server_folder))
 
     prompts, tokens = [random_tokens(length) for length in (600, 1, 70, 5, 9)], random_tokens(3, 20)

@@ -40,7 +40,7 @@ def test_every_bit_pattern_comes_back(where):
         "in the list": lambda: as_escapes(rng, EVERY),
         "in a spill": lambda: rng.permutation(EVERY).reshape(-1, 128),
     }[where]()
-    widened, escapes = _runtime.pack_and_widen(bits)
+    widened, escapes = _runtime.pack_and_decode(bits)
     assert np.array_equal(widened, bits)
     typical = np.median(escapes)
     assert where == ("in the window" if typical == 0 else "in the list" if typical <= 7 else "in a spill")
@@ -50,7 +50,7 @@ def test_matrices_of_any_shape_and_sparsity_come_back():
     rng = np.random.default_rng(1)
     for rows, columns in rng.integers(1, 300, size=(100, 2)):
         bits = bell(rng, rows, columns) * (rng.random((rows, columns)) >= rng.choice([0, 0.005, 0.5, 1]))
-        assert np.array_equal(_runtime.pack_and_widen(bits)[0], bits)
+        assert np.array_equal(_runtime.pack_and_decode(bits)[0], bits)
 
 
 def test_the_kernel_reads_every_finite_value_exactly(compile_model, tmp_path):
@@ -86,7 +86,7 @@ def mixed(tmp_path_factory):
     return model, save_pt2(model, tmp_path_factory.mktemp("mixed"))
 
 
-def test_narrow_and_wide_steps_give_the_plain_bits_in_less_memory(mixed, compile_model, tmp_path):
+def test_decode_and_prefill_steps_give_the_plain_bits_in_less_memory(mixed, compile_model, tmp_path):
     (model, path), batches = mixed, [random_tokens(1, 1), random_tokens(2, 1), random_tokens(1, 19)]
     results, sizes = [], []
     for weights in ("plain", "packed"):

@@ -95,9 +95,9 @@ def test_prompts_and_decoding_share_a_step(prompt, decoder, server_folder):
 
 def test_matmuls_carry_the_norms_and_the_append(tiled_file):
     prefill = make_plan(imported(tiled_file, 8), Target("host", 4), "bf16", 1).buckets[-1].graph
-    layer = ["wide_linear", "wide_attention", "merge_attention", *["wide_linear"] * 3]
+    layer = ["prefill_linear", "prefill_attention", "merge_attention", *["prefill_linear"] * 3]
     # Only the first layer's norm and the head's have a pass.
-    assert [operator.kind for operator in prefill.operators][1:-3] == ["wide_norm", *layer, *layer, "wide_norm"]
+    assert [operator.kind for operator in prefill.operators][1:-3] == ["prefill_norm", *layer, *layer, "prefill_norm"]
 
 
 def test_a_tuning_selects_the_buckets_that_use_stream_k(tiled_folder):
@@ -153,7 +153,7 @@ def test_stream_k_is_right_with_the_kernel_of(design, weights, arch, tiled, tile
 def test_a_graph_of_rows_takes_steps_of_64(compile_model, tmp_path):
     model = sequential(nn.Linear(30, 140), nn.GELU(), nn.RMSNorm(140), nn.Linear(140, 70), nn.LayerNorm(70))
     folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", max_batch=64, dtype="fp16")
-    assert "wide_linear" in kinds_by_bucket(folder)[64]
+    assert "prefill_linear" in kinds_by_bucket(folder)[64]
     for rows in (1, 2, 64, 150):
         x = torch.randn(rows, 30)
         assert worst_error(run_plain(mpkc.load(folder, fill="nan"), x), model(x)) < TOLERANCE["fp16"]
@@ -173,7 +173,7 @@ def test_a_general_program_tiles_its_products_of_many_rows(compile_model, tmp_pa
     model = fixed(function, torch.randn(150, 72), **layers)
     folder = compile_model(save_pt2(model, tmp_path), tmp_path / "out", dtype="fp16")
     (kinds,) = kinds_by_bucket(folder).values()
-    assert {"wide_linear", "linear"} <= kinds
+    assert {"prefill_linear", "linear"} <= kinds
     ours = mpkc.load(folder, fill="nan")
     got = ours.run(dict(zip(ours.inputs, model.example(), strict=True)))
     for result, want in zip(got.values(), model(*model.example()), strict=True):

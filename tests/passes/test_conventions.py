@@ -13,8 +13,8 @@ from mpkc.ir.rewrite import map_values
 from mpkc.ir.values import Activation, Cache
 from mpkc.ir.weight_files import read_weights
 from mpkc.ops.attention import Attention, all_kv
-from mpkc.ops.prefill_attention import WideAttention
-from mpkc.ops.wide import WideNorm
+from mpkc.ops.prefill_attention import PrefillAttention
+from mpkc.ops.prefill_rows import PrefillNorm
 from mpkc.passes.graph import select_kernels
 from mpkc.pipeline import make_plan
 from mpkc.target import Target
@@ -30,10 +30,10 @@ def plan_of(graph):
 
 
 def test_prefill_attention_waits_for_the_append_through_the_cache_alone(graph, monkeypatch):
-    monkeypatch.setattr(WideAttention, "regions_read", lambda self, tile: [])
+    monkeypatch.setattr(PrefillAttention, "regions_read", lambda self, tile: [])
     bucket = plan_of(graph).buckets[-1]
     tgraph, kinds = bucket.tgraph, [operator.kind for operator in bucket.graph.operators]
-    attention = kinds.index("wide_attention")
+    attention = kinds.index("prefill_attention")
     appends = {index for index, task in enumerate(tgraph.tasks) if task.operator == attention - 1}
     awaited = {
         producer
@@ -65,7 +65,7 @@ def test_a_row_major_kernel_is_refused_in_a_prefill_step(graph, monkeypatch):
         plan_of(graph)
     monkeypatch.undo()
     prefill = plan_of(graph).buckets[-1].graph
-    assert {operator.output.layout for operator in prefill.operators if isinstance(operator, WideNorm)} == {"panels"}
+    assert {operator.output.layout for operator in prefill.operators if isinstance(operator, PrefillNorm)} == {"panels"}
 
 
 def test_two_models_with_equal_names_share_no_weight_and_no_cache(graph, tmp_path):

@@ -76,7 +76,7 @@ def test_a_wide_decoder_needs_few_events_and_no_empty_task(tmp_path):
     model = Decoder(vocabulary=2048, width=1024, hidden=1024, heads=16, kv_heads=8, head_dim=64)
     folder = mpkc.compile(save_pt2(model, tmp_path), tmp_path / "out", arch="sm_90a", max_context=8, build=False)
     for graph in summarise(folder / "graph.bin")["graphs"]:
-        # In a narrow step, a layer has one event for each KV head, and four more. One row polls instead.
+        # In a decode step, a layer has one event for each KV head, and four more. One row polls instead.
         assert graph["event_count"] == (2 if graph["rows"] == 1 else 2 * (8 + 4) + 3) or graph["rows"] > 16
         assert graph["direct_pairs"] >= 37 * graph["event_count"]
         assert graph["empty_task_count"] == 0

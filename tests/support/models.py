@@ -18,7 +18,7 @@ from mpkc.ir.choices import Choices
 TOLERANCE = {"bf16": 0.06, "fp16": 0.015}
 # Options under which a decoder has every bucket up to 256 tokens, and four splits of each KV head's contexts.
 SERVER = {"max_context": 1100, "prefill_rows": 256, "workers": 8, "dtype": "fp16"}
-STEPS = pytest.mark.parametrize("step_rows", [1, None], ids=["narrow", "wide"])
+STEPS = pytest.mark.parametrize("step_rows", [1, None], ids=["decode", "prefill"])
 
 
 def worst_error(got, want):

@@ -61,10 +61,10 @@ def open_page(browser, folder, tmp_path):
 def test_it_lists_tasks_and_events_that_agree(arch, decoder_folder):
     summary = json.loads(succeed("inspect", decoder_folder / "graph.bin", "--json", "--full"))
     assert summary["operators"] == {"embed": 1, "linear": 9, "attention": 2, "rearm": 1, "sample": 1}
-    wide = [128] if arch == "host" else [128, 256, 512]  # the last holds four contexts of 80
+    large = [128] if arch == "host" else [128, 256, 512]  # the last holds four contexts of 80
     assert (summary["format_version"], [graph["rows"] for graph in summary["graphs"]]) == (
         5,
-        [1, 2, 4, 16, 32, 64, *wide],
+        [1, 2, 4, 16, 32, 64, *large],
     )
     # Two layers of Q, K, V, O and three MLP matrices, then the head, in padded 16-bit blocks.
     assert summary["weight_bytes_a_step"] == 2 * (2 * (128 * 64 + 48 * 64 + 144 * 64 + 48 * 96) + 104 * 64)

@@ -106,16 +106,16 @@ def _common(config: _Fields, is_speculators: bool, own_tokens: int) -> dict[str,
 
 
 def _dflash(config: _Fields, is_speculators: bool) -> DFlashConfig:
-    own = config if is_speculators else config.section("dflash_config")
-    block = own.get("block_size", int) or config.require("block_size", int)
-    first_row = 0 if own.flag("sample_from_anchor") else 1
+    section = config if is_speculators else config.section("dflash_config")
+    block = section.get("block_size", int) or config.require("block_size", int)
+    first_row = 0 if section.flag("sample_from_anchor") else 1
     key, offset = ("aux_hidden_state_layer_ids", 0) if is_speculators else ("target_layer_ids", 1)
-    own.require(key, list)
+    section.require(key, list)
     return DFlashConfig(
         **_common(config, is_speculators, block - first_row),
-        taps=own.taps(key, offset),
+        taps=section.taps(key, offset),
         block=block,
-        mask_token=own.require("mask_token_id", int),
+        mask_token=section.require("mask_token_id", int),
         first_block_row=first_row,
         target_layers=config.get("num_target_layers", int),
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from mpkc._runtime import MAX_CHOSEN, MAX_WIDE_ROWS, PANEL_ROWS, UNIT_COLUMNS
+from mpkc._runtime import MAX_CHOSEN, MAX_PREFILL_TOKENS, PANEL_ROWS, UNIT_COLUMNS
 from mpkc.ir.choices import TILE_TOKENS, Choices
 from mpkc.ops.experts import ExpertUp
 from mpkc.ops.linear import Linear
@@ -79,7 +79,7 @@ class MatmulChooser:
     def expert_tile_tokens(self, up: ExpertUp, rows: int) -> int:
         """A tile should hold most experts' tokens, because each further batch reads the expert's weights again."""
         pairs = rows * up.router.chosen
-        if pairs > MEMORY_BOUND_TOKENS * MAX_WIDE_ROWS * MAX_CHOSEN // PANEL_ROWS:
+        if pairs > MEMORY_BOUND_TOKENS * MAX_PREFILL_TOKENS * MAX_CHOSEN // PANEL_ROWS:
             return PANEL_ROWS  # The list of batches has no room for smaller ones.
         if self.target.design.name == "host":
             default = EMULATOR_TILE_TOKENS

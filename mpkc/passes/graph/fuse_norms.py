@@ -1,4 +1,4 @@
-"""Lets linears recompute the norm of their input, which saves a hand-over between SMs."""
+"""Lets linears recompute the norm of their input, which saves a sync between SMs."""
 
 from dataclasses import replace
 
@@ -52,9 +52,9 @@ def _as_input_norm(norm: Norm, dtype: str) -> InputNorm | None:
         return formula.arguments[0] if isinstance(formula, Call) and is_rounding else formula
 
     scaled, bias = without_vector(before_rounding(norm.formula), "add")
-    rest, gain = without_vector(before_rounding(scaled), "mul")
+    rest, weight = without_vector(before_rounding(scaled), "mul")
     rest = before_rounding(rest)
-    return InputNorm.of(norm.output.width, norm.epsilon, norm.centered, gain, bias) if rest == PRODUCT else None
+    return InputNorm.of(norm.output.width, norm.epsilon, norm.centered, weight, bias) if rest == PRODUCT else None
 
 
 def obstacle(norm: Norm, users: list[Operator], graph: Graph) -> str | None:
@@ -62,7 +62,7 @@ def obstacle(norm: Norm, users: list[Operator], graph: Graph) -> str | None:
     if norm.input.element == "fp32" and not graph.is_decoder:
         return "its input is float32, and a linear reads 16 bits"
     if not (input_norm := _as_input_norm(norm, graph.dtype)):
-        return "it does more than an RMSNorm with a gain or a LayerNorm does"
+        return "it does more than an RMSNorm with a weight or a LayerNorm does"
     for user in users:
         if not isinstance(user, Linear):
             return f"'{user.kind}' reads it, and only linears compute a norm of their input"

@@ -55,10 +55,10 @@ def _converted(operator: Operator) -> Iterator[Operator]:
         case Norm():
             yield generic_norm(operator)
         case ExpertUp():
-            route = Route.of(name, operator.logits, operator.router, wide=False)
+            route = Route.of(name, operator.logits, operator.router, is_prefill=False)
             yield from (route, _expert_up(operator, route.output))
         case ExpertDown():
-            yield _expert_down(operator, Route.of(name, operator.logits, operator.router, wide=False).output)
+            yield _expert_down(operator, Route.of(name, operator.logits, operator.router, is_prefill=False).output)
         case Linear():
             yield from _linear(operator)
         case HeadLinear():

@@ -80,4 +80,4 @@ def _share_of_spills(matrix: Constant) -> float:
     rows = (firsts[:, None] + np.arange(GROUP_ROWS)).reshape(-1)
     with np.errstate(all="ignore"):
         bits = matrix.read(rows[rows < matrix.rows]).astype(DTYPES["BF16"]).view(np.uint16)
-    return float(np.mean(_runtime.pack_and_widen(bits)[1] > _runtime.MAX_ESCAPES))
+    return float(np.mean(_runtime.pack_and_decode(bits)[1] > _runtime.MAX_ESCAPES))

@@ -1,4 +1,4 @@
-"""Lets tasks poll their data in place of an event's counter, which saves a fence and a trip to L2 at each hand-over.
+"""Lets tasks poll their data in place of an event's counter, which saves a fence and a trip to L2 at each sync.
 
 A polled value has a buffer of its own, which holds a reserved NaN until it is written.
 """

@@ -21,19 +21,23 @@ from mpkc.ops.head_linear import HeadLinear
 from mpkc.ops.large_attention import LargeAttention
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import InputNorm, Norm
-from mpkc.ops.prefill_attention import Append, MergeAttention, WideAttention
+from mpkc.ops.prefill_attention import Append, MergeAttention, PrefillAttention
 from mpkc.ops.prefill_epilogue import CarriedAppend, CarriedNorm, MatmulEnd
-from mpkc.ops.prefill_experts import MoeCombine, MoeDispatch, WideExpertDown, WideExpertUp
-from mpkc.ops.prefill_linear import StreamKLinear, StreamKSum, WideLinear, rounds_of, weight_tiles_of
+from mpkc.ops.prefill_experts import MoeCombine, MoeDispatch, PrefillExpertDown, PrefillExpertUp
+from mpkc.ops.prefill_linear import PrefillLinear, StreamKLinear, StreamKSum, rounds_of, weight_tiles_of
+from mpkc.ops.prefill_rows import Gather, PrefillElementwise, PrefillEmbed, PrefillNorm, PrefillOperator
 from mpkc.ops.routing import Route
 from mpkc.ops.row_attention import LargeAppend, LargeHeads
 from mpkc.ops.scan import Scan
 from mpkc.ops.tokens import Embed, Publish
-from mpkc.ops.wide import Gather, Wide, WideElementwise, WideEmbed, WideNorm
 from mpkc.passes.graph.choose_matmuls import MatmulChooser
 from mpkc.passes.graph.poll_inputs import poll_inputs
 
-ROW_FORMS: dict[type[Operator], type[Wide]] = {Embed: WideEmbed, Norm: WideNorm, Elementwise: WideElementwise}
+ROW_FORMS: dict[type[Operator], type[PrefillOperator]] = {
+    Embed: PrefillEmbed,
+    Norm: PrefillNorm,
+    Elementwise: PrefillElementwise,
+}
 
 
 def select_kernels(graph: Graph, config: StepConfig, chooser: MatmulChooser) -> Graph:
@@ -100,9 +104,9 @@ class _PrefillKernels:
                 case Generated():
                     self._add(operator.for_prefill())
                 case HeadLinear() | LargeAppend() | LargeHeads() | LoadFeatures() | StoreFeatures():
-                    self._add(replace(operator, wide=True))
+                    self._add(replace(operator, is_prefill=True))
                 case ExpressionOperator() | Publish() | Input() | Output():
-                    self._add(replace(operator, wide=True))
+                    self._add(replace(operator, is_prefill=True))
                 case _:
                     # `Graph.verify` refuses an operator with no prefill form, unless its kernel takes either layout.
                     self._add(ROW_FORMS[type(operator)].of(operator) if type(operator) in ROW_FORMS else operator)
@@ -119,7 +123,7 @@ class _PrefillKernels:
             return source
         if (source, norm) not in self.normalised:
             output = Activation(f"{linear.output.name}.input", source.width)
-            self._add(WideNorm(linear.name, output, norm.formula, source, norm.epsilon, bool(norm.bias)))
+            self._add(PrefillNorm(linear.name, output, norm.formula, source, norm.epsilon, bool(norm.bias)))
             self.normalised[source, norm] = output
         return self.normalised[source, norm]
 
@@ -168,7 +172,7 @@ class _PrefillKernels:
         method = self.chooser.method(linear, self.rows, appends.attention.head_dim if appends else 0)
         common = {"finishes": finishes, "appends": appends, "tile_tokens": method.tile_tokens}
         if not method.quota:
-            self._add(WideLinear.of(linear, granule=method.granule, **common))
+            self._add(PrefillLinear.of(linear, granule=method.granule, **common))
             return
         rounds = weight_tiles_of(linear) * rounds_of(linear)
         partial_sums = Activation(f"{linear.output.name}.partial", rounds, element="fp32", layout="private")
@@ -186,29 +190,29 @@ class _PrefillKernels:
             self._add(replace(user, input=queries))
             return
         partials = Activation(f"{output.name}.partial", attention.kv_heads, element="fp32", layout="private")
-        wide = WideAttention.of(attention, queries=queries, partials=partials)
-        self._add(wide)
-        self._add(MergeAttention(name, Activation(f"{output.name}.merged", output.width, element="none"), wide))
+        blocks = PrefillAttention.of(attention, queries=queries, partials=partials)
+        self._add(blocks)
+        self._add(MergeAttention(name, Activation(f"{output.name}.merged", output.width, element="none"), blocks))
 
     def _add_expert_up(self, up: ExpertUp) -> None:
         source, tile_tokens = self._without_norm(up), self.chooser.expert_tile_tokens(up, self.rows)
-        route = self._add(Route.of(up.name, up.logits, up.router, wide=True))
+        route = self._add(Route.of(up.name, up.logits, up.router, is_prefill=True))
         tokens = Activation(f"{up.output.name}.sorted", source.width, layout="by_expert")
         places = Activation(f"{up.output.name}.places", up.router.chosen, element="int32")
         self._add(MoeDispatch(up.name, tokens, source, route, places, up.router, tile_tokens))
         output = replace(up.output, layout="by_expert")
         self._add(
-            WideExpertUp.of(
+            PrefillExpertUp.of(
                 up, output=output, input=tokens, norm=None, logits=route, ahead=None, tile_tokens=tile_tokens
             )
         )
 
     def _add_expert_down(self, down: ExpertDown) -> None:
         up = self.producers[replace(down.input, layout="by_expert")]
-        assert isinstance(up, WideExpertUp)
+        assert isinstance(up, PrefillExpertUp)
         dispatch = self.producers[up.input]
         assert isinstance(dispatch, MoeDispatch)
-        terms = self._add(WideExpertDown.before_combining(down, up.output, dispatch.route, up.tile_tokens))
+        terms = self._add(PrefillExpertDown.before_combining(down, up.output, dispatch.route, up.tile_tokens))
         route, places = dispatch.route, dispatch.places
         self._add(
             MoeCombine(

@@ -8,8 +8,8 @@ from mpkc.ir.operator import Operator
 from mpkc.ir.values import Activation
 from mpkc.ops.linear import Linear
 from mpkc.ops.norm import InputNorm
-from mpkc.ops.prefill_linear import WideLinear
-from mpkc.ops.wide import WideElementwise, WideNorm
+from mpkc.ops.prefill_linear import PrefillLinear
+from mpkc.ops.prefill_rows import PrefillElementwise, PrefillNorm
 from mpkc.passes.graph.choose_matmuls import MatmulChooser
 
 # The decode kernel streams the weights for every 16 rows. Up to here that costs less than a copy into panels.
@@ -28,14 +28,14 @@ def tile_large_linears(graph: Graph, chooser: MatmulChooser) -> Graph:
         if (source, norm) not in in_panels:
             copy = in_panels[source, norm] = replace(source, name=f"{output.name}.input", layout="panels")
             if norm:
-                operators.append(WideNorm(linear.name, copy, norm.formula, source, norm.epsilon, bool(norm.bias)))
+                operators.append(PrefillNorm(linear.name, copy, norm.formula, source, norm.epsilon, bool(norm.bias)))
             else:
-                operators.append(WideElementwise(linear.name, copy, source))
+                operators.append(PrefillElementwise(linear.name, copy, source))
         if all(_only_multiplies(user, output) for user in users[output]):
             output = in_panels[linear.output, None] = replace(output, layout="panels")
         tile_tokens, granule, _ = chooser.method(linear, output.rows)
         method = {"tile_tokens": tile_tokens, "granule": granule}
-        operators.append(WideLinear.of(linear, output=output, input=in_panels[source, norm], norm=None, **method))
+        operators.append(PrefillLinear.of(linear, output=output, input=in_panels[source, norm], norm=None, **method))
     return graph.with_operators(operators)
 
 

@@ -65,7 +65,7 @@ def locate(folder: Path, imported: Imported, run: Run, got: dict[str, Array], to
         feeds = {TOKENS_PORT: feeds[TOKENS_PORT][: _runtime.PANEL_ROWS]}
         number = next(i for i, bucket in enumerate(summary["graphs"]) if bucket["rows"] >= len(feeds[TOKENS_PORT]))
     probe = _Probe(folder, number, dtype)
-    if graph.is_decoder and any(kind.startswith("wide_") for kind in probe.kinds):
+    if graph.is_decoder and any(kind.startswith("prefill_") for kind in probe.kinds):
         graph = select_kernels(graph, StepConfig(probe.rows, "prefill"), options.chooser)
     if probe.kinds != [operator.kind for operator in graph.operators]:
         return "in their operators: it was compiled from another graph, or by another release"

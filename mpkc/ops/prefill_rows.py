@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from mpkc._runtime import MAX_WIDE_ROWS
+from mpkc._runtime import MAX_PREFILL_TOKENS
 from mpkc.ir.operator import NamedOperands, Operator, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Layout
@@ -28,7 +28,7 @@ class GatherSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Wide(Operator):
+class PrefillOperator(Operator):
     """By default, a task takes some whole rows, and its output lies in panels, as abi/layout.h says.
 
     A prefill step has all its 16-bit activations in panels. A general program has only its linears' inputs there.
@@ -50,24 +50,24 @@ class Wide(Operator):
 
 
 @dataclass(frozen=True)
-class WideEmbed(Wide, Embed):
+class PrefillEmbed(PrefillOperator, Embed):
     kernel = "PrefillEmbed"
 
 
 @dataclass(frozen=True)
-class WideNorm(Wide, Norm):
+class PrefillNorm(PrefillOperator, Norm):
     kernel = "PrefillNorm"
     header = "rowwise/prefill_rows"
 
 
 @dataclass(frozen=True)
-class WideElementwise(Wide, Elementwise):
+class PrefillElementwise(PrefillOperator, Elementwise):
     kernel = "PrefillElementwise"
     header = "rowwise/prefill_rows"
 
 
 @dataclass(frozen=True)
-class Gather(Wide):
+class Gather(PrefillOperator):
     """Moves the tokens that need logits to the front, so that the head skips the others. It evaluates to its input."""
 
     kernel = "Gather"
@@ -79,7 +79,7 @@ class Gather(Wide):
         return {"input": self.input, "output": self.output}
 
     def regions_read(self, tile: Region) -> list[tuple[Activation, Region]]:
-        return [(self.input, tile._replace(row=0, rows=MAX_WIDE_ROWS))]
+        return [(self.input, tile._replace(row=0, rows=MAX_PREFILL_TOKENS))]
 
     def settings(self, rows: int, workers: int) -> Settings:
         return GatherSettings(width=self.output.width)
