@@ -5,6 +5,7 @@ import json
 from mpkc.runtime.text.grammar import json_rule
 from mpkc.server.errors import ApiError
 from mpkc.server.protocol import GenerationRequest
+from mpkc.support.arguments import as_text
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -30,7 +31,7 @@ def format_rule(body: GenerationRequest) -> str | None:
         if structured.regex is not None:
             from llguidance import regex_to_lark
 
-            rules.append(f"/{regex_to_lark(structured.regex)}/")
+            rules.append(f"/{regex_to_lark(as_text('regex', structured.regex))}/")
         if structured.choice:
             rules.append(" | ".join(map(literal, structured.choice)))
     if len(rules) > 1:

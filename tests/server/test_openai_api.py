@@ -260,6 +260,7 @@ def test_fields_that_ask_for_nothing_are_taken(client):
         b"\xff\xfe\xfd",
         b"[" * 100000,
         rb'{"prompt": "\ud800"}',
+        rb'{"prompt": "a", "structured_outputs": {"regex": "\ud800"}}',
         b'{"prompt": [], "n": NaN}',
         b'{"prompt": [[]]}',
     ],

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 import mpkc
 from mpkc import Request
 from mpkc.errors import InputError
+from mpkc.runtime.text import grammar_trial
 from mpkc.runtime.text.grammar import Matcher
 
 
@@ -118,3 +119,30 @@ def test_a_mask_that_fails_ends_its_request_with_the_cause(model, monkeypatch):
 def test_what_cannot_be_enforced_is_refused(fields, message, model):
     with pytest.raises(InputError, match=message):
         model.generate([[5]], 1, **fields)
+
+
+def chain_of_references(length):
+    links = {f"a{number}": {"$ref": f"#/$defs/a{number + 1}"} for number in range(length)}
+    return {"$defs": links | {f"a{length}": {"type": "null"}}, "$ref": "#/$defs/a0"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"json_schema": {"enum": [1, -(2**63)]}},
+        {"json_schema": chain_of_references(6000)},
+        {"grammar": "start: </s> | A0\n" + "".join(f"A{n}: A{n + 1}\n" for n in range(15000)) + 'A15000: "a"'},
+    ],
+    ids=["a large number", "a chain of references", "a chain of terminals"],
+)
+def test_a_grammar_that_would_crash_llguidance_is_refused(fields, model):
+    with pytest.raises(InputError, match="overflows llguidance's stack"):
+        model.generate([[5]], 1, **fields)
+    (tokens,) = model.generate([[5]], 9, json_schema=chain_of_references(100))
+    assert model.tokenizer.decode(tokens) == "null"
+
+
+def test_a_grammar_that_takes_too_long_is_refused(model, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "MAX_CPU_SECONDS", 0.05)
+    with pytest.raises(InputError, match=r"takes llguidance more than 0\.05 seconds"):
+        model.generate([[5]], 1, json_schema={"properties": {str(number): {} for number in range(20000)}})

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpkc.errors import InputError, UnsupportedError, first_line
+from mpkc.runtime.text.grammar_trial import GrammarTrials
 from mpkc.runtime.text.tokenizer import Tokenizer
 from mpkc.support.arguments import wrong
 
@@ -68,6 +69,7 @@ class GrammarCompiler:
             raise UnsupportedError(f"structured output can't use {tokenizer.path}: {first_line(error)}") from error
         self._new_matcher = llguidance.LLMatcher
         self._limits = llguidance.LLParserLimits(verbose_errors=False)
+        self._trials = GrammarTrials()
         self._words = -(-vocabulary // 32)
         self.threads = ThreadPoolExecutor(thread_name_prefix="mpkc-mask")
 
@@ -76,5 +78,7 @@ class GrammarCompiler:
 
     def from_lark(self, lark: str) -> Grammar:
         grammar = self._new_matcher.grammar_from_lark(lark)
+        if fault := self._trials.fault_of(grammar):
+            raise InputError(f"the JSON schema or grammar can't be compiled: {fault}")
         matcher = self._new_matcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
         return Grammar(self, Matcher(matcher, self._words))
