@@ -264,7 +264,7 @@ def test_fields_that_ask_for_nothing_are_taken(client):
         b'{"prompt": [], "n": NaN}',
         b'{"prompt": [[]]}',
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_damaged_body_gets_an_error_in_the_same_form(body, server):
     response = server.http.post("/v1/completions", content=body, headers={"content-type": "application/json"})
