@@ -17,7 +17,7 @@ void seal(std::vector<uint8_t>& bytes) {
 }
 
 uint64_t follow_memory(const Blob& blob) {
-  uint64_t sum = blob.layout_checksum() + blob.max_batch();
+  uint64_t sum = blob.layout_checksum() + blob.max_rows() + blob.page_table_bytes();
   for (const format::Port& port : blob.ports) sum += std::strlen(blob.text_at(port.name));
   for (const format::Weight& weight : blob.weights) sum += std::strlen(blob.text_at(weight.name));
   for (const format::Buffer& buffer : blob.buffers) {
