@@ -43,8 +43,10 @@ def refuse_before_export(model: Any) -> None:
         # RoBERTa and its kin number the tokens in their own way, unless they are given positions, as the export does.
         if hasattr(module, "create_position_ids_from_input_ids"):
             raise UnsupportedError(f"{name} ({type(module).__name__}) derives its positions from the token ids")
-    # Some recurrent models have no layer types, and keep their state in a module or pass it around the cache.
-    if model._is_stateful and not getattr(model.config.get_text_config(decoder=True), "layer_types", None):
+    # Some recurrent models have no layer types, and keep their state in a module or pass it around the cache. Later
+    # versions of transformers don't mark them, and there their export fails.
+    has_layer_types = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
+    if getattr(model, "_is_stateful", False) and not has_layer_types:
         raise UnsupportedError(f"{type(model).__name__} keeps a recurrent state of its own, and {_ONLY_KV}")
 
 
