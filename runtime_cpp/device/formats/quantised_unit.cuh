@@ -17,7 +17,10 @@ class QuantisedUnit {
   // Pair p of a lane has the columns 8 p + 2 (lane % 4) and the next, so a run of columns is a run of pairs.
   static constexpr int kPairs = kUnitColumns / 8, kRunPairs = kScaleColumns / 8;
   static constexpr int kCodeBytes = kGroupRows * kUnitColumns * Format::kBits / 8;
-  static constexpr int kLaneBytes = kCodeBytes / 32 + (kBytes - kCodeBytes) / kGroupRows;
+  // ptxas widens NVFP4's scales to floats as soon as it has them, so each of its runs takes a register.
+  static constexpr int kScaleRegisters =
+      kCodes == Codes::kNvfp4 ? kPairs / kRunPairs : (kBytes - kCodeBytes) / kGroupRows / 4;
+  static constexpr int kRegisters = kCodeBytes / 32 / 4 + kScaleRegisters;
 
   MPKC_DEVICE void load(const uint8_t* unit, int lane) {
     MPKC_UNROLL

@@ -131,7 +131,7 @@ struct FoldedRound : DecodedRound<Op, Weights, kGroups> {
       Words4 tokens = {};
       MPKC_UNROLL
       for (int b = 0; b < kUnitBlocks; ++b) {
-        if (!Weights::template has_chunk<kChunks>(first, c) || !Weights::has_block(self, first + c, b)) break;
+        if (!Weights::template has_chunk<kChunks>(first, c) || !Weights::has_block(self, first + c, b)) continue;
         if (b % 2 == 0) tokens = ptx::load_matrices(input + c * kM * kSlotBytes + b * kBlockColumns * 2);
         MPKC_UNROLL
         for (int g = 0; g < kGroups; ++g) {
@@ -161,7 +161,7 @@ struct QuantisedRound {
   using Unit = typename Weights::Unit;
   static constexpr int kM = Op::kM, kGroupPairs = ceil_div(kGroups, 2), kBands = ceil_div(kM, 8);
   // Beyond 16 cells, the unrolled round would crowd the instruction cache.
-  static constexpr int kMaxCells = min<int>(ArchTraits::kDecodeCodeRegisters * 4 / Unit::kLaneBytes, 16);
+  static constexpr int kMaxCells = min<int>(ArchTraits::kDecodeCodeRegisters / Unit::kRegisters, 16);
   using Sums = float[kGroupPairs][kBands][4];
   template <int kChunks>
   using Held = Unit[kChunks][kGroups];
