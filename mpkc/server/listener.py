@@ -17,6 +17,9 @@ log = logging.getLogger("mpkc")
 
 # Linux would buffer megabytes for a client that has stopped reading, and so hide that it has.
 SEND_BUFFER_BYTES = 1 << 17
+# uvloop accepts one connection for each descriptor in a turn of its loop, and with many streams a turn takes several
+# milliseconds. So the socket gets this many descriptors, or new clients would queue for their turns.
+ACCEPTS_A_TURN = 1
 
 
 def bind(host: str, port: int, may_be_public: bool) -> socket.socket:
@@ -60,7 +63,7 @@ def run_server(model: Model, settings: Settings, listener: socket.socket) -> Non
         listener.listen(config.backlog)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         log.warning("serving %s at %s, with a context of %d tokens", settings.name, url, model.max_context)
-        server.run([listener])
+        server.run([listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))])
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -1,5 +1,6 @@
 """Who may call the server, its limits, and how it ends requests and itself."""
 
+import asyncio
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from starlette.testclient import TestClient
 
 import mpkc
 from mpkc.errors import DeadlineError, DeviceError
+from mpkc.server import listener
 from mpkc.server.app import make_app
 from mpkc.server.settings import Settings
 
@@ -188,3 +190,21 @@ def test_it_serves_a_model_split_over_ranks_and_notices_the_loss_of_one(arch, ch
         os.kill(int(follower), signal.SIGKILL)
         assert server.http.post("/v1/chat/completions", json={"messages": HELLO}).status_code == 500
         assert server.http.get("/health").status_code == 503
+
+
+def test_a_burst_of_clients_is_accepted_in_a_few_turns_of_the_event_loop(chat_folder, monkeypatch):
+    turns = 0
+
+    async def count_turns(server):
+        nonlocal turns
+        with ExitStack() as clients:
+            for _ in range(64):
+                clients.enter_context(socket.create_connection(bound.getsockname()))
+            while len(server.server_state.connections) < 64 and turns < 100:
+                await asyncio.sleep(0)
+                turns += 1
+
+    monkeypatch.setattr(listener.uvicorn.Server, "main_loop", count_turns)
+    with listener.bind("127.0.0.1", 0, may_be_public=False) as bound:
+        listener.run_server(mpkc.load(chat_folder), Settings(NAME, None, (), (), 4, 5000, 30, 30), bound)
+    assert 0 < turns < 10

@@ -141,7 +141,8 @@ def test_hits_are_right_through_eviction_preemption_rollback_and_cancels(seed, d
 def test_a_preempted_request_resumes_from_its_own_pages(decoder, server_folder):
     ours = mpkc.load(server_folder, fill="nan", kv_positions=6 * PAGE, fit_context=True)
     prompts = random_tokens(2, 126)
-    generations = [ours.submit(Request(prompt, 70, logprobs=3)) for prompt in prompts]
+    # `submit` would launch the kernel, and on a GPU the first request could end before the second has grown.
+    generations = [mpkc.Generation(ours, Request(prompt, 70, logprobs=3)) for prompt in prompts]
     for prompt, generation in zip(prompts, generations, strict=True):
         assert len(generation.result()) == 70
         assert_right(decoder, prompt, generation)

@@ -113,7 +113,8 @@ def test_a_rollback_replays_from_the_last_saved_state(prefix_cache, hybrid, fold
 
 def test_a_preempted_request_resumes_from_a_saved_state(hybrid, folder):
     ours, prompts = mpkc.load(folder, fill="nan", kv_positions=4 * PAGE, fit_context=True), random_tokens(2, 63)
-    generations = [submit(ours, prompt, 70) for prompt in prompts]
+    # Unlike `submit`, this doesn't launch the kernel, so both requests start in one step.
+    generations = [mpkc.Generation(ours, Request(prompt, 70, logprobs=5, ignore_eos=True)) for prompt in prompts]
     for prompt, generation in zip(prompts, generations, strict=True):
         assert_right(hybrid, prompt, generation)
     assert ours.statistics()["preemptions"] and ours.statistics()["rows"] <= 2 * 132 + PAGE

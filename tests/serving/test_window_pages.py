@@ -100,7 +100,11 @@ def test_requests_that_share_prefixes_and_preempt_each_other(family, options, co
     choose, starts = random.Random(0), random_tokens(2, 400)
     prompts = [*random_tokens(2, 383)] + [choose.choice(starts) + random_tokens(choose.randrange(90)) for _ in range(4)]
     with mpkc.load(folder, fill="nan", kv_positions=896, jitter_seed=1) as ours:
-        generations = [submit(ours, prompt, 70 if number < 2 else 3) for number, prompt in enumerate(prompts)]
+        # Unlike `submit`, this doesn't launch the kernel, so all requests are waiting at its first step.
+        generations = [
+            mpkc.Generation(ours, Request(prompt, 70 if number < 2 else 3, logprobs=5, ignore_eos=True))
+            for number, prompt in enumerate(prompts)
+        ]
         for prompt, generation in zip(prompts, generations, strict=True):
             assert_right(reference, prompt, generation)
         assert ours.statistics()["preemptions"] and any(generation.cached_tokens for generation in generations)
