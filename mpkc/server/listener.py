@@ -19,7 +19,7 @@ log = logging.getLogger("mpkc")
 SEND_BUFFER_BYTES = 1 << 17
 # uvloop accepts one connection for each descriptor in a turn of its loop, and with many streams a turn takes several
 # milliseconds. So the socket gets this many descriptors, or new clients would queue for their turns.
-ACCEPTS_A_TURN = 1
+ACCEPTS_A_TURN = 16
 
 
 def bind(host: str, port: int, may_be_public: bool) -> socket.socket:
