@@ -131,6 +131,7 @@ struct FoldedRound : DecodedRound<Op, Weights, kGroups> {
       Words4 tokens = {};
       MPKC_UNROLL
       for (int b = 0; b < kUnitBlocks; ++b) {
+        // With `break`, nvcc keeps the sums in local memory on sm_120a.
         if (!Weights::template has_chunk<kChunks>(first, c) || !Weights::has_block(self, first + c, b)) continue;
         if (b % 2 == 0) tokens = ptx::load_matrices(input + c * kM * kSlotBytes + b * kBlockColumns * 2);
         MPKC_UNROLL
