@@ -1,6 +1,5 @@
-"""Defines the routes."""
+"""Defines the routes. FastAPI runs those that aren't async on its threads."""
 
-import asyncio
 import time
 from typing import Any
 
@@ -15,6 +14,7 @@ from mpkc.errors import MpkcError
 from mpkc.runtime.model import Model
 from mpkc.server.answering import Answering
 from mpkc.server.chat.completion import ChatCompletion
+from mpkc.server.chat.messages import chat_prompt
 from mpkc.server.completions import Completion
 from mpkc.server.errors import ApiError, json_response
 from mpkc.server.guards import OPEN_PATH, Guards
@@ -48,6 +48,16 @@ def make_app(model: Model, settings: Settings, is_on_loopback: bool) -> FastAPI:
     async def completions(body: CompletionRequest, request: Request) -> Response:
         return Answering(Completion(service, body), len(await request.body()))
 
+    # A router asks for a request's tokens at these two, to find the replica that has its prefix.
+    @app.post("/v1/chat/completions/render")
+    def render_chat(body: ChatRequest) -> Response:
+        service.require_name(body.model)
+        return json_response({"token_ids": chat_prompt(service.tokenizer, body, body.cache_salt).tolist()})
+
+    @app.post("/v1/completions/render")
+    def render_prompts(body: CompletionRequest) -> Response:
+        return json_response([{"token_ids": tokens} for tokens in Completion(service, body).encode_prompts()])
+
     @app.get("/v1/models")
     async def models() -> Response:
         return json_response({"object": "list", "data": [card]})
@@ -58,15 +68,18 @@ def make_app(model: Model, settings: Settings, is_on_loopback: bool) -> FastAPI:
         return json_response(card)
 
     @app.post("/tokenize")
-    async def tokenize(body: TokenizeRequest) -> Response:
+    def tokenize(body: TokenizeRequest) -> Response:
         service.require_name(body.model)
-        tokens = await asyncio.to_thread(service.tokenizer.encode, body.prompt, body.add_special_tokens)
+        if body.prompt is None:
+            tokens = chat_prompt(service.tokenizer, body).tolist()
+        else:
+            tokens = service.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         return json_response({"count": len(tokens), "max_model_len": model.max_context, "tokens": tokens})
 
     @app.post("/detokenize")
-    async def detokenize(body: DetokenizeRequest) -> Response:
+    def detokenize(body: DetokenizeRequest) -> Response:
         service.require_name(body.model)
-        return json_response({"prompt": await asyncio.to_thread(service.tokenizer.decode, body.tokens)})
+        return json_response({"prompt": service.tokenizer.decode(body.tokens)})
 
     @app.get(OPEN_PATH)
     async def health() -> Response:

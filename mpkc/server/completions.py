@@ -26,11 +26,14 @@ class Completion(Exchange):
         self._offsets = Counter[int]()
         super().__init__(service, body, len(self._prompts))
 
+    def encode_prompts(self) -> list[list[int]]:
+        encode, adds_special = self.service.tokenizer.encode, self.body.add_special_tokens
+        return [encode(one, adds_special) if isinstance(one, str) else as_tokens(one) for one in self._prompts]
+
     def prepare(self) -> None:
-        body, tokenizer = self.body, self.service.tokenizer
+        body = self.body
         rule = format_rule(body)
-        for prompt in self._prompts:
-            tokens = tokenizer.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else as_tokens(prompt)
+        for tokens in self.encode_prompts():
             request = Request(
                 tokens,
                 body.max_tokens,

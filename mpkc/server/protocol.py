@@ -1,6 +1,6 @@
 """Defines the bodies of the requests. A field that isn't named here is refused, because it may change the answer."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
@@ -152,25 +152,44 @@ class NamedTool(Body):
     function: Function
 
 
-class ChatRequest(GenerationRequest):
+class Chat(Body):
+    """These fields decide a chat's prompt."""
+
     # Templates read keys that no schema lists, and in the order given. So chat/messages.py checks these two.
     messages: list[dict[str, Any]] = Field(min_length=1)
     tools: list[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+
+
+class ChatRequest(GenerationRequest, Chat):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
 
-class TokenizeRequest(Body):
+class TokenizeRequest(Chat):
+    """It has a prompt or messages. By default, only a prompt gets the tokenizer's special tokens."""
+
     model: str | None = None
-    prompt: str
-    add_special_tokens: bool = True
+    prompt: str | None = None
+    messages: list[dict[str, Any]] = Field([], min_length=1)
+    add_special_tokens: bool | None = None
+    continue_final_message: Literal[False] = False
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.prompt is None) != bool(self.messages):
+            raise ValueError("it needs either a prompt or messages")
+        if self.messages and self.add_special_tokens:
+            raise ValueError("add_special_tokens must be false for messages, as their template adds those")
+        if not self.messages and (given := self.model_fields_set & Chat.model_fields.keys()):
+            raise ValueError(f"{min(given)} needs messages")
+        return self
 
 
 class DetokenizeRequest(Body):

@@ -275,3 +275,36 @@ def test_text_is_tokenized_and_back(server):
     tokens = server.http.post("/tokenize", json={"prompt": "naïve 湖"}).json()["tokens"]
     assert tokens == chat_tokenizer().encode("naïve 湖").ids
     assert server.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": "naïve 湖"}
+
+
+@pytest.mark.parametrize("fields", [{}, {"tools": TOOLS} | PLAIN, {"add_generation_prompt": False}], ids=range(3))
+def test_a_chat_is_tokenized_as_in_transformers(fields, server, reference):
+    variables = {"add_generation_prompt": True} | fields | fields.get("chat_template_kwargs", {})
+    want = reference[0].apply_chat_template(HELLO, return_dict=False, **variables)
+    body = {"messages": HELLO, "continue_final_message": False} | fields
+    assert server.http.post("/tokenize", json=body).json()["tokens"] == want
+    assert server.http.post("/v1/chat/completions/render", json=body | {"stream": True}).json() == {"token_ids": want}
+
+
+def test_each_prompt_is_rendered(server, reference):
+    prompts = ["the cat", "naïve 湖"]
+    rendered = server.http.post("/v1/completions/render", json={"prompt": prompts}).json()
+    assert rendered == [{"token_ids": tokens} for tokens in reference[0](prompts).input_ids]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({}, "either a prompt or messages"),
+        ({"prompt": "a", "messages": HELLO}, "either a prompt or messages"),
+        ({"prompt": "a", "tools": TOOLS}, "tools needs messages"),
+        ({"messages": HELLO, "add_special_tokens": True}, "add_special_tokens must be false"),
+        ({"messages": HELLO, "continue_final_message": True}, "continue_final_message"),
+        ({"messages": [{"content": "a"}]}, "needs a role"),
+    ],
+    ids=range(6),
+)
+def test_what_cannot_be_tokenized_is_refused(body, cause, server):
+    response = server.http.post("/tokenize", json=body)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]

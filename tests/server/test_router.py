@@ -4,10 +4,13 @@ import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import httpx
 import pytest
 from servers import NAME, Server, eventually, serving
+
+TOOL = {"type": "function", "function": {"name": "halt"}}
 
 
 def free_port():
@@ -39,9 +42,16 @@ def test_a_chat_stays_on_its_replica_and_survives_its_death(chat_folder):
                 model=NAME, messages=messages, max_tokens=3, temperature=0, **fields
             )
 
-        for topic in "xy":
-            hits = [ask(topic, question).usage.prompt_tokens_details.cached_tokens for question in "abcd"]
-            assert hits == [0, 64, 64, 64]
+        def hits(answers):
+            return [answer.usage.prompt_tokens_details.cached_tokens for answer in answers]
+
+        # For a chat with tools, the router can't fall back on /tokenize.
+        for topic, fields in ("x", {}), ("y", {"tool_choice": "none", "tools": [TOOL]}):
+            first, *later = hits(ask(topic, question, **fields) for question in "abcdef")
+            assert first == 0 < min(later)
+        prompts = ("z" * 70 + question for question in "abcdef")
+        complete = partial(router.client.completions.create, model=NAME, max_tokens=1)
+        assert hits(complete(prompt=prompt) for prompt in prompts) == [0, *[64] * 5]
         before = [replica.metric("prompt_tokens_total") for replica in replicas]
         want = ask("x", "a").choices[0].message.content
         (used,) = (

@@ -13,7 +13,7 @@ from mpkc.server.chat.call_readers import Functions, ToolCall
 from mpkc.server.chat.channel_parser import ChannelParser
 from mpkc.server.chat.formats import BARE_CALLS, CallFormat, ReasoningFormat
 from mpkc.server.chat.grammar import CallRules, answer_grammar, channel_grammar
-from mpkc.server.chat.messages import for_template, functions_of
+from mpkc.server.chat.messages import chat_prompt, functions_of
 from mpkc.server.chat.parser import AnswerParser, Parts
 from mpkc.server.constraints import format_rule
 from mpkc.server.errors import ApiError
@@ -42,8 +42,7 @@ class ChatCompletion(Exchange):
     def prepare(self) -> None:
         body, tokenizer = self.body, self.service.tokenizer
         functions = functions_of(body.tools)
-        messages = for_template(body.messages, self._template)
-        prompt = tokenizer.packed_chat(messages, body.tools or None, self._template_variables(), body.cache_salt)
+        prompt = chat_prompt(tokenizer, body, body.cache_salt)
         reasoning, is_reasoning = self._reasoning_after(prompt)
         content = format_rule(body)
         self._calls, call_rules = self._call_handling(functions, has_format=bool(content))
@@ -65,16 +64,6 @@ class ChatCompletion(Exchange):
             else AnswerParser(reasoning, is_reasoning, self._calls, functions)
             for _ in self.choices
         ]
-
-    def _template_variables(self) -> dict[str, Any]:
-        variables: dict[str, Any] = {"add_generation_prompt": self.body.add_generation_prompt}
-        if (effort := self.body.reasoning_effort) and "reasoning_effort" in self._template:
-            variables["reasoning_effort"] = effort
-        elif effort and "enable_thinking" in self._template:
-            variables["enable_thinking"] = effort != "none"
-        elif effort and (effort != "none" or formats.reasoning_format(self._template)):
-            raise ApiError(400, "the model's chat template has no setting for reasoning_effort", "reasoning_effort")
-        return variables | self.body.chat_template_kwargs
 
     def _reasoning_after(self, prompt: Tokens) -> tuple[ReasoningFormat | None, bool]:
         """Returns the format if the answer may reason, and whether the prompt has opened the reasoning."""

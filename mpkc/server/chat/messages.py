@@ -1,27 +1,26 @@
-"""Turns the messages and tools of OpenAI's API into the form that chat templates take."""
+"""Turns the messages and tools of OpenAI's API into the form that chat templates take, and so into a prompt."""
 
 import json
 import re
+from array import array
 from typing import Any
 
 from pydantic import ValidationError
 
 from mpkc.runtime.text.chat_template import Messages, Tools
+from mpkc.runtime.text.tokenizer import Tokenizer
+from mpkc.server.chat import formats
 from mpkc.server.errors import ApiError
-from mpkc.server.protocol import Function, Tool
+from mpkc.server.protocol import Chat, Function, Tool
 
 # Most templates take a call's arguments as an object. DeepSeek's join them to a string, and so need their JSON.
 _JOINS_ARGUMENTS = re.compile(r"\+ \w+\['function']\['arguments'] \+")
 
 
-def for_template(messages: Messages, template: str) -> Messages:
-    converted = []
-    for number, message in enumerate(messages):
-        try:
-            converted.append(_convert(message, template))
-        except ValueError as error:
-            raise ApiError(400, f"messages[{number}]: {error}", "messages") from None
-    return converted
+def chat_prompt(tokenizer: Tokenizer, chat: Chat, cache_salt: str | None = None) -> "array[int]":
+    template = tokenizer.config.chat_template or ""
+    messages = _for_template(chat.messages, template)
+    return tokenizer.packed_chat(messages, chat.tools or None, _template_variables(chat, template), cache_salt)
 
 
 def functions_of(tools: Tools) -> dict[str, Function]:
@@ -38,6 +37,27 @@ def functions_of(tools: Tools) -> dict[str, Function]:
             raise ApiError(400, f"two tools are named '{function.name}'", "tools")
         functions[function.name] = function
     return functions
+
+
+def _for_template(messages: Messages, template: str) -> Messages:
+    converted = []
+    for number, message in enumerate(messages):
+        try:
+            converted.append(_convert(message, template))
+        except ValueError as error:
+            raise ApiError(400, f"messages[{number}]: {error}", "messages") from None
+    return converted
+
+
+def _template_variables(chat: Chat, template: str) -> dict[str, Any]:
+    variables: dict[str, Any] = {"add_generation_prompt": chat.add_generation_prompt}
+    if (effort := chat.reasoning_effort) and "reasoning_effort" in template:
+        variables["reasoning_effort"] = effort
+    elif effort and "enable_thinking" in template:
+        variables["enable_thinking"] = effort != "none"
+    elif effort and (effort != "none" or formats.reasoning_format(template)):
+        raise ApiError(400, "the model's chat template has no setting for reasoning_effort", "reasoning_effort")
+    return variables | chat.chat_template_kwargs
 
 
 def _convert(given: dict[str, Any], template: str) -> dict[str, Any]:
