@@ -34,6 +34,7 @@ from mpkc.passes.graph.place_experts import place_experts
 from mpkc.passes.graph.select_kernels import select_kernels
 from mpkc.passes.graph.shard import shard
 from mpkc.passes.graph.share_lookups import share_lookups
+from mpkc.passes.graph.share_workers import share_workers
 from mpkc.passes.graph.tie_weights import tie_weights
 from mpkc.passes.graph.tile_large_linears import tile_large_linears
 from mpkc.passes.tasks.fuse_events import fuse_events
@@ -117,6 +118,7 @@ EXACT_PASSES: Table = (
 # These follow either table. `mpkc tune` runs them again, on the stored result of the earlier passes.
 TUNED_PASSES: Table = (
     Pass(apply_choices, lambda options: (options.choices,)),
+    Pass(share_workers, lambda options: (options.target.workers,), when=lambda options: options.ranks == 1),
     Pass(
         pack_weights,
         lambda options: (

@@ -58,7 +58,7 @@ class HeadLinear(Operator):
 
     def _chunk_columns(self, rows: int) -> int:
         # With few tokens, the smallest chunks give the most warps some weights to load.
-        return CHUNK_COLUMNS if self.is_transposed or rows > BLOCK_TOKENS else 8
+        return CHUNK_COLUMNS if rows > BLOCK_TOKENS else 16 if self.is_transposed else 8
 
     def tiles(self, rows: int, workers: int) -> list[Region]:
         return grid_tiles(rows, BLOCK_TOKENS, self.output.width, self._chunk_columns(rows), workers, self.heads)

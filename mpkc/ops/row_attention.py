@@ -11,11 +11,13 @@ from mpkc.ir.operator import NamedOperands, Operator, Settings, StateAccess, Val
 from mpkc.ir.regions import Region
 from mpkc.ir.values import ELEMENT_BYTES, Activation, Cache, Constant, Layout, Workspace
 from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings, all_kv, new_kv
+from mpkc.ops.generated import THREADS
 from mpkc.ops.large_attention import LargeAttention
-from mpkc.ops.tiling import row_bands
-from mpkc.support.arrays import Array, round_up
+from mpkc.ops.tiling import row_bands, split_columns
+from mpkc.support.arrays import Array, ceil_div, round_up
 
 BLOCK_QUERIES = 16
+WARPS = THREADS // 32
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,17 @@ class ExactAppend(_RowCacheOperator):
     def named_operands(self) -> NamedOperands:
         return self.attention.append_operands(self.cache, self.output)
 
+    def tiles(self, rows: int, workers: int) -> list[Region]:
+        """A warp waits for L2 for each of its vectors, so with few tokens several tasks share a KV head's queries."""
+        bands, attention = super().tiles(rows, workers), self.attention
+        vectors = attention.group + (1 if self.is_latent else 2)
+        parts = max(min(ceil_div(vectors, WARPS), workers // len(bands)), 1)
+        cuts = split_columns(bands[0].columns, attention.head_dim, parts)
+        return [band._replace(column=band.column + first, columns=count) for band in bands for first, count in cuts]
+
     def state_accesses(self, tile: Region) -> list[StateAccess]:
-        return [StateAccess(self.cache, new_kv(tile, tile.column // tile.columns), writes=True)]
+        heads_up_to_end, rest = divmod(tile.column + tile.columns, self.output.width // self.attention.kv_heads)
+        return [] if rest else [StateAccess(self.cache, new_kv(tile, heads_up_to_end - 1), writes=True)]
 
     def norm_weights(self) -> list[Constant]:
         return self.attention.norm_weights()

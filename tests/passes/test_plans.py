@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from hf_models import make_model
 from models import TOLERANCE, Decoder, Plain, imported, save_pt2, worst_error
 from torch import nn
 
 import mpkc
 from mpkc.artifact.summary import summarise
+from mpkc.ops.linear import Linear
 from mpkc.pipeline import make_plan
 from mpkc.target import Target
 
@@ -80,3 +82,14 @@ def test_a_wide_decoder_needs_few_events_and_no_empty_task(tmp_path):
         assert graph["event_count"] == (2 if graph["rows"] == 1 else 2 * (8 + 4) + 3) or graph["rows"] > 16
         assert graph["direct_pairs"] >= 37 * graph["event_count"]
         assert graph["empty_task_count"] == 0
+
+
+def test_small_linears_of_one_input_run_side_by_side(tmp_path):
+    make_model("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=1, kv_lora_rank=128).save_pretrained(tmp_path)
+    bucket = make_plan(imported(tmp_path, max_context=16), Target("host", 16), "bf16", 1).buckets[0]
+    linears = {number: linear for number, linear in enumerate(bucket.graph.operators) if type(linear) is Linear}
+    siblings = [number for number, linear in linears.items() if linear.input == linears[min(linears)].input]
+    tasks = zip(bucket.tgraph.tasks, bucket.tgraph.workers, strict=True)
+    workers = [worker for task, worker in tasks if task.operator in siblings]
+    assert len(siblings) > 1
+    assert len(set(workers)) == len(workers)

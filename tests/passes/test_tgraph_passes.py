@@ -148,6 +148,20 @@ def test_any_run_of_the_queues_ends_and_respects_every_pair(tgraph, workers, see
     assert all(times[a] < times[b] for a, b in literal_pairs(tgraph))
 
 
+def test_operators_that_run_side_by_side_get_different_workers():
+    def operator(number, costs, *read):
+        tiles = [Region(0, 1, column, 1) for column in range(len(costs))]
+        reads = [Access(buffer, Region(0, 1, 0, COLUMNS), False) for buffer in read]
+        return [
+            Task(number, 0, tile, cost, (Access(number, tile, True), *reads))
+            for tile, cost in zip(tiles, costs, strict=True)
+        ]
+
+    # Two workers have streamed far more than the others, but all are free once the first operator has ended.
+    tasks = [*operator(0, [90, 90, 1, 1]), *operator(1, [5, 5], 0), *operator(2, [5, 5], 0)]
+    assert sorted(finished(TGraph(1, tuple(tasks)), 4).workers[4:]) == [0, 1, 2, 3]
+
+
 @given(GRAPHS, SEEDS)
 def test_the_verifier_notices_a_dropped_dependency(tgraph, seed):
     inferred = infer_dependencies(tgraph)

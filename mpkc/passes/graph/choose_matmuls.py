@@ -6,6 +6,7 @@ It takes the method that a model of an H100 predicts to be fastest, unless the C
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from math import gcd
 from typing import NamedTuple, TypeVar
 
 from mpkc._runtime import MAX_CHOSEN, MAX_PREFILL_TOKENS, PANEL_ROWS, UNIT_COLUMNS
@@ -110,8 +111,15 @@ def _methods(problem: _Problem, max_tile_tokens: int, min_granule: int, may_spli
             continue
         yield from (Method(tokens, granule) for granule in GRANULES if granule >= min_granule)
         if may_split and tokens >= problem.rows:
-            rounds = problem.weight_rows // TILE_WEIGHT_ROWS * problem.rounds
-            yield Method(tokens, quota=max(ceil_div(rounds, problem.workers), ceil_div(problem.rounds, MAX_PARTS - 1)))
+            yield from (Method(tokens, quota=quota) for quota in _quotas(problem))
+
+
+def _quotas(problem: _Problem) -> list[int]:
+    """Gives the least quota, and the least with which no task has parts of two tiles."""
+    even_share = ceil_div(problem.weight_rows // TILE_WEIGHT_ROWS * problem.rounds, problem.workers)
+    least = max(even_share, ceil_div(problem.rounds, MAX_PARTS - 1))
+    candidates = range(max(even_share, ceil_div(problem.rounds, MAX_PARTS)), problem.rounds)
+    return sorted({least, next((quota for quota in candidates if problem.rounds % quota == 0), least)})
 
 
 def _time(problem: _Problem, method: Method) -> float:
@@ -127,8 +135,11 @@ def _time(problem: _Problem, method: Method) -> float:
         return sum(problem.rounds * round_time(tile) + tile_overhead for tile in tiles)
 
     if method.quota:
-        parts = problem.weight_rows // TILE_WEIGHT_ROWS * (1 + problem.rounds / method.quota)
-        task = method.quota * round_time(TILE_WEIGHT_ROWS) + (1 + method.quota / problem.rounds) * tile_overhead
+        # Each task starts a multiple of `step` rounds into a tile.
+        step = gcd(method.quota, problem.rounds)
+        parts = problem.weight_rows // TILE_WEIGHT_ROWS * (1 + (problem.rounds - step) / method.quota)
+        most_tiles = ceil_div(problem.rounds - step + method.quota, problem.rounds)
+        task = method.quota * round_time(TILE_WEIGHT_ROWS) + most_tiles * tile_overhead
         return max(task, streaming) + SYNC + parts * tokens * TILE_WEIGHT_ROWS * 8 / L2_RATE
     tiles = grid_tiles(problem.rows, tokens, problem.weight_rows, method.granule, problem.workers, problem.segments)
     task = ceil_div(tiles[0].rows, tokens) * band_time(max(tile.columns for tile in tiles))

@@ -16,7 +16,7 @@ struct ExactAttention : LoadsNothing {
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int kv_head = task.column / (Op::kGqaRatio * kValueDim);
     float* const weights = self.scratch<float>(self.warp);
-    Rows::template for_each_item<Op::kGqaRatio>(task, self, [&](const Segment& segment, int row, int index) {
+    Rows::for_each_item(task, self, Op::kGqaRatio, [&](const Segment& segment, int row, int index) {
       const int head = kv_head * Op::kGqaRatio + index, newest = kv_index_of(segment, row);
       const int oldest = Cache::first_seen_from(newest);
       const float* query = Rows::element(task, Op::kQueries, Rows::kHeads * kDim, row, head * kDim).data;

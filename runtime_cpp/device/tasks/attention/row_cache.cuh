@@ -30,20 +30,21 @@ struct RowCache {
     return {operand<Stored>(task, operand_index) + activation_offset<Op::kInPanels>(row, column, width)};
   }
 
-  // Waits for the task's inputs, then deals kItems work items for each of the task's tokens to the warps in turn.
-  template <int kItems, class Visit>
-  static MPKC_DEVICE void for_each_item(const Task& task, Compute& self, Visit visit) {
+  // Waits for the task's inputs, then deals `items` work items for each of the task's tokens to the warps in turn.
+  template <class Visit>
+  static MPKC_DEVICE void for_each_item(const Task& task, Compute& self, int items, Visit visit) {
     self.await_inputs();
     MPKC_NO_UNROLL
-    for (int item = self.warp; item < (self.row_end(task) - int(task.row)) * kItems; item += kComputeWarps) {
-      const int row = task.row + item / kItems;
-      visit(segment_of_row(self.shared.plan, row), row, item % kItems);
+    for (int item = self.warp; item < (self.row_end(task) - int(task.row)) * items; item += kComputeWarps) {
+      const int row = task.row + item / items;
+      visit(segment_of_row(self.shared.plan, row), row, item % items);
     }
   }
 };
 
 // This normalises and rotates queries and keys, and appends keys and values. Its output is the queries. A task is some
-// tokens of one KV head, and a warp takes one vector at a time.
+// tokens and some queries of one KV head, and a warp takes one vector at a time. The key and the value go with the last
+// query.
 template <class Op>
 struct RowAppend : LoadsNothing {
   using Rows = RowCache<Op>;
@@ -52,7 +53,10 @@ struct RowAppend : LoadsNothing {
 
   static MPKC_DEVICE void run(const Task& task, Compute& self) {
     const int kv_head = task.column / (Op::kGqaRatio * kDim);
-    Rows::template for_each_item<kValue + !Op::kIsLatent>(task, self, [&](const Segment& segment, int row, int index) {
+    const int first_query = task.column / kDim % Op::kGqaRatio, end_query = first_query + task.columns / kDim;
+    const int vectors = (end_query == kKey ? kValue + !Op::kIsLatent : end_query) - first_query;
+    Rows::for_each_item(task, self, vectors, [&](const Segment& segment, int row, int vector) {
+      const int index = first_query + vector;
       const int kv_index = kv_index_of(segment, row), page = KvCache<Op>::page_of(self.launch, segment.slot, kv_index);
       const View<T> cached = {Rows::row_at(task, page, kv_head, kv_index)};
       const auto input = [&](int dim) { return input_at(task, row, kv_head, index, dim); };

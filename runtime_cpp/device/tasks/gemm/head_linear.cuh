@@ -12,7 +12,7 @@ struct HeadLinear {
   using T = typename Op::Type;
   static constexpr int kGroups = Op::kChunkColumns / 8;
   // This many steps of 32 along K have their loads in flight together.
-  static constexpr int kBatch = kGroups > 1 ? 2 : 8;
+  static constexpr int kBatch = kGroups == 1 ? 8 : kGroups == 2 ? 6 : 2;
 
   // The tasks of the first tokens bring the matrices into L2, each a share as large as that of its columns.
   static MPKC_DEVICE void load(const Task& task, Loader&) {
@@ -37,7 +37,7 @@ struct HeadLinear {
       MPKC_UNROLL
       for (int i = 0; i < kGroups * 4; ++i) {
         const int pair = self.lane % 4 * 2 + i % 2, token = row + i % 4 / 2 * 8;
-        const int at = column + (Op::kIsTransposed ? pair * 8 + i / 4 : i / 4 * 8 + pair);
+        const int at = column + (Op::kIsTransposed ? pair * kGroups + i / 4 : i / 4 * 8 + pair);
         if (token < end && at < end_column) {
           const uint64_t place = activation_offset<Op::kInPanels>(token, head * Op::kN + at, Op::kHeads * Op::kN);
           ptx::store_polled(operand(task, Op::kOutput) + place, ptx::from_float(T{}, sums[i / 4][i % 4]));
@@ -59,7 +59,20 @@ struct HeadLinear {
     };
     const Words4 upper = input(rows[0]), lower = input(rows[1]);
     const uint16_t* const matrix = operand(task, Op::kMatrices) + head * Op::kK * Op::kN;
-    if constexpr (Op::kIsTransposed) {
+    if constexpr (Op::kIsTransposed && kGroups == 2) {
+      // Each word has two columns of one value of K.
+      uint32_t weights[8];
+      MPKC_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const uint16_t* from = matrix + (k + i) * Op::kN + min(column + self.lane / 4 * 2, Op::kN - 2);
+        weights[i] = *ptx::in_global(reinterpret_cast<const uint32_t*>(from));
+      }
+      MPKC_UNROLL
+      for (int i = 0; i < kGroups; ++i) {
+        const auto pair = [&](int k) { return (weights[k] >> 16 * i & 0xFFFF) | weights[k + 1] >> 16 * i << 16; };
+        multiply_pieces<T>(sums[i], upper, lower, {pair(0), pair(2), pair(4), pair(6)});
+      }
+    } else if constexpr (Op::kIsTransposed) {
       Words4 weights[8];
       MPKC_UNROLL
       for (int i = 0; i < 8; ++i)
