@@ -99,8 +99,7 @@ class _Encoder:
         }
         if empty_count := sum(task.operator is None for task in tgraph.tasks):
             operators[None] = self._operator("empty", "empty", EMPTY_VARIANT, [], memory)
-        waits = {task: index for index, event in enumerate(tgraph.events) for task in event.consumers}
-        triggers = {task: index for index, event in enumerate(tgraph.events) for task in event.producers}
+        waits, triggers = tgraph.waits(), tgraph.triggers()
         for index in tgraph.order:
             task = tgraph.tasks[index]
             self._add(

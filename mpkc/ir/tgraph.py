@@ -64,6 +64,14 @@ class TGraph:
                 queues[self.workers[task]].append(task)
         return list(queues.values())
 
+    def waits(self) -> dict[int, int]:
+        """Gives the event that each task waits for, if there is one. The tGraph must be normalized."""
+        return {task: number for number, event in enumerate(self.events) for task in event.consumers}
+
+    def triggers(self) -> dict[int, int]:
+        """Gives the event that each task triggers, likewise."""
+        return {task: number for number, event in enumerate(self.events) for task in event.producers}
+
     def conflicts(self) -> list[TaskSet]:
         """Gives, for each task, the tasks that must run before it."""
         return earlier_conflicts([(task.operator, task.accesses) for task in self.tasks])

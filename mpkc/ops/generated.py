@@ -18,6 +18,7 @@ from mpkc.ops.tokens import TOKENS_PORT
 from mpkc.support.arrays import Array, ceil_div
 
 THREADS = 256  # A task has this many compute threads.
+WARPS = THREADS // 32
 THREAD_LOADS = 16  # A thread has up to this many elements of an item under way together.
 MAX_POLLED_BYTES = 34 << 10  # A task that polls copies its inputs to the warps' scratch, which is this large.
 # A decoder's tasks supply these values for their row.

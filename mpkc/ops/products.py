@@ -11,12 +11,11 @@ from mpkc.ir.expression import Expr
 from mpkc.ir.operator import NOMINAL_COST, Settings, Values
 from mpkc.ir.regions import Region
 from mpkc.ir.values import Activation, Constant
-from mpkc.ops.generated import ExpressionOperator, Function, grids, item_tiles
+from mpkc.ops.generated import WARPS, ExpressionOperator, Function, grids, item_tiles
 from mpkc.support.arrays import Array, ceil_div
 
 PRODUCT = expression.make("given", (), "product", "float")
 LANE = index.loop_variable("lane", 8)  # This counts the elements of a piece, which is one load.
-WARPS = 8
 MAX_ATTENTION_DEPTH = 256
 
 

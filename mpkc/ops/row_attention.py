@@ -11,13 +11,12 @@ from mpkc.ir.operator import NamedOperands, Operator, Settings, StateAccess, Val
 from mpkc.ir.regions import Region
 from mpkc.ir.values import ELEMENT_BYTES, Activation, Cache, Constant, Layout, Workspace
 from mpkc.ops.attention import Attention, KvCacheSettings, QkNormSettings, all_kv, new_kv
-from mpkc.ops.generated import THREADS
+from mpkc.ops.generated import WARPS
 from mpkc.ops.large_attention import LargeAttention
 from mpkc.ops.tiling import row_bands, split_columns
 from mpkc.support.arrays import Array, ceil_div, round_up
 
 BLOCK_QUERIES = 16
-WARPS = THREADS // 32
 
 
 @dataclass(frozen=True)

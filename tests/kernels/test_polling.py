@@ -43,7 +43,7 @@ def test_a_dense_decoder_keeps_only_the_events_around_sampling(workers, graph):
 )
 def test_counters_stay_where_a_task_cannot_poll(model, ranks, pollers, tmp_path):
     # Polls beside all-reduces are proved safe through the queues, so each worker must have a part in each operator.
-    bucket = one_row(imported(save_pt2(model(), tmp_path), 8), workers=2, ranks=ranks)
+    bucket = one_row(imported(save_pt2(model(), tmp_path), 8), workers=2 if ranks > 1 else 5, ranks=ranks)
     able = [op for op in bucket.graph.operators if op.kind in ("linear", "attention")]
     assert "".join(op.kind[0] if op.polls else "-" for op in able) == pollers
 

@@ -7,7 +7,7 @@ from mpkc.ir.tgraph import Event, TGraph
 
 def linearize(tgraph: TGraph) -> TGraph:
     """The tGraph must be normalized, so that a task triggers at most one event and waits for at most one."""
-    triggers = {task: number for number, event in enumerate(tgraph.events) for task in event.producers}
+    triggers = tgraph.triggers()
     waiting = frozenset[int]().union(*(event.consumers for event in tgraph.events))
     unplaced_producers = [len(event.producers) for event in tgraph.events]
     tasks = range(len(tgraph.tasks))

@@ -16,8 +16,7 @@ def schedule(tgraph: TGraph, workers: int) -> TGraph:
         if index not in tgraph.jit:
             task = tgraph.tasks[index]
             of_wave[task.operator if task.wave is None else task.wave].append(index)
-    awaited = {task: number for number, event in enumerate(tgraph.events) for task in event.consumers}
-    triggered = {task: number for number, event in enumerate(tgraph.events) for task in event.producers}
+    awaited, triggered = tgraph.waits(), tgraph.triggers()
     # The put and the sum of a tile stay with its matmul, so that no other tile's work comes between them.
     leaders = {
         task: min(event.producers) for event in tgraph.events if len(event.producers) == 1 for task in event.consumers
