@@ -1,3 +1,5 @@
+import atexit
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +84,8 @@ from mpkc.errors import InputError
 @click.option("--dump-ir", metavar="DIR", type=PATH, help="Write the IR after each pass.")
 def compile(model: str, output: Path, no_build: bool, **options: Any) -> None:
     """Compile MODEL: an .onnx or .pt2 file, or a Hugging Face folder or hub name."""
+    # Without this, Python's last collections would visit every object of torch before the process ends.
+    atexit.register(gc.freeze)
     api.compile(model, output, build=not no_build, **compile_keywords(options))
 
 

@@ -17,10 +17,12 @@ from mpkc.codegen.report import write_report
 from mpkc.codegen.weights import reuse_weights, write_weights
 from mpkc.ir.plan import Plan
 from mpkc.ops.experts import ExpertUp
+from mpkc.support.collector import rare_collections
 
 log = logging.getLogger("mpkc")
 
 
+@rare_collections()
 def emit(
     plan: Plan,
     output: Path,

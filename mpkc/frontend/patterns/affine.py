@@ -25,7 +25,13 @@ def mesh(*sizes: int) -> Coordinates:
 
 
 def same(a: Sequence[Array], b: Sequence[Array]) -> bool:
-    return len(a) == len(b) and all(np.all(x == y) for x, y in zip(a, b, strict=True))
+    return len(a) == len(b) and all(map(_equal_everywhere, a, b))
+
+
+def _equal_everywhere(x: Array, y: Array) -> bool:
+    """The last row settles most cases, before a row and a column are broadcast to a whole matrix."""
+    x, y = np.broadcast_arrays(x, y)
+    return (x.ndim < 2 or np.array_equal(x[..., -1:, :], y[..., -1:, :])) and np.array_equal(x, y)
 
 
 def varies_along(at: Coordinates, axis: int) -> bool:
